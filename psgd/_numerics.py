@@ -1,0 +1,108 @@
+"""Small tools for stacked tensors.
+
+The first axis of every tensor in the core is the stack. It holds m parameters of T trials, as member
+k·T + t. A `Rate` is one number for all members, or a (T,) tensor with one for each trial.
+"""
+
+import math
+from functools import cache
+
+import torch
+from torch import Tensor
+
+Rate = float | Tensor
+
+
+@cache
+def at_least_single(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
+@cache
+def tiny(dtype: torch.dtype) -> float:
+    return torch.finfo(dtype).smallest_normal
+
+
+def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x if x.dtype is dtype else x.to(dtype)
+
+
+def lifted(x: Tensor) -> Tensor:
+    return cast(x, at_least_single(x.dtype))
+
+
+def state_dtype(dtype: torch.dtype) -> torch.dtype:
+    """float16 has too little range for squared gradients; other dtypes keep their own."""
+    return torch.float32 if dtype is torch.float16 else dtype
+
+
+def spread(rate: Rate, like: Tensor) -> Rate:
+    """A rate that broadcasts over the stack `like` without promoting its dtype."""
+    if not isinstance(rate, Tensor):
+        return rate
+    if rate.numel() not in (1, like.shape[0]):
+        rate = rate.repeat(like.shape[0] // rate.numel())
+    return cast(rate, like.dtype.to_real()).view(-1, *(1,) * (like.ndim - 1))
+
+
+def is_on(rate: Rate, off: float = 0.0) -> bool:
+    """Whether a setting has any effect. Tensors count as on, to spare a device sync."""
+    return isinstance(rate, Tensor) or rate != off
+
+
+def cheaply_true(condition: Tensor) -> bool:
+    """Allow a shortcut on the CPU. Elsewhere, reading the condition costs more than the shortcut saves."""
+    return condition.is_cpu and bool(condition.all())
+
+
+def real_view(x: Tensor) -> Tensor:
+    return torch.view_as_real(x) if x.is_complex() else x
+
+
+def tame_(x: Tensor, power: float = 0.39) -> Tensor:
+    """Clamp to ±(largest float)^power, by default so that sums of squares stay finite."""
+    limit = torch.finfo(x.dtype).max ** power
+    real_view(x).nan_to_num_().clamp_(-limit, limit)
+    return x
+
+
+def peak(x: Tensor) -> Tensor:
+    """max|x| of each member: (B, ...) → (B,)."""
+    return x.abs().reshape(x.shape[0], -1).amax(1)
+
+
+def p_norm(x: Tensor, order: int) -> Tensor:
+    """Each member's p-norm in at least float32, free of overflow and underflow: (B, ...) → (B,)."""
+    rows = lifted(x).reshape(x.shape[0], -1)
+    largest = peak(rows).clamp_min(tiny(rows.dtype))
+    return largest * torch.linalg.vector_norm(rows / largest[:, None], order, dim=1)
+
+
+def norm_(x: Tensor) -> Tensor:
+    """Each member's 2-norm, (B, ...) → (B,). If it would overflow, x is first clamped in place."""
+    rows = x.reshape(x.shape[0], -1)
+    wide = at_least_single(x.dtype)
+    norm = torch.linalg.vector_norm(rows, dim=1, dtype=wide)
+    if norm.is_cpu and math.isfinite(norm.sum()):
+        return norm
+    return p_norm(tame_(x, 0.85), 2)
+
+
+def all_finite(tensors: list[Tensor]) -> bool:
+    """One pass and one device sync, unless a sum is not finite and the entries have to be looked at."""
+    if not tensors:
+        return True
+    device = tensors[0].device
+    sums = [x.sum() if x.device == device else x.sum().to(device) for x in tensors]
+    total = sums[0] if len(sums) == 1 else torch.stack(sums).sum()
+    return math.isfinite(abs(total.item())) or all(bool(x.isfinite().all()) for x in tensors)
+
+
+@cache
+def keep_heap_warm() -> None:
+    """Allocate and free one large block, once, without touching it.
+
+    glibc returns freed memory to the system beyond twice the largest block it has seen freed. A step's
+    temporaries would then be faulted in afresh every time, which can cost more than the arithmetic.
+    """
+    torch.empty(31 << 20, dtype=torch.uint8, device="cpu")

@@ -1,0 +1,168 @@
+"""The five PSGD classes: a criterion and a structure each. docs/optimizers.md describes the options.
+
+PSGD is due to Xi-Lin Li (arXiv:1512.04202, arXiv:2402.11858). The positional arguments follow his psgd.py.
+"""
+
+import math
+from collections.abc import Callable
+
+import torch
+
+from psgd._base import Params
+from psgd._criteria import Newton, Whitening
+from psgd._layout import DenseLayout, KronLayout, LowRankLayout
+
+# A number, or a schedule: a function of the number of steps taken.
+Probability = float | Callable[[int], float]
+
+
+class KronWhiten(Whitening):
+    """Whitens each tensor's gradient, or its momentum, with Q = Q₁ ⊗ … ⊗ Q_k, a factor for each axis."""
+
+    _layout = KronLayout()
+
+    def __init__(
+        self,
+        params_with_grad: Params,
+        preconditioner_max_size: float = math.inf,
+        preconditioner_max_skew: float = 1.0,
+        preconditioner_init_scale: float | None = None,
+        lr_params: float = 0.001,
+        lr_preconditioner: float = 0.1,
+        betaL: float = 0.9,
+        damping: float = 1e-9,
+        momentum: float = 0.0,
+        grad_clip_max_amp: float = math.inf,
+        preconditioner_update_probability: Probability = 1.0,
+        whiten_grad: bool = True,
+        dQ: str = "Q0.5EQ1.5",
+        *,
+        lr: float | None = None,
+        weight_decay: float = 0.0,
+        grad_clip_max_amps: tuple[float, float] | None = None,
+        update_preconditioner_first: bool = True,
+        preconditioner_dtype: torch.dtype | None = None,
+        master_weights: bool = False,
+        seed: int | None = None,
+    ) -> None:
+        super().__init__(locals(), default_lr=0.001)
+
+
+class KronNewton(Newton):
+    """Fits each tensor's inverse Hessian with Q = Q₁ ⊗ … ⊗ Q_k, a factor for each axis."""
+
+    _layout = KronLayout()
+
+    def __init__(
+        self,
+        params_with_grad: Params,
+        preconditioner_max_size: float = math.inf,
+        preconditioner_max_skew: float = 1.0,
+        preconditioner_init_scale: float | None = None,
+        lr_params: float = 0.01,
+        lr_preconditioner: float = 0.1,
+        betaL: float = 0.9,
+        damping: float = 1e-9,
+        momentum: float = 0.0,
+        grad_clip_max_norm: float = math.inf,
+        preconditioner_update_probability: Probability = 1.0,
+        exact_hessian_vector_product: bool = True,
+        dQ: str = "Q0.5EQ1.5",
+        *,
+        lr: float | None = None,
+        weight_decay: float = 0.0,
+        update_preconditioner_first: bool = True,
+        preconditioner_dtype: torch.dtype | None = None,
+        master_weights: bool = False,
+        seed: int | None = None,
+    ) -> None:
+        super().__init__(locals(), default_lr=0.01)
+
+
+class LRAWhiten(Whitening):
+    """Whitens a group's whole gradient, or its momentum, with Q = (I + UVᵀ)·diag(d). Rank 0 is diagonal."""
+
+    _layout = LowRankLayout()
+
+    def __init__(
+        self,
+        params_with_grad: Params,
+        rank_of_approximation: int = 10,
+        preconditioner_init_scale: float | None = None,
+        lr_params: float = 0.001,
+        lr_preconditioner: float = 0.1,
+        betaL: float = 0.9,
+        damping: float = 1e-9,
+        momentum: float = 0.0,
+        grad_clip_max_amp: float = math.inf,
+        preconditioner_update_probability: Probability = 1.0,
+        whiten_grad: bool = True,
+        *,
+        lr: float | None = None,
+        weight_decay: float = 0.0,
+        grad_clip_max_amps: tuple[float, float] | None = None,
+        update_preconditioner_first: bool = True,
+        preconditioner_dtype: torch.dtype | None = None,
+        master_weights: bool = False,
+        seed: int | None = None,
+    ) -> None:
+        super().__init__(locals(), default_lr=0.001)
+
+
+class LRANewton(Newton):
+    """Fits a group's inverse Hessian with Q = (I + UVᵀ)·diag(d). Rank 0 is diagonal."""
+
+    _layout = LowRankLayout()
+
+    def __init__(
+        self,
+        params_with_grad: Params,
+        rank_of_approximation: int = 10,
+        preconditioner_init_scale: float | None = None,
+        lr_params: float = 0.01,
+        lr_preconditioner: float = 0.1,
+        betaL: float = 0.9,
+        damping: float = 1e-9,
+        momentum: float = 0.0,
+        grad_clip_max_norm: float = math.inf,
+        preconditioner_update_probability: Probability = 1.0,
+        exact_hessian_vector_product: bool = True,
+        *,
+        lr: float | None = None,
+        weight_decay: float = 0.0,
+        update_preconditioner_first: bool = True,
+        preconditioner_dtype: torch.dtype | None = None,
+        master_weights: bool = False,
+        seed: int | None = None,
+    ) -> None:
+        super().__init__(locals(), default_lr=0.01)
+
+
+class DenseNewton(Newton):
+    """Fits a group's inverse Hessian with a full n × n matrix, for n up to `max_parameters`."""
+
+    _layout = DenseLayout()
+
+    def __init__(
+        self,
+        params_with_grad: Params,
+        preconditioner_init_scale: float | None = None,
+        lr_params: float = 0.01,
+        lr_preconditioner: float = 0.1,
+        betaL: float = 0.9,
+        damping: float = 1e-9,
+        momentum: float = 0.0,
+        grad_clip_max_norm: float = math.inf,
+        preconditioner_update_probability: Probability = 1.0,
+        exact_hessian_vector_product: bool = True,
+        dQ: str = "Q0.5EQ1.5",
+        *,
+        lr: float | None = None,
+        weight_decay: float = 0.0,
+        max_parameters: float = 10_000,
+        update_preconditioner_first: bool = True,
+        preconditioner_dtype: torch.dtype | None = None,
+        master_weights: bool = False,
+        seed: int | None = None,
+    ) -> None:
+        super().__init__(locals(), default_lr=0.01)

@@ -1,0 +1,121 @@
+"""The normalised step μE of one fit, with E = aaᴴ − bbᴴ and μ = lr/L, in its three representations."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from psgd._noise import Noise
+from psgd._numerics import Rate, cast, spread, tiny
+from psgd._products import add_product
+
+
+@dataclass
+class Fit:
+    """The settings of one preconditioner update."""
+
+    lr: Rate
+    beta: Rate
+    damping: Rate
+    noise: Noise
+
+    def step_size(self, lipschitz: Tensor, bound: Tensor, like: Tensor) -> Tensor:
+        """Set L ← max(βL + (1 − β)ℓ, ℓ), both (B,), and return μ = lr/L shaped to scale `like`."""
+        bound = cast(bound, lipschitz.dtype)
+        torch.maximum(torch.lerp(bound, lipschitz, spread(self.beta, bound)), bound, out=lipschitz)
+        mu = lipschitz.clamp_min(tiny(lipschitz.dtype)).reciprocal_().mul_(spread(self.lr, bound))
+        return cast(mu, like.dtype.to_real()).view(-1, *(1,) * (like.ndim - 1))
+
+    def damped(self, h: Tensor, noise: Tensor | None = None) -> Tensor:
+        """h + (damping + ε|h|)·noise, which keeps P below 1/damping. ε is the dtype's resolution."""
+        info = torch.finfo(h.dtype)
+        # With no damping at all, zero gradients would let P grow until it overflows.
+        floor = info.smallest_normal**0.5
+        damping = spread(self.damping, h)
+        damping = damping.clamp_min(floor) if isinstance(damping, Tensor) else max(damping, floor)
+        width = h.abs().mul_(info.eps).add_(damping)
+        return torch.addcmul(h, width, self.noise.dither(h) if noise is None else noise)
+
+
+class Step(Protocol):
+    """What a geometry may do with μE. q is a stack of factors, and is left unchanged."""
+
+    def left(self, q: Tensor, scale: float = 1.0) -> Tensor:
+        """Q − scale·μEQ."""
+
+    def right(self, q: Tensor, scale: float = 1.0) -> Tensor:
+        """Q − scale·μQE."""
+
+    def upper(self, q: Tensor) -> Tensor:
+        """Q − μ·triu(E)·Q."""
+
+    def hermitian(self, q: Tensor) -> Tensor:
+        """(Q + Qᴴ)/2."""
+
+
+@dataclass
+class DiagonalStep:
+    """μE and Q are (B, n), so everything commutes. Subtracting rounds better than scaling by a gain."""
+
+    error: Tensor
+
+    def left(self, q: Tensor, scale: float = 1.0) -> Tensor:
+        return torch.addcmul(q, self.error, q, value=-scale)
+
+    right = left
+
+    def upper(self, q: Tensor) -> Tensor:
+        return self.left(q)
+
+    def hermitian(self, q: Tensor) -> Tensor:
+        return q
+
+
+class _SquareStep:
+    def hermitian(self, q: Tensor) -> Tensor:
+        return (q + q.mH).mul_(0.5)
+
+
+@dataclass
+class MatrixStep(_SquareStep):
+    """μE and Q are (B, n, n)."""
+
+    error: Tensor
+
+    def left(self, q: Tensor, scale: float = 1.0) -> Tensor:
+        return add_product(q, self.error, q, -scale)
+
+    def right(self, q: Tensor, scale: float = 1.0) -> Tensor:
+        return add_product(q, q, self.error, -scale)
+
+    def upper(self, q: Tensor) -> Tensor:
+        return add_product(q, self.error.triu(), q, -1.0)
+
+
+@dataclass
+class RankTwoStep(_SquareStep):
+    """μE = SᵀW for real W = [a; b] and S = μ[a; −b], both (B, 2, n). Every move costs O(n²)."""
+
+    signed: Tensor
+    probes: Tensor
+
+    def left(self, q: Tensor, scale: float = 1.0) -> Tensor:
+        return torch.baddbmm(q, self.signed.mT, torch.bmm(self.probes, q), alpha=-scale)
+
+    def right(self, q: Tensor, scale: float = 1.0) -> Tensor:
+        return torch.baddbmm(q, torch.bmm(self.signed, q.mT).mT, self.probes, alpha=-scale)
+
+    def upper(self, q: Tensor) -> Tensor:
+        """By bands of rows from the bottom up, carrying the running sum WQ of the rows below."""
+        band = 64
+        moved = []
+        below = None
+        for start in reversed(range(0, q.shape[1], band)):
+            rows = q[:, start : start + band]
+            signed, probes = self.signed[..., start : start + band].mT, self.probes[..., start : start + band]
+            new = torch.baddbmm(rows, torch.bmm(signed, probes).triu_(), rows, alpha=-1)
+            moved.append(new if below is None else new.baddbmm_(signed, below, alpha=-1))
+            if start:
+                below = torch.bmm(probes, rows) if below is None else below.baddbmm_(probes, rows)
+        return moved[0] if len(moved) == 1 else torch.cat(moved[::-1], 1)
