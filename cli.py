@@ -1,0 +1,276 @@
+"""The psgd-bench command. Each command imports what it needs when it runs, so --help is instant."""
+
+import json
+import os
+import signal
+import sys
+from enum import IntEnum, StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+app = typer.Typer(
+    help="Tune, compare and track optimizers.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+
+class Exit(IntEnum):
+    REGRESSION = 1
+    BAD_INPUT = 2
+    TRIAL_FAILED = 3
+    NOT_WRITTEN = 4
+    INTERRUPTED = 130
+
+
+Device = StrEnum("Device", "auto cpu cuda")
+WandbMode = StrEnum("WandbMode", "online offline disabled")
+Kind = StrEnum("Kind", "problems optimizers suites")
+Table = StrEnum("Table", "trials curves summary")
+Format = StrEnum("Format", "csv json markdown latex")
+
+SuiteArgument = Annotated[str, typer.Argument(metavar="SUITE", help="A suite file, or the name of a shipped suite.")]
+FolderArgument = Annotated[Path, typer.Argument(metavar="DIR", help="The --out folder of a run.")]
+OutOption = Annotated[Path | None, typer.Option(help="Where results go.", metavar="DIR", show_default="runs/NAME")]
+WorkersOption = Annotated[
+    int | None,
+    typer.Option(min=1, max=1024, help="Worker processes.", show_default="one a core, up to 8, or one a GPU"),
+]
+DeviceOption = Annotated[Device, typer.Option(help="auto takes CUDA if there is any.")]
+WandbOption = Annotated[WandbMode | None, typer.Option(help="Overrides WANDB_MODE and the suite.")]
+
+
+def _say(message: str) -> None:
+    print(message, file=sys.stderr)
+
+
+def _print_results(folder: Path) -> None:
+    from psgd_bench.results.ranking import HEADER, TEXT_COLUMNS, rankings
+    from psgd_bench.results.store import Store
+    from psgd_bench.results.study import Study
+    from psgd_bench.results.terminal import print_table
+
+    with Store(folder) as store:
+        study = Study(store)
+        for table in rankings(study):
+            print_table(table.problem, table.caption, HEADER, table.rows, TEXT_COLUMNS)
+            for line in table.warnings:
+                print(f"warning: {line}", flush=True)
+        failed = [(cell, run) for cell, run in study.runs() if not run.outcome.finished]
+    if failed:
+        errors = {(run.outcome.error or "").strip().splitlines()[-1]: (cell, run) for cell, run in failed}
+        for cell, run in list(errors.values())[:3]:
+            _say(f"\n{cell.label} on {cell.pairing.problem}, seed {run.trial.seed}: {run.outcome.error}")
+        _say(f"{len(failed)} trials failed or timed out; `psgd-bench export {folder} --table trials` has every error.")
+        raise typer.Exit(Exit.TRIAL_FAILED)
+
+
+@app.command()
+def run(
+    suite: SuiteArgument,
+    out: OutOption = None,
+    workers: WorkersOption = None,
+    device: DeviceOption = Device.auto,
+    scheduler: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask cluster.")] = None,
+    wandb: WandbOption = None,
+    no_stack: Annotated[bool, typer.Option("--no-stack", help="Run every trial alone.")] = False,
+    no_report: Annotated[bool, typer.Option("--no-report", help="Skip the figures and report.html.")] = False,
+    rerun: Annotated[bool, typer.Option("--rerun", help="Run stored trials again.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Validate, and show what would run.")] = False,
+) -> None:
+    """Tune and compare a suite's optimizers. Stored trials are reused, so a stopped run continues."""
+    from psgd_bench.runners.session import default_folder, preview_suite, run_suite
+    from psgd_bench.suites import load_suite
+
+    loaded = load_suite(suite)
+    folder = out or default_folder(loaded)
+    if dry_run:
+        print("\n".join(preview_suite(loaded, folder, device.value, rerun, remote=scheduler is not None)))
+        return
+    run_suite(
+        loaded,
+        folder,
+        workers=workers,
+        device=device.value,
+        scheduler=scheduler,
+        wandb=wandb,
+        stack=not no_stack,
+        report=not no_report,
+        rerun=rerun,
+    )
+    _print_results(folder)
+
+
+@app.command("list")
+def list_(
+    kind: Kind, name: Annotated[str | None, typer.Argument(help="Show this one's options and defaults.")] = None
+) -> None:
+    """List the built-in problems, optimizers or suites."""
+    from psgd_bench.runners import catalogue
+
+    print(getattr(catalogue, kind.value)(name))
+
+
+@app.command()
+def init(file: Annotated[Path, typer.Argument()] = Path("suite.yaml")) -> None:
+    """Write a commented suite to start from."""
+    from psgd_bench.suites.errors import SuiteError
+    from psgd_bench.suites.schema import TEMPLATE
+
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with file.open("xb") as stream:
+            stream.write(TEMPLATE.read_bytes())
+    except OSError as error:
+        raise SuiteError(f"can't create {file}: {error.strerror}") from None
+    _say(f"Wrote {file}. Run it with: psgd-bench run {file}")
+
+
+@app.command()
+def report(folder: FolderArgument) -> None:
+    """Draw the figures and report.html from stored results."""
+    from psgd_bench.results import load_results
+
+    _say(f"report: {load_results(folder).report()}")
+
+
+@app.command()
+def compare(
+    folder: FolderArgument,
+    a: Annotated[str, typer.Argument(help="A contestant's label.")],
+    b: Annotated[str, typer.Argument(help="Another label.")],
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Say whether A is better than B on each problem, and at what cost."""
+    from psgd_bench.results import comparison
+    from psgd_bench.results.store import Store
+    from psgd_bench.results.study import Study
+
+    with Store(folder) as store:
+        rows = comparison.compare(Study(store), a, b)
+    print(json.dumps(rows, indent=1) if as_json else "\n\n".join(map(comparison.paragraph, rows)))
+
+
+@app.command()
+def export(
+    folder: FolderArgument,
+    table: Annotated[Table, typer.Option()] = Table.summary,
+    format: Annotated[Format, typer.Option(help="markdown and latex are for the summary.")] = Format.csv,
+) -> None:
+    """Print a table of the suite as last run in DIR."""
+    from psgd_bench.results import export as exporting
+    from psgd_bench.results.store import Store
+    from psgd_bench.results.study import Study
+
+    with Store(folder) as store:
+        exporting.export(Study(store), table.value, format.value, sys.stdout)
+
+
+@app.command()
+def baseline(
+    suite: SuiteArgument,
+    to: Annotated[Path, typer.Option(metavar="FILE", help="The baseline to write.")],
+    workers: WorkersOption = None,
+    device: DeviceOption = Device.auto,
+) -> None:
+    """Tune a suite, and freeze its settings, scores and costs for `check`."""
+    from psgd_bench.runners.regression import make_baseline
+    from psgd_bench.suites import load_suite
+
+    if errors := make_baseline(load_suite(suite), to, workers, device.value):
+        _say("\n".join([*errors, f"Trials failed, so {to} was not written."]))
+        raise typer.Exit(Exit.TRIAL_FAILED)
+    _say(f"Wrote {to}")
+
+
+@app.command()
+def check(
+    suite: SuiteArgument,
+    baseline: Annotated[Path, typer.Option(metavar="FILE", help="Made by `psgd-bench baseline`.")],
+    out: OutOption = None,
+    junit: Annotated[Path | None, typer.Option(metavar="FILE", dir_okay=False, help="Write JUnit XML here.")] = None,
+    markdown: Annotated[Path | None, typer.Option(metavar="FILE", dir_okay=False, help="Write a summary here.")] = None,
+    workers: WorkersOption = None,
+    device: DeviceOption = Device.auto,
+    wandb: WandbOption = None,
+) -> None:
+    """Run a baseline's settings afresh, and exit 1 if scores or costs got worse."""
+    from psgd_bench.results import check_output
+    from psgd_bench.results.terminal import print_table
+    from psgd_bench.runners import regression
+    from psgd_bench.runners.session import default_folder
+    from psgd_bench.suites import load_suite
+
+    loaded = load_suite(suite)
+    findings = regression.check(loaded, baseline, out or default_folder(loaded), workers, device.value, wandb)
+    caption = "Median scores. The change and its two-sided p-value are over paired seeds."
+    print_table(loaded.name, caption, check_output.HEADER, map(check_output.row, findings), (0, 1, 2))
+    print("\n".join(["", *check_output.details(findings), check_output.headline(findings)]))
+    for path, render in ((junit, check_output.as_junit), (markdown, check_output.as_markdown)):
+        if path:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(render(loaded.name, findings), "utf-8")
+    if any(finding.regressions for finding in findings):
+        raise typer.Exit(Exit.REGRESSION)
+
+
+@app.command()
+def history(folder: FolderArgument) -> None:
+    """Tabulate and plot each score and cost over the checks recorded in DIR."""
+    from psgd_bench.results.history import HEADER, history_tables, plot_history
+    from psgd_bench.results.store import Store, StoreError
+    from psgd_bench.results.terminal import print_table
+
+    with Store(folder) as store:
+        checks = store.checks()
+    if not checks:
+        raise StoreError(f"{folder} has no recorded checks; `psgd-bench check --out {folder}` records them")
+    for problem, rows in history_tables(checks):
+        print_table(problem, "Step time is in plain gradients; + marks uncommitted changes.", HEADER, rows, range(4))
+    for path in plot_history(checks, folder / "figures"):
+        _say(f"figure: {path}")
+
+
+@app.command()
+def sync(
+    folder: FolderArgument,
+    project: Annotated[str | None, typer.Option(help="Instead of the suite's.")] = None,
+    entity: Annotated[str | None, typer.Option(help="Instead of the suite's.")] = None,
+) -> None:
+    """Upload the stored trials and checks that W&B doesn't have yet."""
+    from psgd_bench.results import load_results
+    from psgd_bench.runners import tracking
+    from psgd_bench.runners.session import exclusive_store
+
+    with exclusive_store(load_results(folder).folder) as store:
+        if tracking.sync(store, project, entity):
+            raise typer.Exit(Exit.NOT_WRITTEN)
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop, _interrupt)
+    try:
+        app()
+    except Exception as error:
+        from psgd_bench.results.store import StoreError, WriteError
+        from psgd_bench.suites.errors import SuiteError
+
+        if not isinstance(error, SuiteError | StoreError | WriteError | OSError):
+            raise
+        _say(f"error: {error}")
+        sys.exit(Exit.BAD_INPUT if isinstance(error, SuiteError | StoreError) else Exit.NOT_WRITTEN)
+
+
+def _interrupt(*_: object) -> None:
+    os.write(2, b"\nInterrupted. The same command continues.\n")
+    sys.exit(Exit.INTERRUPTED)
+
+
+if __name__ == "__main__":
+    main()

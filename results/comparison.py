@@ -1,0 +1,108 @@
+"""Verdicts between the contestants of a study, and their wording."""
+
+import difflib
+import itertools
+import math
+from dataclasses import asdict, replace
+from typing import Any
+
+from psgd_bench.results.formatting import number
+from psgd_bench.results.records import finite_or_none
+from psgd_bench.results.statistics import Paired, Verdict, rounding_floor, verdicts
+from psgd_bench.results.store import StoreError
+from psgd_bench.results.study import Cell, Study
+from psgd_bench.results.tables import warnings_by_cell
+
+
+def _paired(a: Cell, b: Cell) -> Paired | None:
+    """On the seeds that both finished. A crash says nothing about an optimizer, where a divergence does."""
+    first, second = ({run.trial.seed: run.outcome for run in c.final if run.outcome.finished} for c in (a, b))
+    seeds = sorted(first.keys() & second.keys())
+    if not seeds:
+        return None
+    floor = rounding_floor(a.final[0].trial.dtype, first[seeds[0]].initial_score)
+    return Paired.of([first[s].rank_score for s in seeds], [second[s].rank_score for s in seeds], floor)
+
+
+def _mirrored(verdict: Verdict) -> Verdict:
+    word = {"better": "worse", "worse": "better"}.get(verdict.verdict, verdict.verdict)
+    flipped = {"difference": -verdict.difference, "low": -verdict.high, "high": -verdict.low}
+    return replace(verdict, verdict=word, diverged=(verdict.diverged[1], verdict.diverged[0]), **flipped)  # type: ignore[arg-type]
+
+
+def all_verdicts(study: Study, problem: str) -> dict[tuple[str, str], Verdict]:
+    """For every ordered pair of contestants. All the pairs on one problem are corrected as one family."""
+    pairs = {
+        (a.label, b.label): pair for a, b in itertools.combinations(study.ranked[problem], 2) if (pair := _paired(a, b))
+    }
+    found = dict(zip(pairs, verdicts(list(pairs.values()), study.manifest.margin)))
+    return found | {(b, a): _mirrored(verdict) for (a, b), verdict in found.items()}
+
+
+def size_of(verdict: Verdict) -> str:
+    """The difference and its interval, in words."""
+    if math.isnan(verdict.difference):
+        return "no score to compare"
+    values = (verdict.difference, verdict.low, verdict.high)
+    if verdict.scale == "difference":
+        name, (middle, low, high) = "difference", (("+" if x > 0 else "") + number(x, 3) for x in values)
+    else:
+        name, (middle, low, high) = "ratio", (number(10.0 ** min(x, 308), 3) + "×" for x in values)
+    return f"{name} {middle}" + (f", interval {low} to {high}" if math.isfinite(verdict.low) else "")
+
+
+def sentence(a: str, b: str, verdict: Verdict) -> str:
+    claim = {
+        "better": f"{a} is better than {b}",
+        "worse": f"{a} is worse than {b}",
+        "equivalent": f"{a} and {b} are equivalent",
+        "inconclusive": f"{a} against {b} is inconclusive",
+    }[verdict.verdict]
+    details = [size_of(verdict), f"{verdict.seeds} seeds" if verdict.seeds > 1 else "1 seed"]
+    details += [f"{label} diverged on {count}" for label, count in zip((a, b), verdict.diverged) if count]
+    needed = f" About {verdict.seeds_needed} seeds would settle it." if verdict.seeds_needed else ""
+    return f"{claim} ({'; '.join(details)}).{needed}"
+
+
+def _label(study: Study, label: str) -> str:
+    alike = [other for other in study.contestants if other.lower() == label.lower()]
+    if label in study.contestants or len(alike) == 1:
+        return label if label in study.contestants else alike[0]
+    nearest = difflib.get_close_matches(label, study.contestants, n=1, cutoff=0.4)
+    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    raise StoreError(f"no contestant is labelled {label!r}.{hint} Labels: {', '.join(study.contestants)}")
+
+
+def compare(study: Study, a: str, b: str) -> list[dict[str, Any]]:
+    """A row for each problem that both have results on."""
+    a, b = _label(study, a), _label(study, b)
+    if a == b:
+        raise StoreError("give two different labels to compare")
+    rows, warnings = [], warnings_by_cell(study)
+    for problem, cells in study.ranked.items():
+        by_label = {cell.label: cell for cell in cells}
+        if a not in by_label or b not in by_label:
+            continue
+        nothing = Verdict("inconclusive", math.nan, math.nan, math.nan, "difference", 0, None, (0, 0))
+        verdict = all_verdicts(study, problem).get((a, b), nothing)
+        costs = {}
+        for field in ("seconds", "state_bytes"):
+            first, second = by_label[a].typical(field), by_label[b].typical(field)
+            costs[f"{field}_ratio"] = first / second if first is not None and second else None
+        notes = [
+            f"{label}: {warning.text}" for label in (a, b) for warning in warnings[problem, label] if not warning.shared
+        ]
+        notes += dict.fromkeys(w.text for label in (a, b) for w in warnings[problem, label] if w.shared)
+        row = {"problem": problem, **asdict(verdict), **costs, "sentence": sentence(a, b, verdict), "warnings": notes}
+        rows.append(finite_or_none(row))
+    if not rows:
+        raise StoreError(f"{a} and {b} have no problem in common with stored results")
+    return rows
+
+
+def paragraph(row: dict[str, Any]) -> str:
+    """A row of `compare` as text."""
+    ratios = {"time": row["seconds_ratio"], "optimizer memory": row["state_bytes_ratio"]}
+    costs = " and ".join(f"{number(ratio, 3)}× the {name}" for name, ratio in ratios.items() if ratio is not None)
+    lines = [f"{row['problem']}: {row['sentence']}", *([f"  The first takes {costs}."] if costs else [])]
+    return "\n".join([*lines, *(f"  warning: {warning}" for warning in row["warnings"])])

@@ -1,0 +1,207 @@
+"""The figures of a report."""
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from psgd_bench.results.canvas import fit_scores, panel_grid, text
+from psgd_bench.results.formatting import number
+from psgd_bench.results.ranking import METRIC_NAMES, metric_name
+from psgd_bench.results.study import COSTS, Cell, Study, cost
+from psgd_bench.results.styles import Styles
+from psgd_bench.results.targets import MAX_RATIO, Profile
+
+AXIS_NAMES = {"steps": "steps", "evaluations": "gradient + Hessian-vector evaluations", "seconds": "seconds"}
+_BACKGROUND = {"color": "#dcdcdc", "linewidth": 0.7, "zorder": 1}
+
+
+@dataclass
+class _Band:
+    """A contestant's curve: the median cost on each axis, and the lowest, median and highest seed."""
+
+    costs: dict[str, np.ndarray]
+    low: np.ndarray
+    middle: np.ndarray
+    high: np.ndarray
+
+
+def _band(cell: Cell, metric: str) -> _Band | None:
+    """After a seed has diverged it counts as infinitely bad: the band opens upwards."""
+    curves = [curve for run in cell.final if (curve := run.curve()) and metric in curve[0]]
+    if not curves:
+        return None
+    length = max(map(len, curves))
+
+    def table(read: Callable, missing: float) -> np.ndarray:
+        rows = [[missing if (x := read(point)) is None else x for point in curve] for curve in curves]
+        return np.array([row + [missing] * (length - len(row)) for row in rows], dtype=float)
+
+    values = table(lambda point: point.get(metric), math.inf)
+    costs = {axis: table(lambda point, axis=axis: cost(point, axis), math.nan) for axis in COSTS}
+    medians = {axis: np.nanmedian(x, 0) for axis, x in costs.items() if not np.isnan(x).all(0).any()}
+    return _Band(medians, values.min(0), np.median(values, 0), values.max(0))
+
+
+def _titled(study: Study, problem: str, title: str) -> str:
+    note = study.manifest.notes.get(problem)
+    return f"{problem}: {title}" + (f". {note}" if note else "")
+
+
+def curves(study: Study, problem: str, metric: str, styles: Styles, target: float | None) -> Figure | None:
+    cells = {cell.label: cell for cell in study.ranked[problem]}
+    bands = {label: band for label, cell in cells.items() if (band := _band(cell, metric))}
+    if not bands:
+        return None
+    axes_names = [axis for axis in COSTS if all(axis in band.costs for band in bands.values())]
+    seeds = max(len(cell.final) for cell in cells.values())
+    figure, rows = panel_grid(
+        _titled(study, problem, f"median and range of {seeds} seed{'s' * (seeds > 1)}"),
+        list(bands),
+        styles,
+        len(axes_names),
+    )
+    shown = [value for band in bands.values() for value in (*band.middle, *band.low)]
+    floor = fit_scores(rows[0][1][0], shown, ceiling=3 * max(abs(band.middle[0]) for band in bands.values()))
+    top = rows[0][1][0].get_ylim()[1]
+    for members, row in rows:
+        row[0].set_ylabel(text(METRIC_NAMES.get(metric, metric)))
+        for axis, axes in zip(axes_names, row):
+            for order, (label, band) in enumerate(bands.items()):
+                x, y = band.costs[axis], band.middle.clip(floor, None)
+                if label not in members:
+                    axes.plot(x, y, **_BACKGROUND)
+                    continue
+                style, spacing = styles.line[label], max(1, len(x) // 5)
+                axes.fill_between(
+                    x,
+                    band.low.clip(floor, top),
+                    band.high.clip(floor, top),
+                    color=style["color"],
+                    alpha=0.12,
+                    linewidth=0,
+                )
+                axes.plot(x, y, markevery=(order % spacing, spacing), zorder=3 - order / 1000, **style)
+                alive = np.flatnonzero(np.isfinite(y))
+                if cells[label].median == math.inf and len(alive):
+                    axes.plot(
+                        x[alive[-1]], min(y[alive[-1]], top), "x", color=style["color"], markersize=8, clip_on=False
+                    )
+            if target is not None:
+                axes.axhline(target, color="#555555", linewidth=0.6, linestyle=(0, (2, 3)), zorder=2)
+    for axis, axes in zip(axes_names, rows[-1][1]):
+        axes.set_xlabel(AXIS_NAMES[axis])
+        axes.set_xlim(left=0)
+        axes.locator_params(axis="x", nbins=5)
+    return figure
+
+
+def _by_rate(cell: Cell) -> dict[float, float]:
+    """The mean tuning score at each learning rate, with the other tuned settings at their best for it."""
+    scores = defaultdict(list)
+    for run in cell.tune:
+        scores[run.trial.options["lr"], repr(run.trial.options)].append(run.outcome.rank_score)
+    best: dict[float, float] = {}
+    for (rate, _), values in sorted(scores.items()):
+        if rate > 0:
+            best[rate] = min(best.get(rate, math.inf), statistics.fmean(values))
+    return best
+
+
+def sensitivity(study: Study, problem: str, styles: Styles) -> Figure | None:
+    cells = {cell.label: cell for cell in study.ranked[problem] if "lr" in cell.pairing.tuned}
+    lines = {label: line for label, cell in cells.items() if (line := _by_rate(cell))}
+    if not lines:
+        return None
+    figure, rows = panel_grid(_titled(study, problem, "learning-rate sensitivity"), list(lines), styles, 1)
+    start = max((abs(run.outcome.initial_score or 0) for cell in cells.values() for run in cell.tune), default=0)
+    floor = fit_scores(rows[0][1][0], [x for line in lines.values() for x in line.values()], 3 * start or math.inf)
+    top = rows[0][1][0].get_ylim()[1]
+    for members, (axes,) in rows:
+        axes.set(xscale="log", ylabel=text(f"{metric_name(study, problem)}, tuning seeds", 24))
+        for label, line in lines.items():
+            rates, scores = np.array(list(line)), np.array(list(line.values()))
+            drawn = scores.clip(floor, top)
+            if label not in members:
+                axes.plot(rates, drawn, **_BACKGROUND)
+                continue
+            style, off, chosen = styles.line[label], scores > top, rates == cells[label].pairing.params.get("lr")
+            axes.plot(rates, drawn, markevery=list(~off), **style)
+            axes.plot(rates[off], drawn[off], "x", color=style["color"], markersize=6, clip_on=False)
+            axes.plot(
+                rates[chosen], drawn[chosen], "o", color=style["color"], markersize=9, fillstyle="none", clip_on=False
+            )
+    rows[-1][1][0].set_xlabel("learning rate (○ chosen, × diverged or off the chart)")
+    return figure
+
+
+def heat_map(
+    study: Study,
+    title: str,
+    value: Callable[[Cell], float | None],
+    show: Callable[[float], str] = lambda x: number(x, 3),
+) -> Figure:
+    """Contestants by problems. In each column the colour runs from its lowest value to its highest."""
+    problems = list(study.ranked)
+    found = {(c.label, problem): value(c) for problem, cells in study.ranked.items() for c in cells}
+    labels = [label for label in study.contestants if any((label, problem) in found for problem in problems)][:120]
+    values = np.array([[found.get((label, problem)) for problem in problems] for label in labels], dtype=float)
+    shades = np.full_like(values, np.nan)
+    for column, shade in zip(values.T, shades.T):
+        finite = np.isfinite(column)
+        if finite.any():
+            x = column[finite]
+            x = np.log(x.clip(x[x > 0].min())) if x.min() >= 0 and x.max() > 0 else x
+            shade[finite] = (x - x.min()) / (np.ptp(x) or 1)
+    headers = [text(problem.replace("[", " ["), 20) for problem in problems]
+    longest = max(len(line) for header in headers for line in header.split("\n"))
+    width = 1.5 + 0.068 * min(44, max(map(len, labels))) + max(0.8, 0.072 * longest) * len(problems)
+    height = 0.8 + 0.23 * len(labels) + 0.14 * max(header.count("\n") for header in headers)
+    figure = Figure((max(width, 5), max(height, 1.6)), layout="constrained")
+    figure.suptitle(text(title, 100), x=0.008, ha="left", fontsize=9.5)
+    axes = figure.subplots()
+    mesh = axes.pcolormesh(shades, cmap="cividis_r", vmin=0, vmax=1, edgecolors="white", linewidth=1)
+    for (i, j), x in np.ndenumerate(values):
+        word = "–" if math.isnan(x) else "no score" if math.isinf(x) else show(float(x))
+        axes.text(
+            j + 0.5,
+            i + 0.5,
+            word,
+            ha="center",
+            va="center",
+            fontsize=8,
+            color="white" if shades[i, j] > 0.45 else "black",
+            in_layout=False,
+        )
+    axes.set_xticks(np.arange(len(problems)) + 0.5, headers, fontsize=8)
+    axes.set_yticks(np.arange(len(labels)) + 0.5, [text(label) for label in labels])
+    axes.invert_yaxis()
+    axes.tick_params(length=0, labeltop=True, labelbottom=False)
+    axes.grid(False)
+    axes.spines[:].set_visible(False)
+    bar = figure.colorbar(mesh, ticks=[0, 1], aspect=30, shrink=0.7, pad=0.01, fraction=0.03)
+    bar.ax.set_yticklabels(["lowest\nin column", "highest"])
+    bar.ax.invert_yaxis()
+    return figure
+
+
+def performance_profiles(by_axis: dict[str, list[Profile]], styles: Styles) -> Figure:
+    labels = [profile.label for profile in next(iter(by_axis.values()))]
+    title = "Performance profiles: the share of problems solved within τ times the cost of the fastest"
+    figure, rows = panel_grid(title, labels, styles, len(by_axis))
+    for members, row in rows:
+        row[0].set(ylabel="share of problems", ylim=(-0.05, 1.05))
+        for axes, profiles in zip(row, by_axis.values()):
+            for profile in (profile for profile in profiles if profile.label in members):
+                taus = sorted({1.0, MAX_RATIO, *(r for r in profile.ratios if r <= MAX_RATIO)})
+                # A slight offset keeps equal profiles from hiding each other.
+                offset = 0.008 * (members.index(profile.label) - (len(members) - 1) / 2)
+                shares = [np.mean(np.array(profile.ratios) <= tau) - offset for tau in taus]
+                axes.step(taus, shares, where="post", **styles.line[profile.label])
+    for axes, axis in zip(rows[-1][1], by_axis):
+        axes.set_xlabel(f"τ, by {axis}")
+    return figure

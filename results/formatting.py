@@ -1,0 +1,60 @@
+"""Numbers and labels as text for people. A label must stay text wherever it is put."""
+
+import hashlib
+import math
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+_LATEX = {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "–": "--",
+    "|": r"\textbar{}",
+}
+_LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", "]": "{]}"} | {c: "\\" + c for c in "&%$#_{}"}
+
+
+def number(value: Any, digits: int = 4) -> str:
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return "–"
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        return str(value)
+    if 1000 <= abs(value) < 1e6:
+        return f"{value:,.0f}"
+    return re.sub(r"e\+?(-?)0*", r"e\1", f"{value:.{digits}g}")
+
+
+def size(count: float | None) -> str:
+    if count is None:
+        return "–"
+    power = min(3, int(math.log10(max(count, 1))) // 3)
+    return f"{count / 1000**power:.3g} {('B', 'kB', 'MB', 'GB')[power]}"
+
+
+def file_stem(label: str) -> str:
+    """A safe file name. A hash keeps apart labels that differ only in what had to be dropped."""
+    if re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,59}", label):
+        return label
+    readable = re.sub(r"[^A-Za-z0-9]+", "_", label).strip("_")[:50]
+    return f"{readable}-{hashlib.sha256(label.encode()).hexdigest()[:6]}".lstrip("-")
+
+
+def markdown(text: str) -> str:
+    escaped = re.sub(r"([\\`*|$~]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])|\](?=[(\[:]))", r"\\\1", text)
+    return escaped.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;").replace("\n", " ")
+
+
+def markdown_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [map(markdown, header), ["---"] * len(header), *(map(markdown, row) for row in rows)]
+    return "\n".join("| " + " | ".join(line) + " |" for line in lines)
+
+
+def latex(text: str) -> str:
+    return "".join(_LATEX.get(character, character) for character in text)
+
+
+def spreadsheet(text: str) -> str:
+    """A leading apostrophe keeps spreadsheets from running a cell as a formula."""
+    return "'" + text if text.startswith(("=", "+", "-", "@", "\t")) else text

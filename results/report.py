@@ -1,0 +1,167 @@
+"""report.html and its figures, from stored results alone."""
+
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from matplotlib.figure import Figure
+
+from psgd_bench.results import figures
+from psgd_bench.results.canvas import house_style, save
+from psgd_bench.results.comparison import all_verdicts, sentence
+from psgd_bench.results.formatting import file_stem, number, size
+from psgd_bench.results.ranking import HEADER, TEXT_COLUMNS, Ranking, metric_name, rankings
+from psgd_bench.results.statistics import Verdict
+from psgd_bench.results.store import WriteError
+from psgd_bench.results.study import COSTS, Cell, Study
+from psgd_bench.results.styles import styles_for
+from psgd_bench.results.targets import Race, profiles, races
+
+_MAX_MATRIX = 40  # contestants
+_MADE = ".made-by-report"
+
+
+@dataclass
+class _Section:
+    ranking: Ranking
+    finding: str
+    labels: list[str]
+    verdicts: dict[tuple[str, str], Verdict]
+    images: list[tuple[str, str]] = field(default_factory=list)
+
+
+def _listed(labels: list[str]) -> str:
+    if len(labels) > 4:
+        return f"{', '.join(labels[:3])} and {len(labels) - 3} more"
+    return " and ".join(filter(None, [", ".join(labels[:-1]), labels[-1]]))
+
+
+def _finding(study: Study, problem: str, verdicts: dict[tuple[str, str], Verdict]) -> str:
+    best, *rest = study.ranked[problem]
+    if best.median == math.inf:
+        return "No contestant has a score: most seeds of each diverged or failed."
+    words = {cell.label: verdicts[key].verdict for cell in rest if (key := (best.label, cell.label)) in verdicts}
+    parts = [f"{best.label} ranks first, with a median {metric_name(study, problem)} of {number(best.median)}."]
+    for word, wording in [
+        ("better", "It is better than {}."),
+        ("equivalent", "It is equivalent to {}."),
+        ("worse", "Seed by seed, it is worse than {}."),
+        ("inconclusive", "These seeds can't separate it from {}."),
+    ]:
+        if labels := [label for label, found in words.items() if found == word]:
+            parts.append(
+                wording.format(
+                    "all the others" if len(labels) == len(rest) > 1 and word == "better" else _listed(labels)
+                )
+            )
+    return " ".join(parts)
+
+
+def _milliseconds_a_step(cell: Cell) -> float | None:
+    seconds = cell.typical("seconds")
+    return None if seconds is None else 1000 * seconds / cell.final[0].trial.steps
+
+
+class _Gallery:
+    """Saves figures, and removes those of an earlier report that this one doesn't have."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._names: list[str] = []
+
+    def add(self, name: str, description: str, figure: Figure | None) -> list[tuple[str, str]]:
+        if figure is None:
+            return []
+        self._names.append(name)
+        return [(description, save(figure, self._folder, name))]
+
+    def tidy(self) -> None:
+        self._folder.mkdir(exist_ok=True)
+        record = self._folder / _MADE
+        for name in set(record.read_text().split() if record.is_file() else []) - set(self._names):
+            for suffix in (".png", ".pdf"):
+                (self._folder / Path(name + suffix).name).unlink(missing_ok=True)
+        record.write_text("\n".join(self._names))
+
+
+def _sections(study: Study, all_races: dict[str, Race], gallery: _Gallery) -> list[_Section]:
+    styles, sections = styles_for(study.contestants), []
+    for ranking in rankings(study, all_races):
+        problem = ranking.problem
+        if problem not in study.ranked:
+            sections.append(_Section(ranking, "There are no results for this problem.", [], {}))
+            continue
+        verdicts, metric, stem = all_verdicts(study, problem), study.metric(problem), file_stem(problem)
+        labels = [cell.label for cell in study.ranked[problem]]
+        section = _Section(ranking, _finding(study, problem, verdicts), labels[:_MAX_MATRIX], verdicts)
+        target = all_races[problem].target if problem in all_races else None
+        section.images += gallery.add(
+            f"{stem}-curves", "Curves", figures.curves(study, problem, metric, styles, target)
+        )
+        if metric != "precond_error":
+            errors = figures.curves(study, problem, "precond_error", styles, None)
+            section.images += gallery.add(f"{stem}-preconditioner", "Preconditioner error", errors)
+        section.images += gallery.add(
+            f"{stem}-sensitivity", "Learning-rate sensitivity", figures.sensitivity(study, problem, styles)
+        )
+        sections.append(section)
+    return sections
+
+
+def _overview(study: Study, all_races: dict[str, Race], gallery: _Gallery) -> dict[str, Any]:
+    if not study.ranked:
+        return {"profiles": {}}
+    by_axis = {axis: found for axis in COSTS if (found := profiles(all_races, study.contestants, axis))}
+    scores = figures.heat_map(study, "Median final score; lower is better", lambda cell: cell.median)
+    costs = gallery.add(
+        "memory", "Memory", figures.heat_map(study, "Optimizer state", lambda c: c.typical("state_bytes"), size)
+    )
+    if any(map(_milliseconds_a_step, study.cells)):
+        costs = (
+            gallery.add("cost", "Cost", figures.heat_map(study, "Milliseconds a step", _milliseconds_a_step)) + costs
+        )
+    drawn = figures.performance_profiles(by_axis, styles_for(study.contestants)) if by_axis else None
+    return {
+        "heat_map": gallery.add("scores", "Scores by problem", scores),
+        "costs": costs,
+        "profile_images": gallery.add("profiles", "Performance profiles", drawn),
+        "profiles": {axis: {profile.label: profile for profile in found} for axis, found in by_axis.items()},
+    }
+
+
+def _shared_warnings(sections: list[_Section]) -> dict[str, list[str]]:
+    """Warnings by problem, with those that hold for every problem said once."""
+    lists = {section.ranking.problem: section.ranking.warnings for section in sections}
+    common = [w for w in sections[0].ranking.warnings if len(lists) > 1 and all(w in other for other in lists.values())]
+    own = {problem: [w for w in found if w not in common] for problem, found in lists.items()}
+    return {heading: found for heading, found in ({"Every problem": common} | own).items() if found}
+
+
+def write_report(study: Study) -> Path:
+    folder, all_races = study.store.folder, races(study)
+    gallery, path = _Gallery(folder / "figures"), folder / "report.html"
+    templates = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, trim_blocks=True
+    )
+    try:
+        with house_style():
+            sections, overview = _sections(study, all_races, gallery), _overview(study, all_races, gallery)
+        gallery.tidy()
+        page = templates.get_template("report.html.j2").render(
+            manifest=study.manifest,
+            trials=sum(1 for _ in study.runs()),
+            contestants=study.contestants,
+            sections=sections,
+            warnings=_shared_warnings(sections),
+            header=HEADER,
+            text_columns=TEXT_COLUMNS,
+            sentence=sentence,
+            styles=styles_for(study.contestants).line,
+            **overview,
+        )
+        path.with_suffix(".part").write_text(page, "utf-8")
+        return path.with_suffix(".part").replace(path)
+    except OSError as error:
+        raise WriteError(f"can't write the report in {folder}: {error}. The stored results are intact") from None

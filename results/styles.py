@@ -1,0 +1,37 @@
+"""How contestants look. Each keeps one colour, line and marker in every figure."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+# Okabe and Ito's palette for colour-blind readers, with grey for their yellow, which is too faint for lines.
+_COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#888888"]
+_MARKERS = "osD^vPX*"
+_LINES: list[Any] = ["-", (0, (4, 1.5)), (0, (1, 1)), (0, (5, 1.2, 1, 1.2)), (0, (8, 2)), (0, (4, 1, 1, 1, 1, 1))]
+_ONE_PANEL = 10
+
+
+@dataclass
+class Styles:
+    """`panels` divides many contestants into sets that are few enough to be told apart."""
+
+    line: dict[str, dict[str, Any]]
+    panels: list[list[str]]
+
+
+def styles_for(labels: list[str]) -> Styles:
+    """Contestants of one sweep share a line style, so a geometry has the same colour in every sweep."""
+    sizes = Counter(label.partition("[")[0] for label in labels)
+    families: dict[str, list[str]] = {}
+    for label in labels:
+        stem = label.partition("[")[0]
+        families.setdefault(stem if sizes[stem] > 3 and len(labels) > len(_COLOURS) else "", []).append(label)
+    groups = [
+        family[i : i + len(_COLOURS)] for family in families.values() for i in range(0, len(family), len(_COLOURS))
+    ]
+    line = {
+        label: {"color": _COLOURS[i], "linestyle": _LINES[g % len(_LINES)], "marker": _MARKERS[(i + g) % len(_MARKERS)]}
+        for g, group in enumerate(groups)
+        for i, label in enumerate(group)
+    }
+    return Styles(line, groups if len(labels) > _ONE_PANEL else [labels])

@@ -1,0 +1,59 @@
+"""A folder of results, for notebooks."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from psgd_bench.results.store import Store
+from psgd_bench.results.study import Study
+
+if TYPE_CHECKING:
+    import pandas
+
+
+@dataclass(frozen=True)
+class Results:
+    """The suite as last run in `folder`. Each method reads the store afresh."""
+
+    folder: Path
+
+    def _frame(self, table: str) -> "pandas.DataFrame":
+        import pandas
+
+        from psgd_bench.results.tables import COLUMNS, ROWS
+
+        columns = COLUMNS[table]
+        with Store(self.folder) as store:
+            return pandas.DataFrame([[row[c] for c in columns] for row in ROWS[table](Study(store))], columns=columns)
+
+    def trials(self) -> "pandas.DataFrame":
+        return self._frame("trials")
+
+    def curves(self) -> "pandas.DataFrame":
+        return self._frame("curves")
+
+    def summary(self) -> "pandas.DataFrame":
+        return self._frame("summary")
+
+    def compare(self, a: str, b: str) -> "pandas.DataFrame":
+        """The verdict on contestant `a` against `b`, for each problem."""
+        import pandas
+
+        from psgd_bench.results.comparison import compare
+
+        with Store(self.folder) as store:
+            return pandas.DataFrame(compare(Study(store), a, b))
+
+    def report(self) -> Path:
+        """Write the figures and report.html, and return its path."""
+        from psgd_bench.results.report import write_report
+
+        with Store(self.folder) as store:
+            return write_report(Study(store))
+
+
+def load_results(folder: str | os.PathLike[str]) -> Results:
+    """Raises StoreError if the folder holds no store that this release can read."""
+    with Store(Path(folder)):
+        return Results(Path(folder))

@@ -1,0 +1,103 @@
+"""From a trial's plain description to live problems, models and optimizers."""
+
+import copy
+import inspect
+import json
+import random
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from psgd._psgd import PSGD
+from psgd_bench.suites.plugins import load
+from psgd_bench.suites.problem import Problem
+
+
+def stream_seed(seed: int, stream: int) -> int:
+    """Separate seeds for the weights (0), batches (1), dropout (2) and an optimizer's noise (3 and up)."""
+    return (seed * 7919 + stream * 104_729_031) % 2**32
+
+
+def seed_everything(seed: int) -> None:
+    torch.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed)
+
+
+def _arguments(cls: Any, options: dict[str, Any]) -> dict[str, Any]:
+    """JSON has neither tuples nor dtypes, so they are restored here."""
+    parameters = inspect.signature(cls).parameters
+    arguments = copy.deepcopy(options)
+    for name, value in options.items():
+        if isinstance(value, list) and name in parameters and isinstance(parameters[name].default, tuple):
+            arguments[name] = tuple(value)
+        elif name.endswith("dtype") and isinstance(getattr(torch, str(value), None), torch.dtype):
+            arguments[name] = getattr(torch, value)
+    return arguments
+
+
+def make_problem(reference: str, options: dict[str, Any], dtype: str, device: str, code: Path) -> Problem:
+    """Kept for the next trials, with its data."""
+    return _problem(reference, json.dumps(options, sort_keys=True), dtype, device, code, Path.cwd())
+
+
+@lru_cache(maxsize=8)
+def _problem(reference: str, options: str, dtype: str, device: str, code: Path, _folder: Path) -> Problem:
+    cls = load(reference, code)
+    seed_everything(0)  # A constructor may draw data, and must draw the same in every worker.
+    problem = cls(**_arguments(cls, json.loads(options)))
+    problem.dtype, problem.device = getattr(torch, dtype), torch.device(device)
+    return problem
+
+
+def make_model(problem: Problem, seed: int) -> nn.Module:
+    seed_everything(stream_seed(seed, 0))
+    model = problem.model()
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model() must return a torch.nn.Module, not {type(model).__name__}")
+    is_complex = any(p.is_complex() for p in model.parameters())
+    return model.to(problem.device) if is_complex else model.to(problem.device, problem.dtype)
+
+
+def is_psgd(cls: Any) -> bool:
+    return inspect.isclass(cls) and issubclass(cls, PSGD)
+
+
+def lr_name(cls: Any) -> str | None:
+    """What the constructor calls its learning rate, or None if it has none."""
+    parameters = inspect.signature(cls).parameters
+    if "lr" not in parameters and "lr_params" in parameters:
+        return "lr_params"
+    return "lr" if "lr" in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values()) else None
+
+
+def optimizer_arguments(cls: Any, options: dict[str, Any], seed: int) -> dict[str, Any]:
+    arguments = _arguments(cls, options)
+    if "lr" in arguments:
+        arguments[lr_name(cls) or "lr"] = arguments.pop("lr")
+    if is_psgd(cls) and "seed" in arguments:  # The option picks one of several streams for each trial seed.
+        arguments["seed"] = stream_seed(seed, 3 + (arguments["seed"] or 0))
+    return arguments
+
+
+def make_optimizer(cls: Any, params: list[Tensor], options: dict[str, Any], seed: int) -> Any:
+    seed_everything(stream_seed(seed, 3))
+    return cls(params, **optimizer_arguments(cls, options, seed))
+
+
+def tensor_bytes(value: Any, seen: set[int]) -> int:
+    """The size of the tensors that can be reached from `value`, leaving out the objects in `seen`."""
+    if id(value) in seen or inspect.isroutine(value) or inspect.isclass(value) or inspect.ismodule(value):
+        return 0
+    seen.add(id(value))
+    if isinstance(value, Tensor):
+        return value.nbytes
+    if isinstance(value, dict):
+        children = list(value.values())
+    else:
+        children = list(value if isinstance(value, list | tuple) else getattr(value, "__dict__", {}).values())
+    return sum(tensor_bytes(child, seen) for child in children)

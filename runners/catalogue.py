@@ -1,0 +1,64 @@
+"""The text of `psgd-bench list`."""
+
+import inspect
+from collections.abc import Iterable
+from pathlib import Path
+
+from psgd_bench.runners.optimizers import OPTIMIZERS
+from psgd_bench.suites import plugins
+from psgd_bench.suites.errors import SuiteError, match, unknown
+from psgd_bench.suites.options import as_json, constructor_options
+from psgd_bench.suites.registry import PROBLEMS
+from psgd_bench.suites.schema import ProblemSettings, shipped_suites
+
+
+def _named(kind: str, name: str, valid: Iterable[str]) -> str:
+    if found := match(name, valid):
+        return found
+    raise SuiteError(unknown(kind, name, valid))
+
+
+def _columns(rows: dict[str, str]) -> str:
+    return "\n".join(f"{name:<{max(map(len, rows))}}  {text}".rstrip() for name, text in rows.items())
+
+
+def problems(name: str | None) -> str:
+    if name is None:
+        return _columns(
+            {key: (plugins.load(ref, Path()).__doc__ or "").splitlines()[0] for key, ref in PROBLEMS.items()}
+        )
+    cls = plugins.load(PROBLEMS[_named("problem", name, PROBLEMS)], Path())
+    options = {key: str(as_json(option.default)) for key, option in constructor_options(cls).items()}
+    common = ", ".join([*ProblemSettings.model_fields, "sweep", "optimizers"])
+    return f"{inspect.getdoc(cls)}\n\n{_columns(options)}\n\nLike every problem, it also takes: {common}"
+
+
+def optimizers(name: str | None) -> str:
+    if name is None:
+        extras = {
+            key: f" (needs the {recipe.extra} extra)" if recipe.extra else "" for key, recipe in OPTIMIZERS.items()
+        }
+        return _columns({key: recipe.reference.replace(":", ".") + extras[key] for key, recipe in OPTIMIZERS.items()})
+    import psgd
+    from psgd_bench.runners.resolving import optimizer_options
+
+    recipe = OPTIMIZERS[_named("optimizer", name, OPTIMIZERS)]
+    try:
+        known = optimizer_options(plugins.load(recipe.reference, Path()))
+    except ModuleNotFoundError:
+        raise SuiteError(f'{name} needs an extra: in the project, pip install ".[{recipe.extra}]"') from None
+    options = {
+        key: f"{recipe.preset[key]} (preset)" if key in recipe.preset else str(as_json(o.default))
+        for key, o in known.items()
+    }
+    options["lr"] = "tuned from {:g} to {:g}".format(*recipe.lr_range)
+    if "dQ" in options:
+        options["dQ"] += f" (one of {', '.join(psgd.geometries())})"
+    return f"{recipe.reference.replace(':', '.')}\n\n{_columns(options)}"
+
+
+def suites(name: str | None) -> str:
+    texts = {key: path.read_text("utf-8") for key, path in shipped_suites().items()}
+    if name is None:
+        return _columns({key: text.splitlines()[0].lstrip("# ") for key, text in texts.items()})
+    return texts[_named("suite", name, texts)].rstrip()

@@ -1,0 +1,204 @@
+"""A pool of workers on a Dask cluster. Results come back through the scheduler, so no files are shared."""
+
+import contextlib
+import hashlib
+import logging
+import os
+import queue
+import tempfile
+import threading
+import time
+import uuid
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import psgd_bench.runners
+from psgd_bench.results.records import Outcome, Result, digest
+from psgd_bench.results.store import WriteError
+from psgd_bench.runners.jobs import Event, Job, Results
+from psgd_bench.runners.plan import Plan
+from psgd_bench.runners.pool import visible_gpus
+from psgd_bench.runners.progress import say
+from psgd_bench.runners.worker import Worker
+from psgd_bench.suites.errors import SuiteError
+
+CONNECT_SECONDS = 20
+_WATCH_SECONDS = 2.0
+_state = threading.local()
+
+
+def code_version() -> dict[str, str]:
+    """What must agree between the client and a worker. It imports no torch."""
+    import importlib.metadata
+    import importlib.util
+
+    harness = Path(psgd_bench.runners.__file__).parents[1]
+    optimizers = importlib.util.find_spec("psgd")
+    folders = [harness / name for name in ("runners", "suites", "results")] + [Path(optimizers.origin).parent]  # type: ignore[union-attr,arg-type]
+    source = b"".join(
+        path.read_bytes().replace(b"\r\n", b"\n") for folder in folders for path in sorted(folder.rglob("*.py"))
+    )
+    return {"psgd-bench source": hashlib.sha256(source).hexdigest()[:12], "torch": importlib.metadata.version("torch")}
+
+
+@dataclass
+class Shipment:
+    """What a Dask worker needs besides the job: the user's files, by path below a common root."""
+
+    run: str
+    version: dict[str, str]
+    files: dict[str, bytes]
+    suite_folder: str
+
+    def unpack(self, root: Path) -> Path:
+        """Returns the folder that stands for the suite's."""
+        for name, content in self.files.items():
+            (root / name).parent.mkdir(parents=True, exist_ok=True)
+            (root / name).write_bytes(content)
+        (root / self.suite_folder).mkdir(parents=True, exist_ok=True)
+        return root / self.suite_folder
+
+
+class _Slot:
+    """The trial process of one Dask thread, for one run. It stops soon after the thread falls idle."""
+
+    _IDLE_SECONDS = 10.0
+
+    def __init__(self, shipment: Shipment, scratch: str) -> None:
+        self.run, self.worker = shipment.run, Worker()
+        self._folder = tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True)
+        self.code = shipment.unpack(Path(self._folder.name))
+        self.gpus: list[str] = []
+        self.timer = threading.Timer(0, self.worker.stop)
+
+    def rest(self) -> None:
+        self.timer = threading.Timer(self._IDLE_SECONDS, self.worker.stop)
+        self.timer.daemon = True
+        self.timer.start()
+
+
+def _claim_gpu(stack: contextlib.ExitStack, slot: _Slot) -> None:
+    """Dask doesn't pin GPUs, so a lock file for each gives it one trial at a time on its host."""
+    from filelock import FileLock, Timeout
+
+    if not slot.gpus:
+        slot.gpus = visible_gpus(slot.worker.call("context:gpu_count"))
+    if not slot.gpus:
+        raise SuiteError("--device cuda: a Dask worker has no CUDA device")
+    while True:
+        for device in sorted(slot.gpus, key=lambda device: device != slot.worker.gpu):
+            with contextlib.suppress(Timeout):
+                stack.enter_context(
+                    FileLock(Path(tempfile.gettempdir()) / f"psgd-bench-gpu-{digest(device)}.lock", timeout=0)
+                )
+                if device != slot.worker.gpu:
+                    slot.worker.stop()
+                    slot.worker.gpu = device
+                return
+        time.sleep(0.2)
+
+
+def run_remotely(job: Job, shipment: Shipment) -> Results:
+    """The Dask task. It hands the job to a trial process of its own, as a local run does."""
+    from distributed import get_worker
+
+    host = get_worker()
+    slot = getattr(_state, "slot", None)
+    if slot is None or slot.run != shipment.run:
+        if (here := code_version()) != shipment.version:
+            raise SuiteError(f"the Dask worker {host.address} has other code: {here}, against {shipment.version} here")
+        if slot:
+            slot.worker.close()
+        slot = _state.slot = _Slot(shipment, host.local_directory)
+    slot.timer.cancel()
+    key, finished = host.get_current_task(), threading.Event()
+
+    def watch() -> None:
+        """Dask can't stop a running task, so the trial process is stopped when its client has gone."""
+        while not finished.wait(_WATCH_SECONDS):
+            task = host.state.tasks.get(key)
+            if task is None or task.state == "cancelled":
+                slot.worker.stop()
+
+    def emit(event: Event) -> None:
+        payload = (vars(event.payload[0]), event.payload[1]) if event.kind == "point" else event.payload
+        host.log_event(shipment.run, [event.kind, event.job, payload])
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        with contextlib.ExitStack() as stack:
+            if job.trials[0].context["device"] == "cuda":
+                _claim_gpu(stack, slot)
+            return slot.worker.run(replace(job, code=slot.code), emit)
+    finally:
+        finished.set()
+        slot.rest()
+
+
+def _shipment(plan: Plan) -> Shipment:
+    folder = plan.folder.resolve()
+    root = Path(os.path.commonpath([folder, *(path.parent for path in plan.user_files)]))
+    files = {path.relative_to(root).as_posix(): path.read_bytes() for path in plan.user_files}
+    return Shipment(f"psgd-bench-{uuid.uuid4().hex}", code_version(), files, folder.relative_to(root).as_posix())
+
+
+class ClusterPool:
+    def __init__(self, address: str, plan: Plan) -> None:
+        try:
+            from distributed import Client
+        except ModuleNotFoundError:
+            raise SuiteError('--scheduler needs an extra: in the project, pip install ".[dask]"') from None
+        self.events: queue.Queue[Event] = queue.Queue()
+        self._shipment, self._futures = _shipment(plan), {}  # type: ignore[var-annotated]
+        logging.getLogger("distributed").setLevel(logging.ERROR)
+        try:
+            self._client = Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
+        except (OSError, ValueError) as error:
+            raise SuiteError(f"can't reach a Dask scheduler at {address}: {error}") from None
+        try:
+            self._check_workers()
+        except BaseException:
+            self._client.close()
+            raise
+        self._client.subscribe_topic(self._shipment.run, self._on_event)
+
+    def _check_workers(self) -> None:
+        versions = self._client.run(code_version, on_error="return")
+        for address, version in versions.items():
+            if version != self._shipment.version:
+                raise SuiteError(
+                    f"the Dask worker {address} has other code: {version!r}, against {self._shipment.version} here"
+                )
+        if not versions:
+            say("the cluster has no workers yet; waiting for them")
+
+    def _on_event(self, event: tuple[float, Any]) -> None:
+        kind, job, payload = event[1]
+        self.events.put(Event(kind, job, (Outcome(**payload[0]), payload[1]) if kind == "point" else payload))
+
+    def submit(self, job: Job) -> None:
+        key = f"trial-{job.key}-{uuid.uuid4().hex[:8]}"
+        # In a closure, Dask doesn't look into the job for graph keys to replace.
+        shipment = self._shipment
+        self._futures[key] = self._client.submit(lambda: run_remotely(job, shipment), key=key)
+        self._futures[key].add_done_callback(lambda future: self._on_done(job, future))
+
+    def _on_done(self, job: Job, future: Any) -> None:
+        from distributed import KilledWorker
+
+        try:
+            event = Event("done", job.key, future.result())
+        except KilledWorker as error:  # Dask has already retried it on other workers.
+            lost = [Result(job.trials[0], Outcome("failed", error=str(error)))]
+            event = Event("done", job.key, lost if len(job.trials) == 1 else [None] * len(job.trials))
+        except (SuiteError, WriteError) as error:
+            event = Event("error", job.key, error)
+        except BaseException as error:  # Cancellation is not an Exception.
+            event = Event("error", job.key, WriteError(f"lost the cluster: {error!r}. The same command continues"))
+        self._futures.pop(future.key, None)
+        self.events.put(event)
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError, TimeoutError):
+            self._client.close(timeout=5)

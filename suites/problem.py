@@ -1,0 +1,66 @@
+"""The contract between a problem and the harness."""
+
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+Batch = tuple[Tensor, ...]
+
+
+class Problem:
+    """Something to minimise. A subclass needs `model` and `loss`; its constructor's arguments are its options.
+
+    One instance serves many trials, so it must not change as they run. The working directory is the
+    suite's folder. The harness sets `dtype` and `device` after construction.
+    """
+
+    dtype: torch.dtype = torch.float32
+    device: torch.device = torch.device("cpu")
+    # Whether `loss` and `evaluate` work under `torch.func.vmap` and draw no random numbers.
+    stackable: bool = False
+    # How often a final trial is evaluated, unless the suite sets `eval_every`.
+    evaluations: int = 20
+    # The metric that ranks trials. By default, the first that `evaluate` returns.
+    score: str | None = None
+
+    def model(self) -> nn.Module:
+        """A new model. torch's global generator has been seeded for it."""
+        raise NotImplementedError
+
+    def batch(self, step: int, generator: torch.Generator) -> Batch:
+        """The tensors for one step, drawn from the given CPU generator only."""
+        return ()
+
+    def loss(self, model: nn.Module, batch: Batch) -> Tensor:
+        raise NotImplementedError
+
+    def evaluate(self, model: nn.Module) -> dict[str, Any]:
+        """Validation metrics, as numbers or scalar tensors. By default, the loss on one fixed batch."""
+        batch = self.batch(0, torch.Generator().manual_seed(2**31))
+        return {"objective": self.loss(model, tuple(map(self.place, batch)))}
+
+    def test(self, model: nn.Module) -> dict[str, Any]:
+        """Test metrics. They are taken once, at the end of a final trial, and choose nothing."""
+        return {}
+
+    def fingerprint(self) -> str:
+        """Text that changes when the data does. Files that the options name are hashed without it."""
+        return ""
+
+    def place(self, x: Tensor) -> Tensor:
+        """x on the trial's device and, if it is floating-point, in its dtype. Batches pass through here."""
+        return x.to(self.device, self.dtype if x.is_floating_point() else x.dtype)
+
+
+@lru_cache(maxsize=64)
+def _order(size: int, seed: int, epoch: int) -> Tensor:
+    return torch.randperm(size, generator=torch.Generator().manual_seed(seed * 1_000_003 + epoch))
+
+
+def epoch_indices(size: int, batch_size: int, step: int, generator: torch.Generator) -> Tensor:
+    """The examples of one step, without replacement within an epoch. It depends on the seed and step alone."""
+    batch_size = min(batch_size, size)
+    epoch, position = divmod(step, size // batch_size)
+    return _order(size, generator.initial_seed(), epoch)[position * batch_size : (position + 1) * batch_size]

@@ -1,0 +1,59 @@
+"""What the classifiers share: batches, augmentation and metrics."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from psgd_bench.suites.labelled_data import Labelled, load_labelled
+from psgd_bench.suites.problem import Batch, Problem, epoch_indices
+from psgd_bench.suites.problems.common import cross_entropy
+
+
+def crop_and_flip(x: Tensor, flip: bool, generator: torch.Generator) -> Tensor:
+    """Shift each image of (N, C, H, W) by up to an eighth of its size, padding with zeros, and mirror half."""
+    count, _, height, width = x.shape
+    margin = max(1, min(height, width) // 8)
+    top, left = torch.randint(2 * margin + 1, (2, count), generator=generator)
+    windows = functional.pad(x, [margin] * 4).unfold(2, height, 1).unfold(3, width, 1)
+    x = windows[torch.arange(count), :, top, left]
+    return torch.where(torch.rand(count, 1, 1, 1, generator=generator) < 0.5, x.flip(3), x) if flip else x
+
+
+class Classification(Problem):
+    stackable = True
+    _evaluation_batch = 250
+
+    def __init__(self, dataset: str, batch_size: int, augment: bool = False) -> None:
+        self.data: Labelled = load_labelled(dataset)
+        self.batch_size, self.augment = batch_size, augment
+        self._mirrors = dataset.lower() not in ("digits", "mnist")
+
+    def image_shape(self) -> tuple[int, ...]:
+        if self.data.train[0].ndim != 4:
+            raise ValueError("this model needs a dataset of images")
+        return tuple(self.data.train[0].shape[1:])
+
+    def batch(self, step: int, generator: torch.Generator) -> Batch:
+        x, y = self.data.train
+        rows = epoch_indices(len(y), self.batch_size, step, generator)
+        x = self.data.standardised(x.index_select(0, rows))
+        return crop_and_flip(x, self._mirrors, generator) if self.augment else x, y.index_select(0, rows)
+
+    def loss(self, model: nn.Module, batch: Batch) -> Tensor:
+        return cross_entropy(model(batch[0]), batch[1])
+
+    def _metrics(self, model: nn.Module, split: tuple[Tensor, Tensor], prefix: str) -> dict[str, Tensor]:
+        chunks = split[0].split(self._evaluation_batch)
+        logits = torch.cat([model(self.place(self.data.standardised(chunk))) for chunk in chunks])
+        labels = self.place(split[1])
+        accuracy = (logits.argmax(1) == labels).float().mean()
+        return {f"{prefix}_loss": cross_entropy(logits, labels), f"{prefix}_accuracy": accuracy}
+
+    def evaluate(self, model: nn.Module) -> dict[str, Tensor]:
+        return self._metrics(model, self.data.validation, "val")
+
+    def test(self, model: nn.Module) -> dict[str, Tensor]:
+        return self._metrics(model, self.data.test, "test")
+
+    def fingerprint(self) -> str:
+        return self.data.fingerprint

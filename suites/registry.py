@@ -1,0 +1,13 @@
+"""The built-in problems, by name."""
+
+_PACKAGE = "psgd_bench.suites.problems"
+PROBLEMS = {
+    "rosenbrock": f"{_PACKAGE}.rosenbrock:Rosenbrock",
+    "logistic_regression": f"{_PACKAGE}.logistic_regression:LogisticRegression",
+    "cifar_resnet": f"{_PACKAGE}.resnet:CifarResNet",
+    "vit": f"{_PACKAGE}.vit:ViT",
+    "gpt": f"{_PACKAGE}.gpt:GPT",
+    "quadratic": f"{_PACKAGE}.quadratic:Quadratic",
+    "tensor_decomposition": f"{_PACKAGE}.tensor_decomposition:TensorDecomposition",
+    "delayed_xor": f"{_PACKAGE}.delayed_xor:DelayedXor",
+}

@@ -1,0 +1,25 @@
+# Run this with `psgd-bench run`. `psgd-bench list problems NAME` and `list optimizers NAME` show options.
+steps: 200        # for each trial; a problem may set its own
+seeds: 5          # final trials for each contestant on each problem
+schedule: cosine  # constant, cosine or linear
+warmup: 10
+
+problems:
+  - rosenbrock
+  - {name: logistic_regression, dataset: digits, batch_size: 64, target: 0.2}
+  # Paths are relative to this file.
+  # - {name: cifar_resnet, dataset: ./images, depth: 8, steps: 400}
+  # - {name: gpt, dataset: ./input.txt, layers: 2, width: 64}
+
+optimizers:
+  - name: kron_whiten
+    momentum: 0.9                    # a plain option is passed as it is
+    sweep: {dQ: [Q0.5EQ1.5, QEQ]}    # each value is a contestant; `all` gives the seven geometries
+  - name: adamw
+    label: AdamW
+    tune: {lr: {log: [1e-3, 1e-1], points: 5}}  # searched on each problem; the best competes
+  - sgd                              # with no lr, it is tuned over a range that suits the optimizer
+  # - {name: ./mine.py:MyOptimizer, lr: 0.01}
+
+tuning: {seeds: 2, extend: true}     # add `trials: 16` for quasi-random points instead of the grid
+# wandb: {project: my-project}       # online if a key is configured, else offline
