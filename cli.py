@@ -239,6 +239,7 @@ def sync(
     folder: FolderArgument,
     project: Annotated[str | None, typer.Option(help="Instead of the suite's.")] = None,
     entity: Annotated[str | None, typer.Option(help="Instead of the suite's.")] = None,
+    timeout: Annotated[float | None, typer.Option(min=1, help="Seconds to wait for each answer.")] = None,
 ) -> None:
     """Upload the stored trials and checks that W&B doesn't have yet."""
     from psgd_bench.results import load_results
@@ -246,7 +247,7 @@ def sync(
     from psgd_bench.runners.session import exclusive_store
 
     with exclusive_store(load_results(folder).folder) as store:
-        if tracking.sync(store, project, entity):
+        if tracking.sync(store, {"project": project, "entity": entity, "timeout": timeout}):
             raise typer.Exit(Exit.NOT_WRITTEN)
 
 

@@ -2,7 +2,11 @@
 
 import importlib.util
 import platform
+import statistics
+import subprocess
 import sys
+import time
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 
@@ -28,3 +32,23 @@ def table(header: list[str], rows: list[list[str]]) -> None:
     for row in (header, ["---"] * len(header), *rows):
         print("| " + " | ".join(row) + " |")
     print(flush=True)
+
+
+def interleaved(functions: dict[str, Callable[[], object]], rounds: int, burst: int = 1) -> dict[str, float]:
+    """The median seconds of each function. They take turns, so that all feel the same machine."""
+    times: dict[str, list[float]] = {name: [] for name in functions}
+    for _ in range(rounds):
+        for name, function in functions.items():
+            for _ in range(burst):
+                start = time.perf_counter()
+                function()
+                times[name].append(time.perf_counter() - start)
+    return {name: statistics.median(values) for name, values in times.items()}
+
+
+def command(*arguments: object) -> list[str]:
+    return [str(Path(sys.executable).with_name("psgd-bench")), *map(str, arguments)]
+
+
+def quietly(arguments: list[str]) -> None:
+    subprocess.run(arguments, check=True, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)

@@ -214,7 +214,7 @@ class DenseLayout(_FlatLayout):
         if size > group["max_parameters"]:
             raise ValueError(
                 f"a dense preconditioner for {size:,} parameters takes {size * size * 4 / 1e9:.2g} GB in float32, "
-                f"and the limit is {group['max_parameters']:,}; use a Kron or LRA one, or raise max_parameters"
+                f"and the limit is {group['max_parameters']:,.0f}; use a Kron or LRA one, or raise max_parameters"
             )
 
     def factor_shapes(self, shape: tuple[int, ...], group: State) -> list[tuple[int, ...]]:

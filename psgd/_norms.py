@@ -16,36 +16,34 @@ SUBSPACE = 32
 def _directions(rows: int, size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """Gaussian start vectors. Any generic set will do, so one is drawn once instead of at every step."""
     generator = torch.Generator().manual_seed(size)
-    return torch.randn(rows, size, dtype=dtype, generator=generator, device="cpu").to(device)
+    with torch.inference_mode(False):  # It outlives the call.
+        return torch.randn(size, rows, dtype=dtype, generator=generator, device="cpu").to(device).T
 
 
-def _by_subspace(a: Tensor, rows: int, half_iters: int) -> Tensor:
-    """max ‖vAᵏ‖ / ‖vAᵏ⁻¹‖, k = 2·half_iters, over random v that lean towards A's longest row."""
+def _start_vectors(a: Tensor, count: int) -> Tensor:
+    """Random rows that lean towards A's longest, which finds a low-rank A's range: (B, n, n) → (B, count, n)."""
     size = a.shape[-1]
     longest = vector_norm(a, dim=2, keepdim=True).argmax(1, keepdim=True)
     anchor = a.gather(1, longest.expand(-1, 1, size))
-    directions = _directions(rows, size, a.dtype, a.device)
-    v = torch.addcmul(anchor, (anchor @ directions.mH).sgn().mT, directions)
+    directions = _directions(count, size, a.dtype, a.device)
+    return torch.addcmul(anchor.mT, (anchor @ directions.mH).sgn_(), directions.T).mT
+
+
+def unit_norm_bound(a: Tensor, rows: int = SUBSPACE, half_iters: int = 2) -> Tensor:
+    """max ‖vAᵏ‖ / ‖vAᵏ⁻¹‖ over `rows` vectors v, with k = 2·half_iters: (B, n, n) → (B,).
+
+    A's largest entry must have size 1.
+    """
+    v = _start_vectors(a, rows)
+    if a.shape[-1] <= rows and half_iters == 2 and not a.is_complex():
+        # For a small A, its cube is cheaper than three passes over v, and sums run faster down columns.
+        before = torch.bmm(torch.bmm(torch.bmm(a, a), a), v.mT)
+        after = torch.bmm(a, before)
+        return after.mul_(after).sum(1).div_(before.mul_(before).sum(1).add_(tiny(a.dtype))).amax(1).sqrt_()
     for _ in range(half_iters):
         v = product(v, a)
         v = product(v.div_(vector_norm(v, dim=2, keepdim=True).add_(tiny(a.dtype))), a)
     return vector_norm(v, dim=2).amax(1)
-
-
-def _by_squaring(a: Tensor) -> Tensor:
-    """max (‖vA⁵‖ / ‖vA³‖)^½ over random v. In few dimensions they need no anchor, and squaring is cheap."""
-    square = torch.bmm(a, a)
-    directions = _directions(SUBSPACE, a.shape[-1], a.dtype, a.device).expand(a.shape[0], -1, -1)
-    v = torch.bmm(directions, torch.bmm(square, a))
-    growth = vector_norm(torch.bmm(v, square), dim=2).div_(vector_norm(v, dim=2).add_(tiny(a.dtype)))
-    return growth.amax(1).sqrt_()
-
-
-def unit_norm_bound(a: Tensor, rows: int = SUBSPACE, half_iters: int = 2) -> Tensor:
-    """A lower bound on ‖A‖₂ for A whose largest entry has size 1: (B, n, n) → (B,)."""
-    if a.shape[-1] <= SUBSPACE and (rows, half_iters) == (SUBSPACE, 2):
-        return _by_squaring(a)
-    return _by_subspace(a, rows, half_iters)
 
 
 def norm_bound(a: Tensor, largest_entry: Tensor, rows: int = SUBSPACE, half_iters: int = 2) -> Tensor:

@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -44,16 +44,16 @@ def _tail(pair: Paired, direction: int) -> float:
     Pairing helps when runs are reproducible, and pooling has twice the degrees of freedom when they are
     not, so the better of the two tests counts, at twice its p-value.
     """
-    mean, count = direction * pair.mean, pair.seeds
+    mean, count = direction * pair.mean, len(pair.a)
     if count < 2:
         return 1.0
     pooled = math.sqrt((np.var(pair.a, ddof=1) + np.var(pair.b, ddof=1)) / count)
-    return min(1.0, 2 * min(t_tail(mean, pair.error, count - 1), t_tail(mean, pooled, 2 * count - 2)))
+    return min(1.0, 2 * min(pair.tail(direction), t_tail(mean, pooled, 2 * count - 2)))
 
 
 def _lost_most_progress(finding: Finding, tolerance: float) -> bool:
-    """Whether the best seed now gains under half of what the worst used to. This needs no test, so it
-    works with few seeds. Gains of positive scores are counted as the difference, not the ratio."""
+    """Whether the best seed now gains under half of what the worst used to. This needs no test,
+    so it works with few seeds."""
     gains = [
         [(old.initial_score or 0.0) - score for old, score in zip(finding.before.seeds, _scores(seeds))]
         for seeds in (finding.before.seeds, finding.now)
@@ -95,11 +95,12 @@ def _judge_statuses(finding: Finding) -> Iterator[str]:
 
 
 def _judge_costs(finding: Finding, tolerances: Mapping[str, float]) -> None:
-    for name, word, tolerance, show in [
+    measures: list[tuple[str, str, float, Callable[[float], str]]] = [
         ("evaluations", "evaluations", tolerances["evaluations"], number),
         ("state_bytes", "memory", tolerances["memory"], size),
         ("relative_time", "speed", tolerances["speed"], lambda x: f"{x:.2f} gradients a step"),
-    ]:
+    ]
+    for name, word, tolerance, show in measures:
         before, now = typical(finding.before.seeds, name), typical(finding.now, name)
         if before is None or now is None:
             continue
@@ -119,9 +120,9 @@ def judge(findings: list[Finding], tolerances: Mapping[str, float]) -> None:
         finding.regressions += _judge_statuses(finding)
         _judge_costs(finding, tolerances)
         before, now = _scores(finding.before.seeds), _scores(finding.now)
-        if now and min(now) < math.inf and min(before) < math.inf:
-            floor = rounding_floor(finding.before.suite["dtype"], finding.before.seeds[0].initial_score)
-            scored.append((finding, Paired.of(now, before, floor, ratio=True)))
+        floor = rounding_floor(finding.before.suite.get("dtype", "float32"), finding.before.seeds[0].initial_score)
+        if now and len((pair := Paired.of(now, before, floor, ratio=True)).a):
+            scored.append((finding, pair))
     levels = [holm_levels([_tail(pair, direction) for _, pair in scored], ALPHA) for direction in (1, -1)]
     for (finding, pair), worse, better in zip(scored, *levels):
         _judge_score(finding, pair, tolerances["score"], (worse, better))

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from scipy import special
@@ -34,58 +35,70 @@ def t_tail(mean: float, error: float, freedom: int) -> float:
 
 @dataclass
 class Paired:
-    """The scores of A and B on the same seeds, on the scale where they are compared.
+    """The scores of A and B on the seeds that both survived, and how many seeds each lost.
 
-    That is their logarithm if they span more than a decade (`ratio`), with a floor at rounding level.
+    Scores are logarithms if they span more than a decade (`ratio`), with a floor at rounding level.
     """
 
     a: np.ndarray
     b: np.ndarray
     ratio: bool
+    seeds: int
     diverged: tuple[int, int]
 
     @classmethod
     def of(cls, a: Sequence[float], b: Sequence[float], floor: float, ratio: bool | None = None) -> "Paired":
-        """A diverged seed gets the worst finite score of either side: it counts against its own side, and
-        can't hide a real gap by being an outlier."""
         both = np.array([a, b], dtype=float)
         lost = ~np.isfinite(both)
-        finite = both[~lost] if not lost.all() else np.ones(1)
-        both[lost] = finite.max()
-        if finite.min() < 0:
+        both = both[:, ~lost.any(0)]
+        if both.size == 0 or both.min() < 0:
             ratio = False
         else:
             both = both.clip(floor)
             ratio = bool(both.max() > 10 * both.min()) if ratio is None else ratio
         first, second = np.log(both) if ratio else both
-        return cls(first, second, ratio, (int(lost[0].sum()), int(lost[1].sum())))
+        return cls(first, second, ratio, len(a), (int(lost[0].sum()), int(lost[1].sum())))
 
-    @property
-    def seeds(self) -> int:
-        return len(self.a)
+    @cached_property
+    def _differences(self) -> np.ndarray:
+        """A − B. A seed that only one side lost counts as that side's worst difference.
 
-    @property
+        So a divergence weighs against its side, but is no outlier that could hide a real gap.
+        """
+        seen, either = self.a - self.b, self.seeds - len(self.a)
+        only_a, only_b = either - self.diverged[1], either - self.diverged[0]
+        return np.concatenate([seen, [seen.max()] * only_a, [seen.min()] * only_b]) if len(seen) else seen
+
+    @cached_property
     def mean(self) -> float:
-        return float(np.mean(self.a - self.b))
+        return float(self._differences.mean()) if len(self.a) else math.nan
 
-    @property
-    def error(self) -> float:
-        """The standard error of the mean difference."""
-        return float(np.std(self.a - self.b, ddof=1)) / math.sqrt(self.seeds) if self.seeds > 1 else math.inf
+    @cached_property
+    def deviation(self) -> float:
+        return float(self._differences.std(ddof=1)) if len(self.a) > 1 else math.inf
 
-    @property
-    def wiped_out(self) -> int:
-        """+1 if A diverged on every one of at least 3 seeds and B on none, −1 if the reverse, else 0."""
-        return {(self.seeds, 0): 1, (0, self.seeds): -1}.get(self.diverged, 0) if self.seeds >= 3 else 0
+    def tail(self, direction: int) -> float:
+        """The one-sided p-value for the sign of A − B. Only seeds with both scores add certainty."""
+        count = len(self.a)
+        return t_tail(direction * self.mean, self.deviation / math.sqrt(max(count, 1)), count - 1)
 
-    @property
+    @cached_property
+    def divergence_p_value(self) -> float:
+        """Fisher's exact test that both diverge equally often. All of three or more against none counts as sure."""
+        fewer, total, count = min(self.diverged), sum(self.diverged), self.seeds
+        if fewer == 0 and total == count >= 3:
+            return 0.0
+        tail = sum(math.comb(count, k) * math.comb(count, total - k) for k in range(fewer + 1))
+        return min(1.0, 2 * tail / math.comb(2 * count, total))
+
+    @cached_property
     def p_value(self) -> float:
-        if self.seeds in self.diverged:  # One side has no scores at all, so the t-test has nothing to work on.
-            return 0.0 if self.wiped_out else 1.0
-        return min(1.0, 2 * t_tail(abs(self.mean), self.error, self.seeds - 1))
+        return min(2 * self.tail(1 if self.mean > 0 else -1), self.divergence_p_value)
 
     def margin(self, fraction: float) -> float:
-        return math.log1p(fraction) if self.ratio else fraction * float(np.mean(np.abs([self.a, self.b])))
+        if self.ratio or not len(self.a):
+            return math.log1p(fraction)
+        return fraction * float(np.mean(np.abs([self.a, self.b])))
 
 
 @dataclass
@@ -108,7 +121,7 @@ def _half_width(deviation: float, seeds: int, level: float) -> float:
 
 def _seeds_needed(pair: Paired, margin: float, level: float) -> int | None:
     """How many seeds would settle it, if the mean and spread stayed as they are."""
-    size, deviation = abs(pair.mean), pair.error * math.sqrt(pair.seeds)
+    size, deviation = abs(pair.mean), pair.deviation
     room = size if size > margin else margin - size
     seeds = pair.seeds + 1
     while seeds <= 10_000 and _half_width(deviation, seeds, level) >= room:
@@ -118,16 +131,20 @@ def _seeds_needed(pair: Paired, margin: float, level: float) -> int | None:
 
 def _verdict(pair: Paired, fraction: float, level: float) -> Verdict:
     mean, margin, needed = pair.mean, pair.margin(fraction), None
-    half = _half_width(pair.error * math.sqrt(pair.seeds), pair.seeds, level) if pair.seeds > 1 else math.inf
-    if pair.seeds in pair.diverged:
-        word, mean, half = ("inconclusive", "worse", "better")[pair.wiped_out], math.nan, math.nan
-    elif pair.p_value < level and abs(mean) > margin:
+    half = _half_width(pair.deviation, len(pair.a), level) if len(pair.a) > 1 else math.inf
+    excess = pair.diverged[0] - pair.diverged[1]
+    # Better scores don't make up for diverging on over a quarter of the seeds more.
+    unreliable = excess * mean < 0 and 4 * abs(excess) > pair.seeds
+    if pair.divergence_p_value < level:
+        word = "worse" if excess > 0 else "better"
+    elif abs(mean) > max(half, margin) and not unreliable:
         word = "worse" if mean > 0 else "better"
     elif abs(mean) + half <= margin and not any(pair.diverged):
         word = "equivalent"
     else:
         word = "inconclusive"
-        needed = _seeds_needed(pair, margin, level) if abs(mean) > margin or not any(pair.diverged) else None
+        settles = not unreliable and (abs(mean) > margin or not any(pair.diverged))
+        needed = _seeds_needed(pair, margin, level) if settles and half < math.inf else None
     unit, scale = (math.log(10), "log10 ratio") if pair.ratio else (1.0, "difference")
     return Verdict(
         word, mean / unit, (mean - half) / unit, (mean + half) / unit, scale, pair.seeds, needed, pair.diverged

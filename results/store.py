@@ -84,7 +84,8 @@ class Store:
                 yield
         except sqlite3.OperationalError as error:
             raise WriteError(
-                f"can't write {self.path}: {error}. Is the disk full? Stored results are intact, and the same command continues"
+                f"can't write {self.path}: {error}. Is the disk full? "
+                "Stored results are intact, and the same command continues"
             ) from None
 
     def add(self, results: Sequence[Result]) -> None:

@@ -61,7 +61,6 @@ class _Uploader:
         if upload["page"]:
             media["report"] = wandb.Html(Path(upload["page"]).read_text("utf-8"), inject=False)
         if upload["mark"]:
-            # In the summary, tables are plain files; in the history they would also be artifacts.
             run.summary.update(upload["summary"] | media)
             self._open.pop(key)[0].finish(exit_code=int(upload["failed"]))
 

@@ -4,6 +4,7 @@ import copy
 import inspect
 import json
 import random
+from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -84,7 +85,7 @@ def optimizer_arguments(cls: Any, options: dict[str, Any], seed: int) -> dict[st
     return arguments
 
 
-def make_optimizer(cls: Any, params: list[Tensor], options: dict[str, Any], seed: int) -> Any:
+def make_optimizer(cls: Any, params: Sequence[Tensor], options: dict[str, Any], seed: int) -> Any:
     seed_everything(stream_seed(seed, 3))
     return cls(params, **optimizer_arguments(cls, options, seed))
 
@@ -97,7 +98,7 @@ def tensor_bytes(value: Any, seen: set[int]) -> int:
     if isinstance(value, Tensor):
         return value.nbytes
     if isinstance(value, dict):
-        children = list(value.values())
+        children = [item for key, item in value.items() if key != "step"]  # torch keeps counters as tensors.
     else:
         children = list(value if isinstance(value, list | tuple) else getattr(value, "__dict__", {}).values())
     return sum(tensor_bytes(child, seen) for child in children)

@@ -1,6 +1,7 @@
 """A pool of workers on a Dask cluster. Results come back through the scheduler, so no files are shared."""
 
 import contextlib
+import getpass
 import hashlib
 import logging
 import os
@@ -13,6 +14,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
+
 import psgd_bench.runners
 from psgd_bench.results.records import Outcome, Result, digest
 from psgd_bench.results.store import WriteError
@@ -23,7 +26,6 @@ from psgd_bench.runners.progress import say
 from psgd_bench.runners.worker import Worker
 from psgd_bench.suites.errors import SuiteError
 
-CONNECT_SECONDS = 20
 _WATCH_SECONDS = 2.0
 _state = threading.local()
 
@@ -78,25 +80,28 @@ class _Slot:
         self.timer.start()
 
 
-def _claim_gpu(stack: contextlib.ExitStack, slot: _Slot) -> None:
-    """Dask doesn't pin GPUs, so a lock file for each gives it one trial at a time on its host."""
-    from filelock import FileLock, Timeout
+def free_gpu(devices: list[str], held: contextlib.ExitStack, locks: Path) -> str | None:
+    """Take the first GPU that no trial on this host has, until `held` closes."""
+    for device in devices:
+        with contextlib.suppress(Timeout):
+            held.enter_context(
+                FileLock(locks / f"psgd-bench-gpu-{digest([getpass.getuser(), device])}.lock", timeout=0)
+            )
+            return device
+    return None
 
-    if not slot.gpus:
-        slot.gpus = visible_gpus(slot.worker.call("context:gpu_count"))
+
+def _claim_gpu(held: contextlib.ExitStack, slot: _Slot) -> None:
+    """Dask doesn't pin GPUs, so the trial process is pinned here. It keeps its last GPU if it can."""
+    slot.gpus = slot.gpus or visible_gpus(slot.worker.call("context:gpu_count"))
     if not slot.gpus:
         raise SuiteError("--device cuda: a Dask worker has no CUDA device")
-    while True:
-        for device in sorted(slot.gpus, key=lambda device: device != slot.worker.gpu):
-            with contextlib.suppress(Timeout):
-                stack.enter_context(
-                    FileLock(Path(tempfile.gettempdir()) / f"psgd-bench-gpu-{digest(device)}.lock", timeout=0)
-                )
-                if device != slot.worker.gpu:
-                    slot.worker.stop()
-                    slot.worker.gpu = device
-                return
+    preferred = sorted(slot.gpus, key=lambda device: device != slot.worker.gpu)
+    while (device := free_gpu(preferred, held, Path(tempfile.gettempdir()))) is None:
         time.sleep(0.2)
+    if device != slot.worker.gpu:
+        slot.worker.stop()
+        slot.worker.gpu = device
 
 
 def run_remotely(job: Job, shipment: Shipment) -> Results:
@@ -153,7 +158,7 @@ class ClusterPool:
         self._shipment, self._futures = _shipment(plan), {}  # type: ignore[var-annotated]
         logging.getLogger("distributed").setLevel(logging.ERROR)
         try:
-            self._client = Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
+            self._client = Client(address, set_as_default=False)
         except (OSError, ValueError) as error:
             raise SuiteError(f"can't reach a Dask scheduler at {address}: {error}") from None
         try:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from psgd_bench.results.records import Pairing, Trial
+from psgd_bench.results.records import Outcome, Pairing, Trial
 from psgd_bench.results.store import Store
 from psgd_bench.runners.dispatch import Dispatcher, Wanted, describe, reasons_to_run
 from psgd_bench.runners.plan import FIRST_TUNING_SEED, Pair, Plan
@@ -41,7 +41,7 @@ class Entrant:
     def tuning_trials(self) -> list[Trial]:
         return [trial for _, trials in self.proposed for trial in trials]
 
-    def hear(self, outcomes: dict) -> None:
+    def hear(self, outcomes: dict[str, Outcome]) -> None:
         """Take the outcomes of the proposed settings, and propose more or settle on the best."""
         for setting, trials in self.proposed:
             self.search.record(setting, [outcomes[trial.key] for trial in trials])
@@ -83,10 +83,12 @@ class Contest:
 
     def preview(self, store: Store | None) -> list[str]:
         """What would run, following each search as far as stored results take it."""
-        lines, all_stored, all_reasons, later = [], {}, {}, 0
+        lines, later = [], 0
+        all_stored: dict[str, Outcome] = {}
+        all_reasons: dict[str, str] = {}
         for entrant in self.entrants:
-            reused, reasons = {}, {}  # type: ignore[var-annotated]
-            while not reasons:
+            reused: dict[str, Outcome] = {}
+            while True:
                 tuning = entrant.tuning_trials()
                 stored, reasons = reasons_to_run(
                     store, tuning or entrant.final, self.suite.settings.timed and not tuning
@@ -98,6 +100,8 @@ class Contest:
             waiting = self.suite.settings.seeds if entrant.proposed else 0
             line = describe(f"{entrant.pair.label} on {entrant.pair.task.label}", len(reused), reasons)
             lines.append(line + (f", then {waiting} final" if waiting else ""))
-            all_stored, all_reasons, later = all_stored | reused, all_reasons | reasons, later + waiting
+            all_stored |= reused
+            all_reasons |= reasons
+            later += waiting
         tail = f", then {later} final trials and any grid extensions" if later else ""
         return [*lines, describe("in all", len(all_stored), all_reasons) + tail]

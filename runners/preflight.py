@@ -24,7 +24,7 @@ def _problem(task: Task, folder: Path) -> Problem:
     return make_problem(problem_reference(task.name), task.options, task.dtype, "cpu", folder)
 
 
-def _refusal(cls: Any, params: list[Tensor], options: dict[str, Any]) -> Exception | None:
+def _refusal(cls: Any, params: list[Any], options: dict[str, Any]) -> Exception | None:
     try:
         cls(params, **optimizer_arguments(cls, options, 0))
     except (ValueError, TypeError) as error:

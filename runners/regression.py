@@ -104,9 +104,7 @@ def make_baseline(suite: Suite, path: Path, workers: int | None, device: str) ->
         if count := sum(seed.status == "diverged" for seed in seeds):
             say(f"warning: {name} diverged on {count} of {len(seeds)} seeds")
     if suite.settings.seeds < 5:
-        say(
-            f"warning: with {suite.settings.seeds} seeds a check sees only large changes in score; 8 or more are advised"
-        )
+        say(f"warning: with {suite.settings.seeds} seeds a check sees only large changes; 8 or more are advised")
     if not errors:
         write_baseline(Baseline(suite=suite.name, environment=session.plan.environment, entries=entries), path)
     return errors
@@ -129,7 +127,8 @@ def _matched(session: Session, baseline: Baseline, path: Path) -> dict[tuple[str
             cause = "the baseline doesn't have it"
         if cause:
             raise StoreError(
-                f"{path} doesn't match the suite: {pair.label} on {pair.task.label}: {cause}. Renew it with `psgd-bench baseline`"
+                f"{path} doesn't match the suite: {pair.label} on {pair.task.label}: {cause}. "
+                "Renew it with `psgd-bench baseline`"
             )
     return found
 
@@ -180,9 +179,7 @@ def check(suite: Suite, path: Path, folder: Path, workers: int | None, device: s
         environment = session.plan.environment
         for name in ("torch", "device", "processor"):
             if baseline.environment.get(name) != environment[name]:
-                say(
-                    f"note: the baseline's {name} was {baseline.environment.get(name)}, and here it is {environment[name]}"
-                )
+                say(f"note: the baseline's {name} was {baseline.environment.get(name)}; here it is {environment[name]}")
         findings = measure_against(session, _dispatcher(session, workers), baseline, pairs)
         record = {"suite": suite.name, "time": datetime.now(UTC).isoformat(timespec="seconds"), **_revision(suite)}
         store.add_check(record | {"environment": environment, "wandb": tracking, "rows": history_rows(findings)})

@@ -150,7 +150,8 @@ class Mirror:
         if pending := len(self.handed - self.sent):
             cause = (self._error or "").replace(_api_key() or "\0", "[key]").splitlines()[0][:200]
             say(
-                f"warning: {pending} W&B runs are pending ({cause}). All results are stored; `psgd-bench sync {self.store.folder}` uploads them."
+                f"warning: {pending} W&B runs are pending ({cause}). "
+                f"All results are stored; `psgd-bench sync {self.store.folder}` uploads them."
             )
         elif self.handed:
             where = f"project {self.settings['project']}" if self.online else self.store.folder / "wandb"
@@ -186,13 +187,13 @@ class Mirror:
         return on_point, on_result
 
 
-def sync(store: Store, project: str | None, entity: str | None) -> int:
+def sync(store: Store, overrides: dict[str, Any]) -> int:
     """Upload what W&B doesn't have yet, to where the last run or check would have. Returns how many are pending."""
     manifest, checks = store.manifest(), store.checks()
     if manifest is None and not checks:
         raise StoreError(f"nothing has been run in {store.folder}")
     settings = (manifest.wandb if manifest else checks[-1]["wandb"]) | {"mode": "online"}
-    settings |= {name: value for name, value in (("project", project), ("entity", entity)) if value}
+    settings |= {name: value for name, value in overrides.items() if value}
     with Mirror(store, settings) as mirror:
         uploads = [
             *check_uploads(checks, mirror.sent),

@@ -134,11 +134,12 @@ class _Builder:
         return node
 
     def _list(self, key: str, depth: int) -> list[Node]:
-        items, previous = [], None
+        items: list[Node] = []
+        previous: Any = None
         for event in self._until_end():
             items.append(self._node(event, key, depth + 1))
             if _splits_a_number(previous, event):
-                raise items[-1].error(f"{previous.value},{event.value}: write decimals with a point")  # type: ignore[union-attr]
+                raise items[-1].error(f"{previous.value},{event.value}: write decimals with a point")
             previous = event
         return items
 

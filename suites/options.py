@@ -6,7 +6,6 @@ import re
 import types
 import typing
 from dataclasses import dataclass
-from functools import cache
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
@@ -119,7 +118,6 @@ def _kind(annotation: Any, default: Any) -> Any:
     return kind | None if default is None else kind
 
 
-@cache
 def constructor_options(cls: Any, skip: int = 0) -> dict[str, Option]:
     """The keyword options of `cls`, after `skip` positional ones, with those that `**kwargs` hands to a base."""
     options: dict[str, Option] = {}

@@ -150,11 +150,11 @@ def load_suite(source: str | os.PathLike[str]) -> Suite:
     for key in ("problems", "optimizers"):
         if key not in entries:
             raise root.error(f"the suite has no `{key}`")
-    wandb = entries.get("wandb")
+    wandb, tracking = entries.get("wandb"), None
     if wandb and isinstance(wandb.value, str) and wandb.value:
         tracking = Wandb(mode=read(wandb, Wandb.model_fields["mode"].annotation))
-    else:
-        tracking = read_block(Wandb, wandb) if wandb else None
+    elif wandb:
+        tracking = read_block(Wandb, wandb)
     return Suite(
         name=settings.name or path.stem,
         path=path.absolute(),

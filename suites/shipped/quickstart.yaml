@@ -1,0 +1,17 @@
+# PSGD geometries against baselines on four small problems: under 3 minutes on 2 cores, with no download.
+steps: 200
+seeds: 5
+schedule: cosine
+warmup: 10
+problems:
+  - {name: rosenbrock, steps: 300}
+  - logistic_regression
+  - {name: cifar_resnet, label: resnet, dataset: digits, depth: 8, width: 8, batch_size: 32, steps: 60, eval_every: 6}
+  - {name: gpt, dataset: python_docs, layers: 1, width: 32, context: 32, batch_size: 8, steps: 120, eval_windows: 64}
+optimizers:
+  - {name: kron_whiten, sweep: {dQ: [Q0.5EQ1.5, QEQ, QUAD]}}
+  - {name: kron_newton, sweep: {dQ: [QEQ]}}
+  - adamw
+  - sgd
+tuning: {seeds: 2}
+wandb: {project: psgd-bench, mode: offline}

@@ -1,0 +1,265 @@
+"""Whole runs through the command line."""
+
+import csv
+import io
+import os
+import resource
+import shutil
+import signal
+import sqlite3
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+from harness_tools import COMMAND, cli, eventually, gone, running, table, without_seconds, write
+
+from psgd_bench.results import load_results
+from psgd_bench.runners import run_suite
+from psgd_bench.suites import load_suite
+
+RUN = ("run", "suite.yaml", "--out", "out", "--no-report", "--workers", "1")
+FIXTURES = Path(__file__).parents[1] / "fixtures/v1"
+
+
+def test_help_and_exports_import_no_torch(tmp_path):
+    shutil.copy(FIXTURES / "results.sqlite", tmp_path)
+    for arguments in (["--help"], ["export", "."]):
+        imported = cli(*arguments, cwd=tmp_path, env={**os.environ, "PYTHONPROFILEIMPORTTIME": "1"}).stderr
+        assert "typer" in imported and "torch" not in imported
+
+
+def test_smoke_in_a_folder_with_clashing_files(tmp_path):
+    for name in ("cli", "results", "psgd", "runners", "suites"):
+        write(tmp_path / f"{name}.py", "raise SystemExit('shadowed')")
+    output = cli("run", "smoke", cwd=tmp_path)
+    assert "kron_whiten" in output.stdout and "12 to run" in output.stderr
+    made = {path.name for path in (tmp_path / "runs/smoke").rglob("*")}
+    assert {"results.sqlite", "report.html", "rosenbrock-curves.png", "rosenbrock-curves.pdf"} <= made
+    assert "wandb" not in made
+
+
+def test_init_and_list(tmp_path):
+    cli("init", cwd=tmp_path)
+    assert "File exists" in cli("init", cwd=tmp_path, code=2).stderr
+    assert "in all: 80 to run" in cli("run", "suite.yaml", "--dry-run", cwd=tmp_path).stdout
+    assert not (tmp_path / "runs").exists()
+    assert "quickstart" in cli("list", "suites", cwd=tmp_path).stdout
+    assert "0.9 (preset)" in cli("list", "optimizers", "KronWhiten", cwd=tmp_path).stdout
+    assert "depth" in cli("list", "problems", "cifar_resnet", cwd=tmp_path).stdout
+    assert "Did you mean 'adam'" in cli("list", "optimizers", "adan", cwd=tmp_path, code=2).stderr
+
+
+def test_tune_then_confirm_from_python(tmp_path):
+    path = write(tmp_path / "suite.yaml", """
+        steps: 30
+        seeds: 3
+        problems: [logistic_regression]
+        optimizers: [{name: apollo, tune: {lr: [0.003, 0.01, 0.03]}}]
+    """)  # fmt: skip
+    results = run_suite(load_suite(path), tmp_path / "out", workers=1, report=False)
+    trials, curves, summary = results.trials(), results.curves(), results.summary()
+    trials["lr"] = [params["lr"] for params in trials.params]
+    tune, final = trials[trials.phase == "tune"], trials[trials.phase == "final"]
+    assert set(final.lr) == {tune.groupby("lr").score.mean().idxmin()} and final.lr.min() > 0.03
+    assert not set(tune.seed) & set(final.seed)
+    assert final.seconds.notna().all() and tune.seconds[:6].isna().all()
+    assert summary.score[0] == final.score.median() and summary.tuning_trials[0] == len(tune)
+    assert set(curves[curves.metric == "test_accuracy"].trial) == set(final.trial)
+
+
+FAULTY = """
+    import os, signal, time, psgd
+    class Faulty(psgd.AccSGD):
+        def __init__(self, params, lr=1e-5, fault="none"):
+            super().__init__(params, lr)
+            self.fault = fault
+        def step(self):
+            if self._progress["steps"] == 5 and not os.path.exists("mended"):
+                if self.fault == "raise":
+                    raise KeyError("planted")
+                if self.fault == "die":
+                    os.kill(os.getpid(), signal.SIGKILL)
+                if self.fault == "memory":
+                    bytearray(2**60)
+                if self.fault == "hang":
+                    time.sleep(1000)
+            print("chatter")
+            super().step()
+"""
+
+
+def test_each_fault_costs_only_its_own_trial(tmp_path):
+    write(tmp_path / "faulty.py", FAULTY)
+    write(tmp_path / "suite.yaml", """
+        steps: 10
+        seeds: 1
+        problems: [{name: rosenbrock, timeout: 8}]
+        optimizers:
+          - {name: ./faulty.py:Faulty, lr: 1e-5, sweep: {fault: [raise, die, memory, hang, "no"]}}
+          - {name: accsgd, lr: 10}
+    """)  # fmt: skip
+    assert "chatter" not in cli(*RUN, cwd=tmp_path, code=3).stdout
+    rows = table(tmp_path / "out", "trials")
+    assert [row["status"] for row in rows] == ["failed", "failed", "failed", "timeout", "ok", "diverged"]
+    for row, cause in zip(rows, ["faulty.py", "SIGKILL", "MemoryError", "timeout of 8 s"]):
+        assert cause in row["error"] and row["steps"] == 5
+    assert {row["trial"] for row in table(tmp_path / "out", "curves")} == {row["trial"] for row in rows}
+    assert table(tmp_path / "out", "summary")[0]["optimizer"] == "Faulty[fault=no]"
+    (tmp_path / "mended").touch()
+    assert "4 to run (4: failed before), 2 stored" in cli(*RUN, cwd=tmp_path).stderr
+
+
+def test_trials_are_reused_exactly_when_nothing_changed(tmp_path):
+    write(tmp_path / "psgd.py", "raise SystemExit('shadowed')")
+    write(tmp_path / "helpers/__init__.py", "")
+    write(tmp_path / "helpers/gain.py", "GAIN = 1")
+    write(tmp_path / "data.txt", "3")
+    write(tmp_path / "mine.py", """
+        import psgd
+        class Mine(psgd.AccSGD):
+            def step(self):
+                from helpers.gain import GAIN
+                self.param_groups[0]["params"][0].grad *= GAIN
+                super().step()
+    """)  # fmt: skip
+    write(tmp_path / "bowl.py", """
+        import torch
+        from psgd_bench.suites import Problem
+        class Bowl(Problem):
+            def __init__(self, file):
+                self.centre = float(open(file).read())
+            def model(self):
+                return torch.nn.ParameterList([torch.randn(2)])
+            def loss(self, model, batch):
+                return (model[0] - self.centre).square().sum()
+    """)  # fmt: skip
+
+    def run(optimizers, *more):
+        write(
+            tmp_path / "suite.yaml",
+            f"{{steps: 5, seeds: 1, problems: [{{name: 'bowl:Bowl', file: data.txt}}], optimizers: [{optimizers}]}}",
+        )
+        output = cli(*RUN, *more, cwd=tmp_path)
+        return output.stderr + output.stdout
+
+    mine, other = "{name: 'mine.py:Mine', lr: 0.01}", "{name: apollo, lr: 0.1}"
+    run(f"{mine}, {other}")
+    before = table(tmp_path / "out", "trials")[0]["score"]
+    assert "0 to run, 2 stored" in run(f"{{name: apollo, lr: 1e-1, label: Renamed, beta: 0.9}}, {mine}")
+    assert [row["optimizer"] for row in table(tmp_path / "out", "trials")] == ["Renamed", "Mine"]
+    write(tmp_path / "helpers/gain.py", "GAIN = 2")
+    assert "1 to run (1: optimizer source changed), 1 stored" in run(f"{mine}, {other}")
+    assert table(tmp_path / "out", "trials")[0]["score"] != before
+    write(tmp_path / "data.txt", "4")
+    assert "in all: 2 to run (2: data changed)" in run(f"{mine}, {other}", "--dry-run")
+
+
+LONG = """
+    steps: 400
+    seeds: 2
+    checkpoint_every: 0.02
+    schedule: cosine
+    problems: [logistic_regression]
+    optimizers: [{name: kron_whiten, tune: {lr: [0.003, 0.01, 0.1]}}]
+    tuning: {seeds: 1}
+"""
+
+
+def test_signals_lose_nothing_and_leave_no_workers(tmp_path):
+    write(tmp_path / "suite.yaml", LONG)
+    cli(*RUN[:2], "--out", "unbroken", "--no-report", "--workers", "2", cwd=tmp_path)
+    for stop, code in ((signal.SIGKILL, -9), (signal.SIGINT, 130), (signal.SIGTERM, 130)):
+        old = {path: path.stat().st_mtime_ns for path in tmp_path.glob("out/checkpoints/*.pt")}
+        with running(COMMAND, *RUN, cwd=tmp_path) as process:
+            eventually(
+                lambda old=old: any(old.get(path) != modified(path) for path in tmp_path.glob("out/checkpoints/*.pt"))
+            )
+            workers = psutil.Process(process.pid).children(recursive=True)
+            process.send_signal(stop)
+            assert process.wait(60) == code
+        assert workers
+        eventually(lambda workers=workers: all(map(gone, workers)), 30)
+    assert "resumes from its checkpoint" in (tmp_path / "log").read_text()
+    cli(*RUN, cwd=tmp_path)
+    for name in ("trials", "curves"):
+        assert without_seconds(table(tmp_path / "out", name)) == without_seconds(table(tmp_path / "unbroken", name))
+    assert not list(tmp_path.glob("out/checkpoints/*"))
+
+
+def modified(path):
+    try:
+        return path.stat().st_mtime_ns
+    except FileNotFoundError:
+        return None
+
+
+def test_a_second_run_in_the_same_folder_is_refused(tmp_path):
+    write(tmp_path / "suite.yaml", LONG.replace("400", "1e8"))
+    with running(COMMAND, *RUN, cwd=tmp_path):
+        eventually(lambda: "to run" in (tmp_path / "log").read_text())
+        assert "another psgd-bench is running" in cli(*RUN, cwd=tmp_path, code=2).stderr
+
+
+def test_a_full_disk_gives_a_clear_error_and_an_intact_store(tmp_path):
+    write(
+        tmp_path / "suite.yaml",
+        "{steps: 50, seeds: 20, problems: [rosenbrock], optimizers: [{name: apollo, lr: 1e-3}]}",
+    )
+    output = cli(
+        *RUN, cwd=tmp_path, code=4, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (90_000, 90_000))
+    )
+    assert "disk full" in output.stderr and "Traceback" not in output.stderr
+    stored = len(table(tmp_path / "out", "trials"))
+    assert 0 < stored < 20 and "unfinished" in table(tmp_path / "out", "summary")[0]["warnings"][0]
+    assert f"{stored} stored" in cli(*RUN, cwd=tmp_path).stderr
+
+
+def test_a_store_of_format_1_opens_whole(tmp_path):
+    shutil.copy(FIXTURES / "results.sqlite", tmp_path)
+    for name in ("trials", "curves", "summary"):
+        exported = csv.DictReader(io.StringIO(cli("export", ".", "--table", name, cwd=tmp_path).stdout))
+        with (FIXTURES / f"{name}.csv").open(encoding="utf-8") as file:
+            for now, then in zip(exported, csv.DictReader(file), strict=True):
+                assert then.items() <= now.items()
+    assert load_results(tmp_path).report().is_file()
+    assert "kron_whiten" in cli("history", ".", cwd=tmp_path).stdout
+
+
+@pytest.mark.parametrize(("damage", "cause"), [("newer", "format 2, newer"), ("junk", "not a database")])
+def test_an_unusable_store_is_refused_and_left_untouched(tmp_path, damage, cause):
+    path = Path(shutil.copy(FIXTURES / "results.sqlite", tmp_path))
+    if damage == "newer":
+        sqlite3.connect(path, isolation_level=None).execute("PRAGMA user_version = 2").connection.close()
+    else:
+        path.write_bytes(b"my notes\n" * 500)
+    before = path.read_bytes()
+    for arguments in (["run", "smoke", "--out", "."], ["report", "."]):
+        assert cause in cli(*arguments, cwd=tmp_path, code=2).stderr
+    assert path.read_bytes() == before
+
+
+def test_the_wheel_holds_exactly_the_two_packages(tmp_path):
+    import zipfile
+
+    root = Path(__file__).parents[2]
+    source = shutil.copytree(
+        root, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "runs", "__pycache__", "*.egg-info", "build")
+    )
+    subprocess.run(
+        [sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", tmp_path, source],
+        check=True,
+        capture_output=True,
+    )
+    names = {name for name in zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist() if "dist-info" not in name}
+    files = [
+        path.relative_to(source)
+        for top in ("psgd", "suites", "runners", "results")
+        for path in (source / top).rglob("*")
+        if path.is_file()
+    ]
+    assert names == {
+        "psgd_bench/cli.py",
+        *(str(path) if path.parts[0] == "psgd" else f"psgd_bench/{path}" for path in files),
+    }

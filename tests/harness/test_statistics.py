@@ -1,0 +1,152 @@
+import io
+import json
+import math
+import re
+
+import numpy as np
+import pytest
+from harness_tools import cli, invent_store
+from scipy import stats
+
+from benchmarks.verdicts import KINDS, false_call_rate, power
+from psgd_bench.results import load_results
+from psgd_bench.results.export import export
+from psgd_bench.results.statistics import Paired, holm_levels, verdicts
+from psgd_bench.results.store import Store
+from psgd_bench.results.study import Study
+from psgd_bench.results.styles import styles_for
+from psgd_bench.results.tables import median_interval
+from psgd_bench.results.targets import profiles, races
+
+INF = math.inf
+
+
+def verdict(a, b):
+    return verdicts([Paired.of(a, b, 1e-14)], 0.01)[0]
+
+
+def test_the_interval_is_scipys_paired_one():
+    a, b = [1.0, 1.3, 1.1, 1.6, 1.2], [1.2, 1.4, 1.5, 1.7, 1.5]
+    found, expected = verdict(a, b), stats.ttest_rel(a, b).confidence_interval()
+    assert (found.verdict, found.low, found.high) == (
+        "better",
+        pytest.approx(expected.low),
+        pytest.approx(expected.high),
+    )
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "word"),
+    [
+        ([1, 2, 3], [1, 2, 3], "equivalent"),
+        ([1.001, 1.002, 1.001], [1, 1, 1], "equivalent"),
+        ([1.0], [2.0], "inconclusive"),
+        ([1e-20, 0, 1e-16], [0, 1e-15, 1e-30], "equivalent"),
+        ([1e-3, 1e-7, 1e-5, 1e-1], [1e-6, 1e-10, 2e-8, 1e-4], "worse"),
+        ([-5, -6, -5.5], [-1, -2.1, -1.4], "better"),
+        ([INF] * 3, [1, 2, 3], "worse"),
+        ([INF] * 3, [INF] * 3, "inconclusive"),
+        ([1, 1, 1, INF], [1, 1, 1, 1], "inconclusive"),
+        ([0.1, 0.1, INF, INF, INF], [1, 1, 1, 1, 1], "inconclusive"),
+    ],
+)
+def test_verdicts(a, b, word):
+    assert verdict(a, b).verdict == word
+
+
+def test_the_seeds_needed_would_settle_it():
+    differences = np.array([0.3, -0.1, 0.2, 0.0])
+    needed = verdict(1 + differences, [1.0] * 4).seeds_needed
+    t = differences.mean() / differences.std(ddof=1) * math.sqrt(needed)
+    assert 4 < needed < 20 and t > stats.t.ppf(0.975, needed - 1)
+
+
+def test_holm_stops_at_its_first_failure():
+    p_values = [0.04, 0.001, 0.03, 0.015]
+    assert [p < level for p, level in zip(p_values, holm_levels(p_values, 0.05))] == [False, True, False, True]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_error_rates_by_simulation(kind):
+    assert false_call_rate(kind, seeds=8, repeats=1000) <= 0.05
+    assert power(kind, seeds=8, repeats=300) >= 0.8
+
+
+def test_the_median_interval():
+    assert median_interval([3.0]) == (3, 3) and median_interval([1, 5, INF, 2, 3]) == (1, INF)
+    assert median_interval(list(range(1, 21))) == (6, 15)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    scores = {"p": {"quick": [1e-9] * 3, "cheap": [1e-4, 1e-4, None], "stuck": [5.0] * 3, "wild": [None, None, 1e-12]}}
+    return invent_store(tmp_path, scores, seconds={"quick": 10.0}, target=0.0101, tuning={"quick": 9, "cheap": 2})
+
+
+def test_misses_are_censored_and_scores_follow_algoperf(folder):
+    with Store(folder) as store:
+        study = Study(store)
+        race = races(study)["p"]
+    assert race.medians("steps") == {"quick": 3, "cheap": 6, "stuck": INF, "wild": INF}
+    found = {p.label: p for p in profiles({"p": race}, study.contestants, "steps")}
+    assert [found[label].score for label in study.contestants] == pytest.approx([1, 2 / 3, 0, 0])
+    assert found["cheap"].low == 0 and found["cheap"].high == pytest.approx(2 / 3)
+
+
+def test_the_summary_keeps_divergences_and_carries_its_warnings(folder):
+    summary = load_results(folder).summary()
+    assert list(summary.optimizer) == ["quick", "cheap", "stuck", "wild"] and list(summary.diverged) == [0, 1, 0, 2]
+    warnings = " ".join(summary.warnings[1])
+    for part in (
+        "1 of 3 seeds diverged",
+        "unequal tuning budgets",
+        "too few seeds",
+        "quick by steps",
+        "cheap by seconds",
+    ):
+        assert part in warnings
+
+
+def test_compare(folder):
+    (row,) = json.loads(cli("compare", ".", "stuck", "quick", "--json", cwd=folder).stdout)
+    assert (row["verdict"], row["seeds"], row["difference"]) == ("worse", 3, pytest.approx(math.log10(5e9)))
+    assert "10× the time" in cli("compare", ".", "quick", "stuck", cwd=folder).stdout
+    assert "Did you mean 'stuck'" in cli("compare", ".", "quick", "stuk", cwd=folder, code=2).stderr
+
+
+HOSTILE = ["../../up", "<script>alert(1)</script>", "$\\x$", "_hidden", "=1+1", "a|b", "優化器"]
+
+
+def test_labels_stay_text_everywhere(tmp_path, monkeypatch):
+    from matplotlib.figure import Figure
+    from matplotlib.legend import Legend
+
+    legends, savefig = set(), Figure.savefig
+
+    def spying(figure, *arguments, **options):
+        legends.update(entry.get_text() for legend in figure.findobj(Legend) for entry in legend.get_texts())
+        savefig(figure, *arguments, **options)
+
+    monkeypatch.setattr(Figure, "savefig", spying)
+    scores = {label: [10.0 ** (5 - 4 * i), 0.0] for i, label in enumerate(HOSTILE)}
+    folder = invent_store(tmp_path / "a/out", {HOSTILE[0]: scores, HOSTILE[1]: {"lost": [None]}})
+    page = load_results(folder).report().read_text("utf-8")
+    assert "<script" not in page and "&lt;script&gt;" in page and "優化器" in page
+    assert not re.findall(r'(?:src|href)="(?!data:|#)', page)
+    assert {"_hidden", "\\$\\x\\$"} <= legends
+    assert {path.parent for path in tmp_path.rglob("*.p[nd][gf]")} == {folder / "figures"}
+    texts = {}
+    with Store(folder) as store:
+        for format in ("csv", "markdown", "latex"):
+            export(Study(store), "summary", format, out := io.StringIO())
+            texts[format] = out.getvalue()
+    assert ",'=1+1," in texts["csv"]
+    assert "a\\|b" in texts["markdown"] and "<script" not in texts["markdown"] and "\\_hidden" in texts["markdown"]
+    assert "\\$\\textbackslash{}x\\$" in texts["latex"]
+
+
+def test_twenty_five_contestants_get_distinct_styles_and_small_panels():
+    labels = [f"{family}[dQ={i}]" for family in "abc" for i in range(7)] + list("wxyz")
+    styles = styles_for(labels)
+    assert len({(s["color"], str(s["linestyle"])) for s in styles.line.values()}) == 25
+    assert [len(panel) for panel in styles.panels] == [7, 7, 7, 4]

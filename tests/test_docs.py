@@ -1,0 +1,53 @@
+"""The examples in the docs run. A block that starts with `# name.py` or `# name.yaml` is a file."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from harness_tools import cli, table
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def unpack(page, folder):
+    """Write the page's files, and return its other Python as one script."""
+    script = ""
+    for language, code in re.findall(r"^```(python|yaml)\n(.*?)^```", page.read_text("utf-8"), re.M | re.S):
+        if name := re.match(r"# (\w+\.(?:py|yaml))\n", code):
+            (folder / name[1]).write_text(code, "utf-8")
+        elif language == "python":
+            script += code
+    return script
+
+
+@pytest.mark.parametrize("name", ["README.md", "docs/optimizers.md", "docs/running.md", "docs/suites.md"])
+def test_examples_run(name, tmp_path):
+    script, suites = unpack(ROOT / name, tmp_path), list(tmp_path.glob("*.yaml"))
+    assert script or suites
+    subprocess.run(
+        [sys.executable, "-c", "import torch; torch.manual_seed(0)\n" * bool(script) + script], cwd=tmp_path, check=True
+    )
+    for suite in suites:
+        assert "in all" in cli("run", suite, "--dry-run", cwd=tmp_path).stdout
+
+
+def test_an_eighth_geometry_is_swept_from_a_suite(tmp_path):
+    unpack(ROOT / "docs/extending.md", tmp_path)
+    cli("run", "mine.yaml", "--no-report", cwd=tmp_path)
+    scores = {row["optimizer"]: row["score"] for row in table(tmp_path / "runs/mine", "summary")}
+    assert len(scores) == len(set(scores.values())) == 9
+    assert scores["kron_whiten[dQ=HALVES]"] < 0.1 and scores["Sign"] < 0.1
+    with (tmp_path / "halves.py").open("a") as file:
+        file.write("# edited\n")
+    assert "in all: 3 to run (3: optimizer source changed)" in cli("run", "mine.yaml", "--dry-run", cwd=tmp_path).stdout
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\(([\w./-]+)(?:#([\w-]+))?\)", page.read_text("utf-8")):
+        path = page.parent / target
+        assert path.exists()
+        assert not anchor or re.search(rf"(?im)^#+ {anchor.replace('-', ' ')}$", path.read_text("utf-8"))
