@@ -63,8 +63,10 @@ class Block:
                     del state["momentum_steps"]
             return gradient
         if self._momentum is None:
-            self._momentum = torch.zeros(gradient.shape, dtype=gradient.dtype, device=gradient.device)
-            for state, view in zip(self.owners, self.share(self._momentum)):
+            with torch.inference_mode(False):  # State must be ordinary tensors.
+                self._momentum = torch.zeros(gradient.shape, dtype=gradient.dtype, device=gradient.device)
+                views = self.share(self._momentum)
+            for state, view in zip(self.owners, views):
                 state["momentum"] = view.copy_(state["momentum"]) if "momentum" in state else view
                 state.setdefault("momentum_steps", 0)
         counts = []
@@ -97,11 +99,12 @@ class Block:
 
     def _master(self, k: int) -> Tensor:
         param, state = self.params[k], self.states[k]
-        wide = param.to(self.dtype, copy=True)
+        if "master" not in state:
+            with torch.inference_mode(False):
+                state["master"] = param.detach().to(self.dtype, copy=True)
+        master = state["master"]
         # Where the parameter is not the rounded master, the user has changed it, and that change wins.
-        master = state.get("master", wide)
-        state["master"] = torch.where(master.to(param.dtype) == param, master, wide)
-        return state["master"]
+        return torch.where(master.to(param.dtype) == param, master, param.to(master.dtype), out=master)
 
 
 class FlatBlock(Block):
@@ -117,7 +120,8 @@ class FlatBlock(Block):
         return cast(rows[0] if len(rows) == 1 else torch.cat(rows, 1), self.dtype)
 
     def split(self, stacked: Tensor) -> Sequence[Tensor]:
-        return [part.view(p.shape) for part, p in zip(stacked.split_with_sizes(self._sizes, 1), self.params)]
+        parts = stacked.split_with_sizes(self._sizes, 1) if len(self._sizes) > 1 else (stacked,)
+        return [part.view_as(p) for part, p in zip(parts, self.params)]
 
 
 def squeezed(param: Tensor, lead: tuple[int, ...]) -> tuple[int, ...]:

@@ -9,14 +9,14 @@ from torch import Tensor
 from psgd import _derivatives
 from psgd._blocks import State
 from psgd._derivatives import Closure, Derivatives
-from psgd._numerics import Rate, is_on, norm_, p_norm, spread
+from psgd._numerics import Rate, as_tensor, is_on, norm_, p_norm, spread
 from psgd._options import GroupOption
 from psgd._psgd import PSGD, Direction
 
 
 def _gain(size: Tensor, limit: Rate) -> Tensor:
     """min(1, limit/size)."""
-    return size.div_(spread(limit, size)).clamp_min_(1).reciprocal_()
+    return torch.div(as_tensor(limit, size), size, out=size).clamp_max_(1)
 
 
 class Whitening(PSGD):

@@ -38,7 +38,8 @@ class Dense:
         probes = torch.cat([a, b.unsqueeze(1)], 1)
         if self.geometry.probes == "scaled":
             probes = torch.bmm(probes, self.q.mT)
-        bound = lifted(tame_(probes)).square().sum((1, 2))
+        wide = lifted(tame_(probes))
+        bound = (wide * wide).sum((1, 2))
         signed = probes * fit.step_size(self.lipschitz, bound, probes)
         signed.select(1, 1).neg_()
         self.geometry.update_(self.q, RankTwoStep(signed, probes))

@@ -1,14 +1,13 @@
 """Gradients and Hessian-vector products from closures of either convention."""
 
 import warnings
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from psgd._noise import Noise
 from psgd._numerics import lifted, peak, spread
@@ -24,6 +23,29 @@ class Derivatives:
     g: list[Tensor | None]
     v: list[Tensor | None] | None = None
     h: list[Tensor | None] | None = None
+
+
+@contextmanager
+def plain_attention() -> Iterator[None]:
+    """Only the math backend of attention can be differentiated twice, or mapped over trials.
+
+    This is `sdpa_kernel(MATH)` without its set-up cost. The switches under `cuda` hold for the CPU too.
+    """
+    cuda = torch.backends.cuda
+    switches = (cuda.enable_flash_sdp, cuda.enable_mem_efficient_sdp, cuda.enable_cudnn_sdp, cuda.enable_math_sdp)
+    before = (
+        cuda.flash_sdp_enabled(),
+        cuda.mem_efficient_sdp_enabled(),
+        cuda.cudnn_sdp_enabled(),
+        cuda.math_sdp_enabled(),
+    )
+    try:
+        for switch, state in zip(switches, (False, False, False, True)):
+            switch(state)
+        yield
+    finally:
+        for switch, state in zip(switches, before):
+            switch(state)
 
 
 def _usable(gradient: Tensor | None) -> Tensor | None:
@@ -78,8 +100,7 @@ def gradients(closure: Closure | None, params: Sequence[Tensor]) -> Derivatives:
 
 def exact_products(closure: Closure | None, params: Sequence[Tensor], noise: Noise) -> Derivatives:
     """Also h = ∇(gᵀv) for Gaussian v, by a second backward pass."""
-    # Only the math backend of attention can be differentiated twice.
-    with sdpa_kernel(SDPBackend.MATH) if closure else nullcontext():
+    with plain_attention():
         result, own_backward = _evaluate(closure, params, create_graph=True)
     result.v = [None if g is None else noise.normal(g) for g in result.g]
     curved = [(g, v) for g, v in zip(result.g, result.v) if g is not None and v is not None and g.requires_grad]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, baddbmm, bmm
 from torch.linalg import vector_norm
 
-from psgd._numerics import cast, lifted, peak, tame_, tiny
+from psgd._numerics import cast, constant, lifted, peak, tame_, tiny
 from psgd._steps import Fit
 
 
@@ -35,10 +35,10 @@ class LowRank:
     def _balance(self) -> None:
         """Bring UᵀU and VᵀV together by U ← U·exp(−E)/ρ and V ← ρV·exp(E), which keeps UVᵀ."""
         grams = torch.stack([bmm(self.ut, self.ut.mT), bmm(self.vt, self.vt.mT)])
-        traces = grams.diagonal(dim1=2, dim2=3).sum(2).clamp_min_(tiny(grams.dtype))[..., None, None]
-        shape_u, shape_v = grams.div_(traces)
-        rho = (traces[0] / traces[1]).pow_(0.25)
-        e = shape_u.sub_(shape_v).mul_(0.05)
+        traces = grams.diagonal(dim1=2, dim2=3).sum(2).clamp_min_(tiny(grams.dtype)).view(2, -1, 1, 1)
+        shape_u, shape_v = grams.div_(traces).unbind()
+        rho = torch.div(*traces.unbind()).pow_(0.25)
+        e = shape_u.sub_(shape_v).mul_(constant(0.05, rho.dtype))
         for factor, generator, gain in ((self.ut, -e, rho.reciprocal()), (self.vt, e, rho)):
             torch.mul(baddbmm(factor, baddbmm(generator, e, e, alpha=0.5), factor), gain, out=factor)
 
@@ -54,7 +54,7 @@ class LowRank:
             return
         self._balance()
         core = bmm(vt, ut.mT)  # I + VᵀU, the matrix that Woodbury's identity inverts
-        core.diagonal(dim1=1, dim2=2).add_(1)
+        core.diagonal(dim1=1, dim2=2).add_(constant(1.0, core.dtype))
         inverse = cast(torch.linalg.inv_ex(lifted(core)).inverse, core.dtype)
         scaled_h, scaled_v = a, b
         a = low_rank_product(ut, vt, a)

@@ -112,7 +112,7 @@ class PrivateNoise:
 
 
 def _gaussian(shape: Sequence[int], like: Tensor, generator: torch.Generator) -> Tensor:
-    return torch.randn(shape, dtype=like.dtype, device=like.device, generator=generator)
+    return like.new_empty(shape).normal_(generator=generator)
 
 
 def _uniform_bytes(shape: Sequence[int], like: Tensor, generator: torch.Generator) -> Tensor:

@@ -39,16 +39,16 @@ def unit_norm_bound(a: Tensor, rows: int = SUBSPACE, half_iters: int = 2) -> Ten
         # For a small A, its cube is cheaper than three passes over v, and sums run faster down columns.
         before = torch.bmm(torch.bmm(torch.bmm(a, a), a), v.mT)
         after = torch.bmm(a, before)
-        return after.mul_(after).sum(1).div_(before.mul_(before).sum(1).add_(tiny(a.dtype))).amax(1).sqrt_()
+        return after.mul_(after).sum(1).div_(before.mul_(before).sum(1).clamp_min_(tiny(a.dtype))).amax(1).sqrt_()
     for _ in range(half_iters):
         v = product(v, a)
-        v = product(v.div_(vector_norm(v, dim=2, keepdim=True).add_(tiny(a.dtype))), a)
+        v = product(v.div_(vector_norm(v, dim=2, keepdim=True).clamp_min_(tiny(a.dtype))), a)
     return vector_norm(v, dim=2).amax(1)
 
 
 def norm_bound(a: Tensor, largest_entry: Tensor, rows: int = SUBSPACE, half_iters: int = 2) -> Tensor:
     """A lower bound on ‖A‖₂, given max|Aᵢⱼ|: (B, n, n), (B,) → (B,)."""
-    scale = largest_entry + tiny(a.dtype)
+    scale = largest_entry.clamp_min(tiny(a.dtype))
     return unit_norm_bound(a / scale.view(-1, 1, 1), rows, half_iters).mul_(scale)
 
 

@@ -4,8 +4,9 @@ The first axis of every tensor in the core is the stack. It holds m parameters o
 k·T + t. A `Rate` is one number for all members, or a (T,) tensor with one for each trial.
 """
 
+import cmath
 import math
-from functools import cache
+from functools import cache, lru_cache
 
 import torch
 from torch import Tensor
@@ -21,6 +22,13 @@ def at_least_single(dtype: torch.dtype) -> torch.dtype:
 @cache
 def tiny(dtype: torch.dtype) -> float:
     return torch.finfo(dtype).smallest_normal
+
+
+@lru_cache(maxsize=256)
+def constant(value: float, dtype: torch.dtype) -> Tensor:
+    """A number as a tensor, which is kept: converting it costs more than most small operations do."""
+    with torch.inference_mode(False):
+        return torch.tensor(value, dtype=dtype, device="cpu")
 
 
 def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -45,30 +53,41 @@ def spread(rate: Rate, like: Tensor) -> Rate:
     return cast(rate, like.dtype.to_real()).view(-1, *(1,) * (like.ndim - 1))
 
 
+def as_tensor(rate: Rate, like: Tensor) -> Tensor:
+    """`spread`, for the operations that need a tensor."""
+    spread_out = spread(rate, like)
+    return spread_out if isinstance(spread_out, Tensor) else constant(spread_out, like.dtype.to_real())
+
+
 def is_on(rate: Rate, off: float = 0.0) -> bool:
     """Whether a setting has any effect. Tensors count as on, to spare a device sync."""
     return isinstance(rate, Tensor) or rate != off
 
 
-def cheaply_true(condition: Tensor) -> bool:
-    """Allow a shortcut on the CPU. Elsewhere, reading the condition costs more than the shortcut saves."""
-    return condition.is_cpu and bool(condition.all())
+def surely_below(x: Tensor, limit: float) -> bool:
+    """Allow a shortcut on the CPU. Elsewhere, reading x would cost more than the shortcut saves."""
+    return x.is_cpu and x.max().item() <= limit
 
 
 def real_view(x: Tensor) -> Tensor:
     return torch.view_as_real(x) if x.is_complex() else x
 
 
+@cache
+def _largest(dtype: torch.dtype) -> float:
+    return torch.finfo(dtype).max
+
+
 def tame_(x: Tensor, power: float = 0.39) -> Tensor:
     """Clamp to ±(largest float)^power, by default so that sums of squares stay finite."""
-    limit = torch.finfo(x.dtype).max ** power
+    limit = _largest(x.dtype) ** power
     real_view(x).nan_to_num_().clamp_(-limit, limit)
     return x
 
 
 def peak(x: Tensor) -> Tensor:
     """max|x| of each member: (B, ...) → (B,)."""
-    return x.abs().reshape(x.shape[0], -1).amax(1)
+    return x.abs().amax(tuple(range(1, x.ndim))) if x.ndim > 1 else x.abs()
 
 
 def p_norm(x: Tensor, order: int) -> Tensor:
@@ -92,10 +111,11 @@ def all_finite(tensors: list[Tensor]) -> bool:
     """One pass and one device sync, unless a sum is not finite and the entries have to be looked at."""
     if not tensors:
         return True
-    device = tensors[0].device
-    sums = [x.sum() if x.device == device else x.sum().to(device) for x in tensors]
-    total = sums[0] if len(sums) == 1 else torch.stack(sums).sum()
-    return math.isfinite(abs(total.item())) or all(bool(x.isfinite().all()) for x in tensors)
+    if all(x.is_cpu for x in tensors):
+        total = sum(x.sum().item() for x in tensors)
+    else:
+        total = torch.stack([x.sum().to(tensors[0].device) for x in tensors]).sum().item()
+    return cmath.isfinite(total) or all(bool(x.isfinite().all()) for x in tensors)
 
 
 @cache

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from psgd._norms import unit_norm_bound
-from psgd._numerics import cast, cheaply_true, lifted, peak, tiny
+from psgd._numerics import cast, constant, lifted, peak, surely_below, tiny
 from psgd._products import add_product, product
 
 _MATRIX = (1, 2)
@@ -18,7 +18,7 @@ _MATRIX = (1, 2)
 def _asymmetry(q: Tensor) -> tuple[Tensor, Tensor]:
     """R (B, n, n) and s (B, 1, 1)."""
     r = torch.sub(q.mH, q, out=torch.empty_like(q))
-    size = (r.abs() if r.is_complex() else r).amax(_MATRIX, keepdim=True).add_(tiny(q.dtype))
+    size = (r.abs() if r.is_complex() else r).amax(_MATRIX, keepdim=True).clamp_min_(tiny(q.dtype))
     return r.div_(size), size
 
 
@@ -30,7 +30,7 @@ def _slope_and_curvature(q: Tensor, rr: Tensor) -> tuple[Tensor, Tensor]:
 
 def _capped(t: Tensor, r: Tensor, rr_norm: Tensor, max_angle: float) -> Tensor:
     """min(t, max_angle/‖R‖₂). As ‖R‖₂² ≤ ‖R²‖_F, the norm often needs no estimate."""
-    if cheaply_true(t * rr_norm.sqrt() <= max_angle):
+    if surely_below(rr_norm.sqrt().mul_(t), max_angle):
         return t
     return torch.minimum(t, max_angle / unit_norm_bound(r).clamp_min_(1).view(-1, 1, 1))
 
@@ -41,7 +41,7 @@ def second_order(q: Tensor, max_angle: float = 1 / 8) -> Tensor:
     rr = product(r, r)
     slope, curvature = _slope_and_curvature(q, rr)
     # Without negative curvature there is no maximum ahead: t is then huge, and the cap decides.
-    t = slope.mul_(size).div_(curvature.mul_(-2).clamp_min_(tiny(q.dtype)))
+    t = slope.mul_(size).div_(curvature.mul_(constant(-2.0, size.dtype)).clamp_min_(tiny(q.dtype)))
     t = _capped(t, r, vector_norm(rr, dim=_MATRIX, keepdim=True), max_angle)
     return add_product(q, r.addcmul_(rr, t, value=0.5).mul_(t), q, 1.0)
 

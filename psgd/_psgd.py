@@ -143,12 +143,13 @@ class PSGD(BaseOptimizer):
             for unit in self._units
             for direction in self._directions(unit, derivatives, id(unit.group) in fitting)
         )
-        gains = self._descend(directions, derivatives)
+        with torch.inference_mode():  # It spares every small operation some bookkeeping.
+            gains = self._descend(directions, derivatives)
         progress = self._progress
         if gains:
             every = gains[0] if len(gains) == 1 else torch.cat([gain.to(gains[0].device) for gain in gains])
-            clipped = (every < 1).sum()
-            progress["clipped"] = progress["clipped"] + (int(clipped) if clipped.is_cpu else clipped) / len(every)
+            clipped = sum(gain < 1 for gain in every.tolist()) if every.is_cpu else (every < 1).sum()
+            progress["clipped"] = progress["clipped"] + clipped / every.shape[0]
         progress["steps"] += 1
         progress["fits"] += bool(fitting)
 

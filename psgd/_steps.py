@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from psgd._noise import Noise
-from psgd._numerics import Rate, cast, spread, tiny
+from psgd._numerics import Rate, as_tensor, cast, constant, spread, tiny
 from psgd._products import add_product
 
 
@@ -24,7 +24,7 @@ class Fit:
         """Set L ← max(βL + (1 − β)ℓ, ℓ), both (B,), and return μ = lr/L shaped to scale `like`."""
         bound = cast(bound, lipschitz.dtype)
         torch.maximum(torch.lerp(bound, lipschitz, spread(self.beta, bound)), bound, out=lipschitz)
-        mu = lipschitz.clamp_min(tiny(lipschitz.dtype)).reciprocal_().mul_(spread(self.lr, bound))
+        mu = torch.div(as_tensor(self.lr, bound), lipschitz.clamp_min(1e4 * tiny(bound.dtype)))
         return cast(mu, like.dtype.to_real()).view(-1, *(1,) * (like.ndim - 1))
 
     def damped(self, h: Tensor, noise: Tensor | None = None) -> Tensor:
@@ -32,9 +32,9 @@ class Fit:
         info = torch.finfo(h.dtype)
         # With no damping at all, zero gradients would let P grow until it overflows.
         floor = info.smallest_normal**0.5
-        damping = spread(self.damping, h)
-        damping = damping.clamp_min(floor) if isinstance(damping, Tensor) else max(damping, floor)
-        width = h.abs().mul_(info.eps).add_(damping)
+        damping = self.damping.clamp_min(floor) if isinstance(self.damping, Tensor) else max(self.damping, floor)
+        width = h.abs()
+        torch.add(as_tensor(damping, width), width, alpha=info.eps, out=width)
         return torch.addcmul(h, width, self.noise.dither(h) if noise is None else noise)
 
 
@@ -74,7 +74,7 @@ class DiagonalStep:
 
 class _SquareStep:
     def hermitian(self, q: Tensor) -> Tensor:
-        return (q + q.mH).mul_(0.5)
+        return (q + q.mH).mul_(constant(0.5, q.dtype))
 
 
 @dataclass

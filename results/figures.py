@@ -11,10 +11,10 @@ from matplotlib.figure import Figure
 
 from psgd_bench.results.canvas import fit_scores, panel_grid, text
 from psgd_bench.results.formatting import number
+from psgd_bench.results.profiles import MAX_RATIO, Profile
 from psgd_bench.results.ranking import METRIC_NAMES, metric_name
 from psgd_bench.results.study import COSTS, Cell, Study, cost
 from psgd_bench.results.styles import Styles
-from psgd_bench.results.targets import MAX_RATIO, Profile
 
 AXIS_NAMES = {"steps": "steps", "evaluations": "gradient + Hessian-vector evaluations", "seconds": "seconds"}
 _BACKGROUND = {"color": "#dcdcdc", "linewidth": 0.7, "zorder": 1}

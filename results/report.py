@@ -12,12 +12,13 @@ from psgd_bench.results import figures
 from psgd_bench.results.canvas import house_style, save
 from psgd_bench.results.comparison import all_verdicts, sentence
 from psgd_bench.results.formatting import file_stem, number, size
+from psgd_bench.results.profiles import profiles
 from psgd_bench.results.ranking import HEADER, TEXT_COLUMNS, Ranking, metric_name, rankings
 from psgd_bench.results.statistics import Verdict
 from psgd_bench.results.store import WriteError
 from psgd_bench.results.study import COSTS, Cell, Study
 from psgd_bench.results.styles import styles_for
-from psgd_bench.results.targets import Race, profiles, races
+from psgd_bench.results.targets import Race, races
 
 _MAX_MATRIX = 40  # contestants
 _MADE = ".made-by-report"

@@ -4,7 +4,7 @@ import copy
 import inspect
 import json
 import random
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -24,14 +24,21 @@ def stream_seed(seed: int, stream: int) -> int:
 
 
 def seed_everything(seed: int) -> None:
-    torch.manual_seed(seed)
+    torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_initialized():  # Before that, torch would queue a call for every trial.
+        torch.cuda.manual_seed(seed)
     random.seed(seed)
     np.random.seed(seed)
 
 
+@lru_cache(maxsize=256)
+def _parameters(cls: Any) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(cls).parameters
+
+
 def _arguments(cls: Any, options: dict[str, Any]) -> dict[str, Any]:
     """JSON has neither tuples nor dtypes, so they are restored here."""
-    parameters = inspect.signature(cls).parameters
+    parameters = _parameters(cls)
     arguments = copy.deepcopy(options)
     for name, value in options.items():
         if isinstance(value, list) and name in parameters and isinstance(parameters[name].default, tuple):
@@ -51,7 +58,7 @@ def _problem(reference: str, options: str, dtype: str, device: str, code: Path, 
     cls = load(reference, code)
     seed_everything(0)  # A constructor may draw data, and must draw the same in every worker.
     problem = cls(**_arguments(cls, json.loads(options)))
-    problem.dtype, problem.device = getattr(torch, dtype), torch.device(device)
+    problem.dtype, problem.device = getattr(torch, dtype), torch.empty(0, device=device).device
     return problem
 
 
@@ -70,7 +77,7 @@ def is_psgd(cls: Any) -> bool:
 
 def lr_name(cls: Any) -> str | None:
     """What the constructor calls its learning rate, or None if it has none."""
-    parameters = inspect.signature(cls).parameters
+    parameters = _parameters(cls)
     if "lr" not in parameters and "lr_params" in parameters:
         return "lr_params"
     return "lr" if "lr" in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values()) else None

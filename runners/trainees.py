@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from psgd._criteria import Whitening
+from psgd._derivatives import plain_attention
+from psgd._numerics import all_finite
 from psgd._psgd import PSGD
 from psgd_bench.results.records import Trial
 from psgd_bench.runners.building import make_model, make_optimizer, optimizer_arguments, stream_seed, tensor_bytes
@@ -56,17 +57,16 @@ class Trainee:
             if len(seen) == 1:  # BatchNorm must count a batch once, however often it is evaluated.
                 buffers.extend(buffer.clone() for buffer in self._buffers)
             self.gradients += 1
-            with torch.enable_grad():
-                seen.append(losses())
-                total = seen[-1].sum() if seen[-1].ndim else seen[-1]
-                if not self._differentiates:
-                    for p in self.params:
-                        p.grad = None
-                    total.backward()
+            seen.append(losses())
+            total = seen[-1].sum() if seen[-1].ndim else seen[-1]
+            if not self._differentiates:
+                for p in self.params:
+                    p.grad = None
+                total.backward()
             return total
 
         if self._needs_closure:
-            self.optimizer.step(closure)
+            self.optimizer.step(closure if isinstance(self.optimizer, PSGD) else torch.enable_grad()(closure))
         else:
             closure()
             self.optimizer.step()
@@ -87,11 +87,13 @@ class Trainee:
         """The live parameters and buffers."""
         raise NotImplementedError
 
-    def unsound(self) -> list[bool]:
-        """Which trials have stopped following their solo run."""
-        return [False] * len(self.trials)
+    def unsound(self) -> list[bool] | None:
+        """Which trials have stopped following their solo run, if any have."""
+        return None
 
     def finite(self) -> list[bool]:
+        if all_finite([p.detach() for p in self.params]):
+            return [True] * len(self.trials)
         rows = [p.detach().reshape(len(self.trials), -1).isfinite().all(1) for p in self.params]
         return torch.stack(rows).all(0).tolist()
 
@@ -158,6 +160,7 @@ class Solo(Trainee):
             self._streams.append(torch.cuda.default_generators[torch.cuda.current_device()])
         # Our optimizers and torch's never draw from the global generators. Others get them between losses.
         self._shares_streams = not cls.__module__.startswith(("psgd.", "psgd_bench.", "torch."))
+        self._draws = not problem.stackable
         self._set_training(True)
 
     def _set_training(self, training: bool) -> None:
@@ -169,10 +172,6 @@ class Solo(Trainee):
         for stream in self._streams:
             stream.manual_seed(seed)
 
-    def _seed_noise(self, after_loss: int) -> None:
-        if self._shares_streams:
-            self._reseed(self._noise_seed + 2 * self.gradients + after_loss)
-
     def now(self) -> float:
         if len(self._streams) > 1:
             torch.cuda.synchronize()
@@ -183,12 +182,15 @@ class Solo(Trainee):
         batch = self.batch = tuple(map(problem.place, problem.batch(index, self.generators[0])))
 
         def loss() -> Tensor:
-            self._reseed(self._dropout_seed + index)
+            if self._draws:
+                self._reseed(self._dropout_seed + index)
             value = problem.loss(self.model, batch)
-            self._seed_noise(1)
+            if self._shares_streams:
+                self._reseed(self._noise_seed + 2 * self.gradients + 1)
             return value
 
-        self._seed_noise(0)
+        if self._shares_streams:
+            self._reseed(self._noise_seed + 2 * self.gradients)
         start = self.now()
         first = self._optimize(loss)
         self.seconds += self.now() - start
@@ -205,15 +207,15 @@ class Solo(Trainee):
         return dict(self.model.named_parameters()) | dict(self.model.named_buffers())
 
 
-class _Caller(nn.Module):
-    """Lets `functional_call` swap a model's tensors around any function of that model."""
+def _slots(model: nn.Module, names: list[str]) -> list[tuple[dict[str, Any], str, int]]:
+    """Where the model holds each named tensor, tied ones at every place.
 
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        return function(self.model, *arguments)
+    `functional_call` finds these anew on each call, which takes longer than a small model's forward pass.
+    """
+    tensors = dict(model.named_parameters()) | dict(model.named_buffers())
+    indices = {id(tensors[name]): index for index, name in enumerate(names)}
+    holders: list[Any] = [holder for module in model.modules() for holder in (module._parameters, module._buffers)]
+    return [(holder, name, indices[id(x)]) for holder in holders for name, x in holder.items() if x is not None]
 
 
 def _merged(values: list[Any], device: torch.device) -> Any:
@@ -231,9 +233,10 @@ class Stack(Trainee):
 
     def __init__(self, problem: Problem, trials: Sequence[Trial], solo_cls: Any, cls: Any) -> None:
         super().__init__(problem, trials)
-        models = {seed: _Caller(make_model(problem, seed)) for seed in dict.fromkeys(t.seed for t in trials)}
+        models = {seed: make_model(problem, seed) for seed in dict.fromkeys(trial.seed for trial in trials)}
         params, buffers = torch.func.stack_module_state([models[trial.seed] for trial in trials])
-        self._caller, self._tensors = models[trials[0].seed], params | buffers
+        self._model, self._tensors = models[trials[0].seed], params | buffers
+        self._slots = _slots(self._model, list(self._tensors))
         self.params, self._buffers = [p for p in params.values() if p.requires_grad], list(buffers.values())
         self._seed_of_trial = torch.tensor([list(models).index(trial.seed) for trial in trials], device=problem.device)
         each = [optimizer_arguments(solo_cls, trial.options, trial.seed) for trial in trials]
@@ -243,27 +246,31 @@ class Stack(Trainee):
         }
         self._adopt(cls._for_trials(self.params, **merged))
 
-    def _mapped(self, function: Callable[..., Any], *arguments: Batch) -> Any:
-        def one(tensors: dict[str, Tensor], *own: Batch) -> Any:
-            return torch.func.functional_call(self._caller, tensors, (function, *own))
+    def _mapped(self, function: Callable[[Batch], Any], batch: Batch = ()) -> Any:
+        """`function` for every trial at once, with that trial's tensors in the model."""
 
-        with sdpa_kernel(SDPBackend.MATH):  # The fused kernels have no rule for vmap on the CPU.
-            return torch.func.vmap(one)(self._tensors, *arguments)
+        def one(*tensors: Tensor) -> Any:
+            for holder, name, index in self._slots:
+                holder[name] = tensors[index]
+            return function(tensors[len(self._tensors) :])
+
+        with plain_attention():
+            return torch.func.vmap(one)(*self._tensors.values(), *batch)
 
     def step(self, index: int) -> list[float]:
         problem = self.problem
         by_seed = [problem.batch(index, generator) for generator in self.generators]
         batch = tuple(problem.place(torch.stack(x)).index_select(0, self._seed_of_trial) for x in zip(*by_seed))
-        return self._optimize(lambda: self._mapped(problem.loss, batch)).tolist()
+        return self._optimize(lambda: self._mapped(lambda own: problem.loss(self._model, own), batch)).tolist()
 
-    def unsound(self) -> list[bool]:
+    def unsound(self) -> list[bool] | None:
         flags = self.optimizer._unsound
-        return super().unsound() if flags is None else flags.tolist()
+        return None if flags is None else flags.tolist()
 
     def _measure(self, method: Callable[[nn.Module], dict[str, Any]]) -> dict[str, list[float]]:
-        self._caller.eval()
-        metrics = self._mapped(method)
-        self._caller.train()
+        self._model.eval()
+        metrics = self._mapped(lambda _: method(self._model))
+        self._model.train()
         return {name: values.tolist() for name, values in metrics.items()}
 
     def _model_state(self) -> dict[str, Tensor]:

@@ -70,6 +70,15 @@ class Training:
                 outcome.status, outcome.score = "ok", score
             self._on_point(outcome, member.curve[-1])
 
+    def _retire(self, losses: list[float], unsound: list[bool] | None) -> list[tuple[int, _Member]]:
+        for i, member in self._running():
+            if not math.isfinite(losses[i]):
+                self._count(member.outcome)
+                member.outcome.status = "diverged"
+            elif unsound and unsound[i]:
+                member.outcome.status = "evicted"
+        return self._running()
+
     def run(self, after_step: Callable[[], None]) -> list[Result | None]:
         """Train to the end. None stands for a trial that has to be run again alone."""
         trial, trainee = self._trial, self.trainee
@@ -84,14 +93,12 @@ class Training:
             self.step += 1
             for i, member in running:
                 member.loss_sum += losses[i]
-                if not math.isfinite(losses[i]):
-                    self._count(member.outcome)
-                    member.outcome.status = "diverged"
-                elif unsound[i]:
-                    member.outcome.status = "evicted"
+            if unsound or not math.isfinite(sum(losses)):
+                running = self._retire(losses, unsound)
             if self.step % trial.eval_every == 0 or self.step == trial.steps:
                 self._evaluate()
-            if running := self._running():
+                running = self._running()
+            if running:
                 after_step()
         state_bytes = trainee.state_bytes()
         for member in self._members:

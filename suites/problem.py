@@ -51,16 +51,17 @@ class Problem:
 
     def place(self, x: Tensor) -> Tensor:
         """x on the trial's device and, if it is floating-point, in its dtype. Batches pass through here."""
-        return x.to(self.device, self.dtype if x.is_floating_point() else x.dtype)
+        dtype = self.dtype if x.is_floating_point() else x.dtype
+        return x if x.dtype is dtype and x.device == self.device else x.to(self.device, dtype)
 
 
 @lru_cache(maxsize=64)
-def _order(size: int, seed: int, epoch: int) -> Tensor:
-    return torch.randperm(size, generator=torch.Generator().manual_seed(seed * 1_000_003 + epoch))
+def _epoch(size: int, batch_size: int, seed: int, epoch: int) -> tuple[Tensor, ...]:
+    return torch.randperm(size, generator=torch.Generator().manual_seed(seed * 1_000_003 + epoch)).split(batch_size)
 
 
 def epoch_indices(size: int, batch_size: int, step: int, generator: torch.Generator) -> Tensor:
     """The examples of one step, without replacement within an epoch. It depends on the seed and step alone."""
     batch_size = min(batch_size, size)
     epoch, position = divmod(step, size // batch_size)
-    return _order(size, generator.initial_seed(), epoch)[position * batch_size : (position + 1) * batch_size]
+    return _epoch(size, batch_size, generator.initial_seed(), epoch)[position]

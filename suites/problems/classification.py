@@ -26,6 +26,10 @@ class Classification(Problem):
     def __init__(self, dataset: str, batch_size: int, augment: bool = False) -> None:
         self.data: Labelled = load_labelled(dataset)
         self.batch_size, self.augment = batch_size, augment
+        # Small sets are standardised once. Large ones stay bytes until a batch is needed.
+        self._small = self.data.train[0].numel() < 2**22
+        splits = {"train": self.data.train, "val": self.data.validation, "test": self.data.test}
+        self._splits = {name: (self.data.standardised(x) if self._small else x, y) for name, (x, y) in splits.items()}
         self._mirrors = dataset.lower() not in ("digits", "mnist")
 
     def image_shape(self) -> tuple[int, ...]:
@@ -33,27 +37,30 @@ class Classification(Problem):
             raise ValueError("this model needs a dataset of images")
         return tuple(self.data.train[0].shape[1:])
 
+    def _inputs(self, x: Tensor) -> Tensor:
+        return x if self._small else self.data.standardised(x)
+
     def batch(self, step: int, generator: torch.Generator) -> Batch:
-        x, y = self.data.train
-        rows = epoch_indices(len(y), self.batch_size, step, generator)
-        x = self.data.standardised(x.index_select(0, rows))
+        x, y = self._splits["train"]
+        rows = epoch_indices(y.shape[0], self.batch_size, step, generator)
+        x = self._inputs(x.index_select(0, rows))
         return crop_and_flip(x, self._mirrors, generator) if self.augment else x, y.index_select(0, rows)
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
         return cross_entropy(model(batch[0]), batch[1])
 
-    def _metrics(self, model: nn.Module, split: tuple[Tensor, Tensor], prefix: str) -> dict[str, Tensor]:
-        chunks = split[0].split(self._evaluation_batch)
-        logits = torch.cat([model(self.place(self.data.standardised(chunk))) for chunk in chunks])
-        labels = self.place(split[1])
-        accuracy = (logits.argmax(1) == labels).float().mean()
-        return {f"{prefix}_loss": cross_entropy(logits, labels), f"{prefix}_accuracy": accuracy}
+    def _metrics(self, model: nn.Module, split: str) -> dict[str, Tensor]:
+        x, y = self._splits[split]
+        parts = [model(self.place(self._inputs(chunk))) for chunk in x.split(self._evaluation_batch)]
+        logits, labels = parts[0] if len(parts) == 1 else torch.cat(parts), self.place(y)
+        accuracy = (logits.max(1).indices == labels).float().mean()
+        return {f"{split}_loss": cross_entropy(logits, labels), f"{split}_accuracy": accuracy}
 
     def evaluate(self, model: nn.Module) -> dict[str, Tensor]:
-        return self._metrics(model, self.data.validation, "val")
+        return self._metrics(model, "val")
 
     def test(self, model: nn.Module) -> dict[str, Tensor]:
-        return self._metrics(model, self.data.test, "test")
+        return self._metrics(model, "test")
 
     def fingerprint(self) -> str:
         return self.data.fingerprint

@@ -12,11 +12,21 @@ Amount = Annotated[float, Ge(0), Le(1e30)]
 Dropout = Annotated[float, Ge(0), Lt(1)]
 
 
+def in_stack(x: Tensor) -> bool:
+    """Whether x is mapped over trials, where the arithmetic counts for more than the number of calls."""
+    return torch._C._functorch.is_batchedtensor(x)
+
+
 def widened(x: Tensor) -> Tensor:
     """Losses are summed in at least float32."""
-    return x.to(torch.promote_types(x.dtype, torch.float32))
+    return x.float() if x.dtype.itemsize < 4 else x
 
 
 def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
     """The mean of −log softmax(logits)[label]: (..., K), (...) → ()."""
-    return functional.cross_entropy(widened(logits).flatten(0, -2), labels.flatten())
+    logits = widened(logits)
+    if logits.ndim > 2:
+        logits, labels = logits.flatten(0, -2), labels.flatten()
+    if in_stack(logits) and logits.stride(0) == 1:  # The softmax is faster in this layout, so it is kept.
+        return -logits.T.log_softmax(0).gather(0, labels.unsqueeze(0)).mean()
+    return functional.cross_entropy(logits, labels)

@@ -2,11 +2,13 @@ from torch import Tensor, nn
 
 from psgd_bench.suites.problem import Batch
 from psgd_bench.suites.problems.classification import Classification
-from psgd_bench.suites.problems.common import Amount, Size
+from psgd_bench.suites.problems.common import Amount, Size, in_stack
 
 
 class _Linear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
+        if in_stack(self.weight):  # With few classes, small products run faster along the examples.
+            return (self.weight @ input.flatten(1).T + self.bias.unsqueeze(1)).T
         return super().forward(input.flatten(1))
 
 

@@ -11,12 +11,13 @@ from scipy import stats
 from benchmarks.verdicts import KINDS, false_call_rate, power
 from psgd_bench.results import load_results
 from psgd_bench.results.export import export
+from psgd_bench.results.profiles import profiles
 from psgd_bench.results.statistics import Paired, holm_levels, verdicts
 from psgd_bench.results.store import Store
 from psgd_bench.results.study import Study
 from psgd_bench.results.styles import styles_for
 from psgd_bench.results.tables import median_interval
-from psgd_bench.results.targets import profiles, races
+from psgd_bench.results.targets import races
 
 INF = math.inf
 
