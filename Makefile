@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint check baseline
 
 demo: .venv/installed
 	$(BIN)/psgd-bench run quickstart
@@ -14,6 +14,12 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	PYTHONPATH=.typing $(BIN)/lint-imports
+
+check: .venv/installed
+	$(BIN)/psgd-bench check ci --baseline .ci/baseline.json --device cpu
+
+baseline: .venv/installed
+	$(BIN)/psgd-bench baseline ci --to .ci/baseline.json --device cpu
 
 .venv/installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11")'

@@ -106,6 +106,8 @@ def fit_scores(axes: Axes, values: Iterable[float], ceiling: float = math.inf) -
 def save(figure: Figure, folder: Path, name: str) -> str:
     """Write name.png and name.pdf, and return the PNG as a data URL."""
     folder.mkdir(exist_ok=True)
+    for line in (line for axes in figure.axes for line in axes.lines):
+        line.set_in_layout(False)  # Markers on the frame must not push it inwards.
     figure.savefig(folder / f"{name}.png", dpi=160)
     figure.set_layout_engine("none")  # The layout is done, and is most of the cost.
     figure.savefig(folder / f"{name}.pdf", metadata={"CreationDate": None})

@@ -7,7 +7,7 @@ from psgd_bench.results.study import Study
 from psgd_bench.results.tables import Row, summary_rows, warning_lines
 from psgd_bench.results.targets import Race, races
 
-HEADER = ["#", "optimizer", "score", "interval", "seeds", "tuned", "trials", "to target", "seconds", "state"]
+HEADER = ["#", "optimizer", "score", "interval", "seeds", "tuned", "budget", "to target", "seconds", "state"]
 TEXT_COLUMNS = (1, 5)
 METRIC_NAMES = {
     "val_loss": "validation loss",
@@ -59,9 +59,7 @@ def rankings(study: Study, all_races: dict[str, Race] | None = None) -> list[Ran
     for row in summary_rows(study, all_races):
         tables[row["problem"]].rows.append(_cells(row))
     for problem, cells in study.ranked.items():
-        caption = (
-            f"Median {metric_name(study, problem)} after {cells[0].final[0].trial.steps:,} steps; lower is better."
-        )
+        caption = f"Median {metric_name(study, problem)} after {cells[0].final[0].trial.steps:,} steps; lower is better. The budget is in tuning trials."
         if race := all_races.get(problem):
             caption += f" Steps to a target of {number(race.target)}{' (derived)' if race.derived else ''}."
         tables[problem].caption = f"{caption} {study.manifest.notes.get(problem, '')}".strip()

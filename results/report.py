@@ -54,7 +54,9 @@ def _finding(study: Study, problem: str, verdicts: dict[tuple[str, str], Verdict
         if labels := [label for label, found in words.items() if found == word]:
             parts.append(
                 wording.format(
-                    "all the others" if len(labels) == len(rest) > 1 and word == "better" else _listed(labels)
+                    ("any other" if word == "inconclusive" else "all the others")
+                    if len(labels) == len(rest) > 1
+                    else _listed(labels)
                 )
             )
     return " ".join(parts)

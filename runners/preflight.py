@@ -15,8 +15,8 @@ from psgd_bench.suites.plugins import load, load_module
 from psgd_bench.suites.problem import Problem
 
 # A stack saves the fixed cost of each call, which only matters while a trial's tensors are small.
-_WORTH_STACKING_BYTES = {"cpu": 2**20, "cuda": 2**28}
-_STACK_BYTES = {"cpu": 2**26, "cuda": 2**31}
+_WORTH_STACKING_BYTES = {"cpu": 2**22, "cuda": 2**28}
+_STACK_BYTES = {"cpu": 2**28, "cuda": 2**31}
 
 
 def _problem(task: Task, folder: Path) -> Problem:
@@ -71,8 +71,7 @@ def find_skips(_emit: Any, pairs: list[Pair], folder: Path, imports: list[str]) 
 def stack_budget(_emit: Any, task: Task, folder: Path) -> tuple[int, int, int]:
     """The bytes that a stack may take (0 if stacking wouldn't pay), a trial's activations, and its parameters."""
     problem, device = _problem(task, folder), task.context["device"]
-    # torch's own optimizers round differently in half precision, and there rounding decides the result.
-    if not problem.stackable or task.dtype not in ("float32", "float64"):
+    if not problem.stackable:
         return 0, 0, 0
     model = make_model(problem, 0)
     count, saved = sum(p.numel() for p in model.parameters()), {}

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from psgd_bench.results.records import Trial
+from psgd_bench.runners.optimizers import OPTIMIZERS
 from psgd_bench.runners.plan import Pair, Task
 
 MAX_MEMBERS = 128
@@ -28,6 +29,9 @@ def _kinship(pair: Pair, trial: Trial) -> str:
 
 def _capacity(pair: Pair, budget: int, activations: int, parameters: int) -> int:
     if not budget or (pair.name == "dense_newton" and parameters > _DENSE_STACKING_LIMIT):
+        return 1
+    # The stacked SGD and Adam round differently from torch's, and in half precision rounding decides the result.
+    if pair.task.dtype in ("bfloat16", "float16") and not OPTIMIZERS[pair.name].reference.startswith("psgd:"):
         return 1
     # Generous multiples, for second derivatives, evaluation and the optimizers' temporaries.
     state = parameters * (

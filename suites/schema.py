@@ -137,7 +137,7 @@ def load_suite(source: str | os.PathLike[str]) -> Suite:
             raw = file.read(MAX_BYTES + 1)
         if len(raw) > MAX_BYTES:
             raise ValueError(f"larger than the limit of {MAX_BYTES // 1024} KiB")
-        text = decode(raw)
+        text = decode(raw).replace("\u00a0", " ")  # Pasting from a web page brings no-break spaces.
     except (OSError, ValueError) as error:
         raise Place(str(path), 1).error(str(error)) from None
     root = parse(text, str(path))

@@ -4,13 +4,14 @@ seeds: 16
 schedule: cosine
 problems:
   - {name: quadratic, size: 4, condition: 1e3, noise: 0.001}
-  - logistic_regression
+  - {name: logistic_regression, dataset: breast_cancer, steps: 60}
 optimizers:
   - {name: kron_whiten, sweep: {dQ: all}}
   - {name: kron_newton, sweep: {dQ: all}}
-  - {name: dense_newton, sweep: {dQ: all}, max_parameters: 100}
+  - {name: dense_newton, sweep: {dQ: all}}
   - lra_whiten
   - lra_newton
   - apollo
   - accsgd
 tuning: {seeds: 4}
+tolerances: {speed: 0.75}  # The baseline is checked on other processors.

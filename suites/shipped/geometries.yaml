@@ -4,7 +4,11 @@ seeds: 5
 schedule: cosine
 warmup: 10
 problems:
-  - {name: rosenbrock, dim: 4, steps: 500, optimizers: {kron_whiten: {preconditioner_max_skew: inf}, kron_newton: {preconditioner_max_skew: inf}}}
+  - name: rosenbrock
+    dim: 4
+    steps: 500
+    # By default Kron is diagonal on a vector, where most geometries coincide.
+    optimizers: {kron_whiten: {preconditioner_max_skew: inf}, kron_newton: {preconditioner_max_skew: inf}}
   - logistic_regression
   - tensor_decomposition
   - {name: delayed_xor, length: 8, steps: 400}

@@ -1,7 +1,7 @@
 # How close each geometry gets to the exact preconditioner: under 15 minutes on 2 cores, with no download.
 # The parameters rest at the minimum (lr 0), so that only the preconditioner learns. Each problem changes one
 # thing from the first. Whitening's error is ‖PCP − I‖ and Newton's ‖PH − I‖: compare within a criterion.
-steps: 2000
+steps: 1500
 seeds: 8
 timed: false
 x-base: &base {name: quadratic, score: precond_error, start: 0, noise: 1, condition: 1e2}

@@ -53,6 +53,7 @@ def keys(plan):
         *[CLEAN.encode(encoding) for encoding in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be")],
         CLEAN.replace("dQ: QEQ", "dq: qeq"),
         CLEAN.replace("lr:", "lr_params:"),
+        CLEAN.replace(" ", "\u00a0"),
         CLEAN.replace("\n", "\r\n"),
         ("# café\n---\n" + CLEAN.replace("\n", "  # note\n") + "...\n").encode("latin-1"),
         "x-base: &base {lr: 0.5, dQ: QEQ}\n" + CLEAN.replace("dQ: QEQ", "<<: *base"),

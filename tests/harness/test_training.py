@@ -132,6 +132,31 @@ def test_a_diverging_neighbour_changes_nothing(pair, run, optimizer):
     assert [wild[i].curve for i in (0, 2)] == [calm[i].curve for i in (0, 2)]
 
 
+@pytest.mark.parametrize("optimizer", ["kron_whiten", "kron_newton, dQ: EQ", "lra_newton", "apollo"])
+def test_bfloat16_stacks_follow_their_solo_runs(pair, run, optimizer):
+    made = pair("logistic_regression", optimizer, "dtype: bfloat16", top="steps: 20")
+    trials = [made.trial({"lr": lr}, 0, "tune") for lr in made.axes["lr"].values[:3]]
+    for trial, stacked in zip(trials, run(*trials)):
+        assert stacked.outcome.score == pytest.approx(run(trial)[0].outcome.score, rel=0.05)
+
+
+def test_a_member_that_would_skip_a_step_is_handed_back(pair, run, tmp_path):
+    write(tmp_path / "kink.py", """
+        import torch
+        from psgd_bench.suites import Problem
+        class Kink(Problem):
+            stackable = True
+            def model(self):
+                return torch.nn.ParameterList([torch.ones(2)])
+            def loss(self, model, batch):
+                return (model[0] * (model[0] > 0)).sqrt().sum()
+    """)  # fmt: skip
+    made = pair("kink.py:Kink", "kron_whiten")
+    trials = [made.trial({"lr": lr}, 0, "final") for lr in (0.01, 10.0, 0.02)]
+    assert [result is None for result in run(*trials)] == [False, True, False]
+    assert run(trials[1])[0].outcome.skipped_steps == 7
+
+
 def test_stacks_are_cut_by_kind_and_memory(pair):
     made = pair("rosenbrock", "kron_whiten")
     trials = [(made, made.trial({"lr": 0.1 * (i + 1), "dQ": dQ}, 0, "tune")) for dQ in ("EQ", "QEQ") for i in range(8)]
