@@ -173,14 +173,17 @@ def export(
 def baseline(
     suite: SuiteArgument,
     to: Annotated[Path, typer.Option(metavar="FILE", help="The baseline to write.")],
+    out: OutOption = None,
     workers: WorkersOption = None,
     device: DeviceOption = Device.auto,
 ) -> None:
     """Tune a suite, and freeze its settings, scores and costs for `check`."""
     from psgd_bench.runners.regression import make_baseline
+    from psgd_bench.runners.session import default_folder
     from psgd_bench.suites import load_suite
 
-    if errors := make_baseline(load_suite(suite), to, workers, device.value):
+    loaded = load_suite(suite)
+    if errors := make_baseline(loaded, to, out or default_folder(loaded), workers, device.value):
         _say("\n".join([*errors, f"Trials failed, so {to} was not written."]))
         raise typer.Exit(Exit.TRIAL_FAILED)
     _say(f"Wrote {to}")

@@ -46,7 +46,7 @@ def main(checks: int, all_geometries: bool, folder: Path) -> None:
     text = re.sub(r"(?m)^tolerances:.*", "", load_suite("ci").text) + f"imports: ['{faults.__file__}']\n"
     (folder / "suite.yaml").write_text(text if all_geometries else text.replace("dQ: all", "dQ: [Q0.5EQ1.5]"), "utf-8")
     suite = load_suite(folder / "suite.yaml")
-    make_baseline(suite, folder / "baseline.json", None, "cpu")
+    make_baseline(suite, folder / "baseline.json", folder, None, "cpu")
     baseline, caught = read_baseline(folder / "baseline.json"), 0
     for name in faults.FAULTS:
         os.environ["PLANTED_FAULT"] = name

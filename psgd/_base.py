@@ -22,11 +22,11 @@ def _without_dynamo(method: Callable[..., Any]) -> Callable[..., Any]:
     return method if "torch._dynamo" in sys.modules else getattr(method, "__wrapped__", method)
 
 
-def _copied(value: Any, device: torch.device | None = None) -> Any:
+def copied(value: Any, device: torch.device | None = None) -> Any:
     if isinstance(value, dict):
-        return {key: _copied(item, device) for key, item in value.items()}
+        return {key: copied(item, device) for key, item in value.items()}
     if isinstance(value, list):
-        return [_copied(item, device) for item in value]
+        return [copied(item, device) for item in value]
     return value.detach().to(device, copy=True) if isinstance(value, Tensor) else value
 
 
@@ -98,11 +98,11 @@ class BaseOptimizer(Optimizer):
     def state_dict(self) -> dict[str, Any]:
         """A copy of the state, parameter by parameter, that loads with `weights_only=True`."""
         saved = _without_dynamo(Optimizer.state_dict)(self)
-        saved["state"] = {index: _copied(state) for index, state in saved["state"].items() if state}
+        saved["state"] = {index: copied(state) for index, state in saved["state"].items() if state}
         for group in saved["param_groups"]:
             group.update({key: value(self._progress["steps"]) for key, value in group.items() if callable(value)})
         # Checkpoint tools keep only "state" and "param_groups", so the header travels in a group.
-        header = {"version": STATE_VERSION, "optimizer": self._kind(), **_copied(self._progress)}
+        header = {"version": STATE_VERSION, "optimizer": self._kind(), **copied(self._progress)}
         saved["param_groups"][0]["psgd"] = header
         return saved
 
@@ -130,8 +130,8 @@ class BaseOptimizer(Optimizer):
         # torch has cast all state to the parameters' dtypes, which would round float32 state.
         for param, state in zip(self._parameters(), states):
             if state:
-                self.state[param] = _copied(state, param.device)
-        self._progress = _copied(header)
+                self.state[param] = copied(state, param.device)
+        self._progress = copied(header)
         self._invalidate()
 
     def __getstate__(self) -> dict[str, Any]:

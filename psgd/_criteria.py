@@ -87,6 +87,6 @@ class Newton(PSGD):
             gains = {key: _gain(total.clone(), limit) for key, limit in limits.items()}
         for block, group, direction in directions:
             if gains:
-                direction.mul_(spread(gains[id(group)].to(block.device), direction))
+                direction.mul_(spread(gains[id(group)], direction))
             block.descend_(direction, group["lr"], group["weight_decay"], derivatives.g)
         return list(gains.values())

@@ -148,6 +148,8 @@ def difference_products(
     if not active:
         return result
     saved = {i: p.clone() for i, p in active.items()}
+    # DDP may write the second gradient to the memory of the first.
+    result.g = [g.clone() if g is not None and g is p.grad else g for p, g in zip(params, result.g)]
     kept = [p.grad for p in params]
     widths = {}
     for i, p in active.items():
@@ -157,7 +159,7 @@ def difference_products(
     delta = torch.stack([width.to(device) for width in widths.values()]).amin(0)
 
     def per_trial(rate: Tensor, like: Tensor) -> Any:
-        return spread(rate.to(like.device), like) if trials > 1 else rate.to(like.device).view(())
+        return spread(rate, like) if trials > 1 else rate.to(like.device).view(())
 
     result.v, result.h = [None] * len(params), [None] * len(params)
     try:

@@ -50,7 +50,7 @@ def spread(rate: Rate, like: Tensor) -> Rate:
         return rate
     if rate.numel() not in (1, like.shape[0]):
         rate = rate.repeat(like.shape[0] // rate.numel())
-    return cast(rate, like.dtype.to_real()).view(-1, *(1,) * (like.ndim - 1))
+    return rate.to(like.device, like.dtype.to_real()).view(-1, *(1,) * (like.ndim - 1))
 
 
 def as_tensor(rate: Rate, like: Tensor) -> Tensor:

@@ -5,20 +5,20 @@ import warnings
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import reduce
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from psgd._base import BaseOptimizer, Params
+from psgd._base import BaseOptimizer, Params, copied
 from psgd._blocks import Block, State
 from psgd._derivatives import Closure, Derivatives
 from psgd._geometry import find_geometry
 from psgd._layout import Layout, Members, Unit, initialise
 from psgd._noise import PrivateNoise, default_seed, toss
-from psgd._numerics import cast, keep_heap_warm, p_norm
+from psgd._numerics import cast, keep_heap_warm
 from psgd._options import PSGD_RULES, GroupOption, check_options
+from psgd._scale import automatic_scale
 from psgd._steps import Fit
 
 # A block, its group, and P times its momentum.
@@ -134,7 +134,7 @@ class PSGD(BaseOptimizer):
 
     def _update(self, params: list[Tensor], derivatives: Derivatives, fitting: set[int]) -> None:
         active = tuple(g is not None for g in derivatives.g)
-        if active != self._active:
+        if active != self._active or not self.state:
             self._arrange(params, active, derivatives)
         if derivatives.h is not None and not fitting:
             fitting = {id(group) for group in self.param_groups}  # The first product also sets the scale.
@@ -184,13 +184,16 @@ class PSGD(BaseOptimizer):
 
     def _arrange(self, params: list[Tensor], active: tuple[bool, ...], derivatives: Derivatives | None) -> None:
         """Lay out the active parameters, and start the state of those that have none."""
+        for p, was_active, is_active in zip(params, self._active or (), active):
+            if was_active and not is_active:  # Its views would keep a whole stack alive.
+                self.state[p] = copied(self.state[p])
         self._active, self._units = None, []
         grouped = list(zip(self.param_groups, self._blocks(self.param_groups, [self.state[p] for p in params], active)))
         new = [(g, block) for g, blocks in grouped for block in blocks if any("Q" not in s for s in block.owners)]
         automatic = [(group, block) for group, block in new if group["preconditioner_init_scale"] is None]
         if automatic and derivatives is None:
             raise RuntimeError("the preconditioner gets its scale at the first step; or set preconditioner_init_scale")
-        scale = _automatic_scale(automatic, derivatives) if automatic and derivatives else None
+        scale = automatic_scale(automatic, derivatives) if automatic and derivatives else None
         noise = PrivateNoise(self._progress["seeds"])
         noise.restart(-1 - self._progress["steps"])
         for group, block in new:
@@ -246,23 +249,3 @@ def _without_autocast(params: list[Tensor]) -> ExitStack:
         for device_type in {p.device.type for p in params}:
             stack.enter_context(torch.autocast(device_type, enabled=False))
     return stack
-
-
-def _automatic_scale(blocks: list[tuple[State, Block]], derivatives: Derivatives) -> Tensor:
-    """mean(|v|²)^¼ · (max over tensors of mean(|h|⁴) + damping⁴)^(−⅛) for each trial, or 1 if h is zero.
-
-    For whitening, h is the gradient and the first term is 1. The fourth powers are never formed.
-    """
-
-    def norms(tensors: Sequence[Tensor | None], block: Block, order: int) -> Tensor:
-        return p_norm(block.gather(tensors), order).view(-1, block.trials).cpu().double()
-
-    amplitude = reduce(
-        torch.maximum, (norms(derivatives.h or derivatives.g, b, 4).amax(0) / b.size**0.25 for _, b in blocks)
-    )
-    damping = torch.as_tensor(blocks[0][0]["damping"], dtype=torch.float64).cpu().expand_as(amplitude)
-    scale = p_norm(torch.stack([amplitude, damping], 1), 4).clamp_min(1e-30) ** -0.5
-    if derivatives.v is not None:
-        energy = sum(norms(derivatives.v, block, 2).square().sum(0) for _, block in blocks)
-        scale *= (energy / sum(len(block.owners) * block.size for _, block in blocks)) ** 0.25
-    return torch.where(amplitude > 0, scale, 1.0)

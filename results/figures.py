@@ -13,6 +13,7 @@ from psgd_bench.results.canvas import fit_scores, panel_grid, text
 from psgd_bench.results.formatting import number
 from psgd_bench.results.profiles import MAX_RATIO, Profile
 from psgd_bench.results.ranking import METRIC_NAMES, metric_name
+from psgd_bench.results.records import searched_rate
 from psgd_bench.results.study import COSTS, Cell, Study, cost
 from psgd_bench.results.styles import Styles
 
@@ -102,9 +103,9 @@ def curves(study: Study, problem: str, metric: str, styles: Styles, target: floa
 
 def _by_rate(cell: Cell) -> dict[float, float]:
     """The mean tuning score at each learning rate, with the other tuned settings at their best for it."""
-    scores = defaultdict(list)
-    for run in cell.tune:
-        scores[run.trial.options["lr"], repr(run.trial.options)].append(run.outcome.rank_score)
+    scores, name = defaultdict(list), searched_rate(cell.pairing.tuned)
+    for run in cell.tune if name else []:
+        scores[run.trial.options[name or ""], repr(run.trial.options)].append(run.outcome.rank_score)
     best: dict[float, float] = {}
     for (rate, _), values in sorted(scores.items()):
         if rate > 0:
@@ -113,10 +114,11 @@ def _by_rate(cell: Cell) -> dict[float, float]:
 
 
 def sensitivity(study: Study, problem: str, styles: Styles) -> Figure | None:
-    cells = {cell.label: cell for cell in study.ranked[problem] if "lr" in cell.pairing.tuned}
+    cells = {cell.label: cell for cell in study.ranked[problem]}
     lines = {label: line for label, cell in cells.items() if (line := _by_rate(cell))}
     if not lines:
         return None
+    names = {label: searched_rate(cells[label].pairing.tuned) or "" for label in lines}
     figure, rows = panel_grid(_titled(study, problem, "learning-rate sensitivity"), list(lines), styles, 1)
     start = max((abs(run.outcome.initial_score or 0) for cell in cells.values() for run in cell.tune), default=0)
     floor = fit_scores(rows[0][1][0], [x for line in lines.values() for x in line.values()], 3 * start or math.inf)
@@ -129,13 +131,17 @@ def sensitivity(study: Study, problem: str, styles: Styles) -> Figure | None:
             if label not in members:
                 axes.plot(rates, drawn, **_BACKGROUND)
                 continue
-            style, off, chosen = styles.line[label], scores > top, rates == cells[label].pairing.params.get("lr")
+            style, off, chosen = (
+                styles.line[label],
+                scores > top,
+                rates == cells[label].pairing.params.get(names[label]),
+            )
             axes.plot(rates, drawn, markevery=list(~off), **style)
             axes.plot(rates[off], drawn[off], "x", color=style["color"], markersize=6, clip_on=False)
             axes.plot(
                 rates[chosen], drawn[chosen], "o", color=style["color"], markersize=9, fillstyle="none", clip_on=False
             )
-    rows[-1][1][0].set_xlabel("learning rate (○ chosen, × diverged or off the chart)")
+    rows[-1][1][0].set_xlabel(f"{' or '.join(sorted(set(names.values())))} (○ chosen, × diverged or off the chart)")
     return figure
 
 

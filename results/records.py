@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -92,6 +93,11 @@ class Result:
     trial: Trial
     outcome: Outcome
     curve: list[Point] = field(default_factory=list)
+
+
+def searched_rate(tuned: Collection[str]) -> str | None:
+    """Which tuned option is the learning rate: `lr`, or where that is fixed, the preconditioner's."""
+    return next((name for name in ("lr", "lr_preconditioner") if name in tuned), None)
 
 
 @dataclass

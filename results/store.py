@@ -34,6 +34,10 @@ class StoreError(ValueError):
     """A store or baseline that can't be used as it is."""
 
 
+class NoStore(StoreError):
+    """There is no store yet, or its creation was interrupted."""
+
+
 class WriteError(RuntimeError):
     """The disk refused a write. What was stored before is intact."""
 
@@ -42,7 +46,7 @@ class Store:
     def __init__(self, folder: Path, create: bool = False) -> None:
         self.folder, self.path = folder, folder / FILE_NAME
         if not create and not self.path.is_file():
-            raise StoreError(f"{folder} has no {FILE_NAME}; give the --out folder of a run")
+            raise NoStore(f"{folder} has no {FILE_NAME}; give the --out folder of a run")
         try:
             self._db = sqlite3.connect(self.path, timeout=60)
         except sqlite3.Error as error:
@@ -59,7 +63,9 @@ class Store:
             raise StoreError(
                 f"{self.path} has format {version}, newer than this release reads ({VERSION}): upgrade psgd-bench"
             )
-        if create and not self._rows("SELECT 1 FROM sqlite_master"):
+        if not self._rows("SELECT 1 FROM sqlite_master"):
+            if not create:
+                raise NoStore(f"nothing has been run in {self.folder}")
             with self._writing():
                 self._db.executescript(_SCHEMA)
         elif application != _APPLICATION_ID:

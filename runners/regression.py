@@ -76,12 +76,15 @@ def _dispatcher(session: Session, workers: int | None) -> Dispatcher:
     return Dispatcher(session.suite, session.plan, session.planner, session.pool(workers), store=None, yardstick=True)
 
 
-def make_baseline(suite: Suite, path: Path, workers: int | None, device: str) -> list[str]:
-    """Tune, run the winners and write the file. If trials fail, nothing is written and their errors are returned."""
+def make_baseline(suite: Suite, path: Path, folder: Path, workers: int | None, device: str) -> list[str]:
+    """Tune, run the winners and write the file. If trials fail, nothing is written and their errors are returned.
+
+    Tuning trials are kept in the folder's store; the winners run afresh, as they will in a check.
+    """
     check_replaceable(path)
     with planned(suite, device) as session:
         contest, dispatcher = Contest(suite, session.plan, session.planner, None), _dispatcher(session, workers)
-        contest.tune(dispatcher)
+        contest.tune(replace(dispatcher, store=session.cleanup.enter_context(exclusive_store(folder))))
         finals = [[_final(e.pair, trial.options, trial.seed) for trial in e.final] for e in contest.entrants]
         outcomes = _measure(
             dispatcher, [(e.pair, trial) for e, trials in zip(contest.entrants, finals) for trial in trials]

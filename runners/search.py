@@ -7,7 +7,7 @@ import warnings
 from dataclasses import dataclass, field
 from typing import Any
 
-from psgd_bench.results.records import Outcome
+from psgd_bench.results.records import Outcome, searched_rate
 
 Setting = dict[str, Any]
 MAX_EXTENSIONS = 4
@@ -66,6 +66,9 @@ class Search:
     extensions: int = 0
     _any_finished: bool = False
 
+    def __post_init__(self) -> None:
+        self._rate = searched_rate(self.axes) or ""
+
     def first(self) -> list[Setting]:
         if self.samples and self.axes:
             settings = _sampled(self.axes, self.samples)
@@ -84,18 +87,18 @@ class Search:
         self._any_finished |= any(outcome.finished for outcome in outcomes)
 
     def _rates(self) -> list[float]:
-        return sorted({setting["lr"] for setting, _ in self.tried if setting.get("lr") is not None})
+        return sorted({setting[self._rate] for setting, _ in self.tried if setting.get(self._rate) is not None})
 
     def best(self) -> Setting:
         """Among ties, the most central learning rate; if everything diverged, the smallest."""
         lowest, rates = min(score for _, score in self.tried), self._rates()
         ties = [setting for setting, score in self.tried if score == lowest]
         wanted = 0 if lowest[1] == math.inf else (len(rates) - 1) / 2
-        return min(ties, key=lambda setting: abs(rates.index(setting["lr"]) - wanted)) if rates else ties[0]
+        return min(ties, key=lambda setting: abs(rates.index(setting[self._rate]) - wanted)) if rates else ties[0]
 
     def _edge(self) -> int:
         """−1 or +1 if the best learning rate is the lowest or the highest tried, else 0."""
-        rates, best = self._rates(), self.best().get("lr")
+        rates, best = self._rates(), self.best().get(self._rate)
         if len(rates) < 2 or not self._any_finished or not best:
             return 0
         return (best == rates[-1]) - (best == rates[0])
@@ -108,8 +111,10 @@ class Search:
         self.extensions += 1
         outer, inner = self._rates()[::-side][:2]
         ratio = outer / inner if inner and not self.samples else _DEFAULT_RATIO**side
-        others = [self.best()] if self.samples else [setting for setting, _ in self.tried if setting["lr"] == outer]
-        return [setting | {"lr": _rounded(outer * ratio)} for setting in others]
+        others = (
+            [self.best()] if self.samples else [setting for setting, _ in self.tried if setting[self._rate] == outer]
+        )
+        return [setting | {self._rate: _rounded(outer * ratio)} for setting in others]
 
     def edge_warning(self) -> str | None:
         side = self._edge()

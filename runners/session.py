@@ -8,7 +8,7 @@ from pathlib import Path
 
 from psgd_bench.results.formatting import file_stem
 from psgd_bench.results.records import Manifest
-from psgd_bench.results.store import FILE_NAME, Store, StoreError
+from psgd_bench.results.store import NoStore, Store, StoreError
 from psgd_bench.results.study import Study
 from psgd_bench.results.view import Results
 from psgd_bench.results.wandb_runs import study_uploads
@@ -75,8 +75,10 @@ class Session:
         return pool
 
     def existing_store(self, folder: Path) -> Store | None:
-        path = folder / FILE_NAME
-        return self.cleanup.enter_context(Store(folder)) if path.is_file() and path.stat().st_size else None
+        try:
+            return self.cleanup.enter_context(Store(folder))
+        except NoStore:
+            return None
 
 
 @contextmanager

@@ -22,7 +22,7 @@ x-fit: &fit
   momentum: 0
   preconditioner_init_scale: 1
   sweep: {dQ: all}
-  tune: {lr_preconditioner: [0.01, 0.03, 0.1, 0.3, 1]}
+  tune: {lr_preconditioner: [0.003, 0.01, 0.03, 0.1, 0.3, 1, 3]}
 optimizers:
   - {<<: *fit, name: kron_newton}
   - {<<: *fit, name: kron_whiten}

@@ -179,6 +179,22 @@ def test_exact_resume(make, dtype):
         assert all(x.dtype == torch.float32 for state in other.state.values() for x in state.get("L", []))
 
 
+def test_clearing_the_state_restarts_the_preconditioner():
+    params = parameters()
+    optimizer = psgd.KronWhiten(params, momentum=0.9)
+    run(optimizer, params, 3)
+    optimizer.state.clear()
+    run(optimizer, params, 1)
+    assert optimizer.state[params[0]]["momentum_steps"] == 1
+
+
+def test_units_stay_small_however_large_the_model():
+    params = [torch.zeros(shape, requires_grad=True) for shape in [(128, 512), (128, 128), (512,)] * 40]
+    optimizer = psgd.KronWhiten(params, preconditioner_init_scale=1.0)
+    optimizer.precondition(params)
+    assert max(sum(len(b.params) * b.size for b in unit.blocks) for unit in optimizer._units) <= 2**20
+
+
 def test_state_does_not_depend_on_stacking(monkeypatch):
     params = parameters([(4, 4)] * 3)
     optimizer = psgd.KronWhiten(params, momentum=0.9)
@@ -247,7 +263,7 @@ for name, options in [("KronWhiten", {"dQ": dQ}) for dQ in psgd.geometries()] + 
 ]:
     torch.manual_seed(rank)
     layers = torch.nn.Linear(6, 6), torch.nn.Tanh(), torch.nn.Linear(6, 2)
-    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers))
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers), gradient_as_bucket_view=True)
     start = torch.nn.utils.parameters_to_vector(model.parameters()).detach()
     optimizer = getattr(psgd, name)(model.parameters(), momentum=0.9, preconditioner_update_probability=0.5, **options)
     def closure():
