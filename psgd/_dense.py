@@ -42,4 +42,4 @@ class Dense:
         bound = (wide * wide).sum((1, 2))
         signed = probes * fit.step_size(self.lipschitz, bound, probes)
         signed.select(1, 1).neg_()
-        self.geometry.update_(self.q, RankTwoStep(signed, probes))
+        self.geometry._update(self.q, RankTwoStep(signed, probes, overwrites=self.geometry._is_built_in))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 from torch import Tensor
@@ -35,7 +36,11 @@ class Geometry:
         if self.fits_p and self.probes != "plain":
             raise ValueError("a geometry that fits P directly takes plain probes")
 
-    def update_(self, q: Tensor, step: Step) -> None:
+    @cached_property
+    def _is_built_in(self) -> bool:
+        return self in _BUILT_IN
+
+    def _update(self, q: Tensor, step: Step) -> None:
         moved = self.move(q, step)
         q.copy_(self.retract(moved) if self.retract and q.ndim == 3 else moved)
 

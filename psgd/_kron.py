@@ -87,7 +87,7 @@ class Bank:
             bound = self._bound(aa + bb)
             aa.sub_(bb)
         error = aa.mul_(fit.step_size(self.lipschitz, bound, aa))
-        geometry.update_(self.q, MatrixStep(error) if self.dense else DiagonalStep(error))
+        geometry._update(self.q, MatrixStep(error) if self.dense else DiagonalStep(error))
 
 
 @dataclass

@@ -99,12 +99,17 @@ class RankTwoStep(_SquareStep):
 
     signed: Tensor
     probes: Tensor
+    # For a move that never looks at its input again, this saves two passes over Q.
+    overwrites: bool = False
+
+    def _minus(self, q: Tensor, a: Tensor, b: Tensor, scale: float) -> Tensor:
+        return q.baddbmm_(a, b, alpha=-scale) if self.overwrites else torch.baddbmm(q, a, b, alpha=-scale)
 
     def left(self, q: Tensor, scale: float = 1.0) -> Tensor:
-        return torch.baddbmm(q, self.signed.mT, torch.bmm(self.probes, q), alpha=-scale)
+        return self._minus(q, self.signed.mT, torch.bmm(self.probes, q), scale)
 
     def right(self, q: Tensor, scale: float = 1.0) -> Tensor:
-        return torch.baddbmm(q, torch.bmm(self.signed, q.mT).mT, self.probes, alpha=-scale)
+        return self._minus(q, torch.bmm(self.signed, q.mT).mT, self.probes, scale)
 
     def upper(self, q: Tensor) -> Tensor:
         """By bands of rows from the bottom up, carrying the running sum WQ of the rows below."""

@@ -20,8 +20,10 @@ def _paired(a: Cell, b: Cell) -> Paired | None:
     seeds = sorted(first.keys() & second.keys())
     if not seeds:
         return None
-    floor = rounding_floor(a.final[0].trial.dtype, first[seeds[0]].initial_score)
-    return Paired.of([first[s].rank_score for s in seeds], [second[s].rank_score for s in seeds], floor)
+    initial = first[seeds[0]].initial_score
+    ours, theirs = ([side[seed].rank_score for seed in seeds] for side in (first, second))
+    fell_decades = all(100 * score < (initial or 0) for score in ours + theirs if score < math.inf)
+    return Paired.of(ours, theirs, rounding_floor(a.final[0].trial.dtype, initial), ratio=fell_decades or None)
 
 
 def _mirrored(verdict: Verdict) -> Verdict:

@@ -59,7 +59,8 @@ def rankings(study: Study, all_races: dict[str, Race] | None = None) -> list[Ran
     for row in summary_rows(study, all_races):
         tables[row["problem"]].rows.append(_cells(row))
     for problem, cells in study.ranked.items():
-        caption = f"Median {metric_name(study, problem)} after {cells[0].final[0].trial.steps:,} steps; lower is better. The budget is in tuning trials."
+        caption = f"Median {metric_name(study, problem)} after {cells[0].final[0].trial.steps:,} steps; "
+        caption += "lower is better. The budget is in tuning trials."
         if race := all_races.get(problem):
             caption += f" Steps to a target of {number(race.target)}{' (derived)' if race.derived else ''}."
         tables[problem].caption = f"{caption} {study.manifest.notes.get(problem, '')}".strip()

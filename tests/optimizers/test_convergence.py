@@ -55,6 +55,15 @@ def test_lra_finds_a_diagonal_plus_low_rank_inverse(cls, tolerance, rank):
     assert fit(lambda p, **k: cls(p, rank, **k), x, hessian.__matmul__, 8000, cls is psgd.LRAWhiten) < tolerance
 
 
+@pytest.mark.parametrize("cls", [psgd.KronNewton, psgd.DenseNewton])
+def test_a_registered_geometry_finds_it_too(cls, monkeypatch):
+    monkeypatch.setattr("psgd._geometry._registry", dict(psgd._geometry._registry))
+    psgd.register_geometry(psgd.Geometry("mean", lambda q, step: (step.left(q) + step.right(q)) / 2))
+    left, right = positive(3), positive(3)
+    (x,) = parameters([(3, 3)], torch.float64)
+    assert fit(lambda *a, **k: cls(*a, dQ="mean", **k), x, lambda y: left @ y @ right, 1500) < 2e-3
+
+
 def test_dense_qeq_and_quad4p_are_one_method():
     ends = []
     for dQ in ("QEQ", "QUAD4P"):
