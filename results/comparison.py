@@ -34,9 +34,8 @@ def _mirrored(verdict: Verdict) -> Verdict:
 
 def all_verdicts(study: Study, problem: str) -> dict[tuple[str, str], Verdict]:
     """For every ordered pair of contestants. All the pairs on one problem are corrected as one family."""
-    pairs = {
-        (a.label, b.label): pair for a, b in itertools.combinations(study.ranked[problem], 2) if (pair := _paired(a, b))
-    }
+    rivals = [two for league in study.leagues(problem) for two in itertools.combinations(league, 2)]
+    pairs = {(a.label, b.label): pair for a, b in rivals if (pair := _paired(a, b))}
     found = dict(zip(pairs, verdicts(list(pairs.values()), study.manifest.margin)))
     return found | {(b, a): _mirrored(verdict) for (a, b), verdict in found.items()}
 

@@ -157,15 +157,18 @@ def heat_map(
     labels = [label for label in study.contestants if any((label, problem) in found for problem in problems)][:120]
     values = np.array([[found.get((label, problem)) for problem in problems] for label in labels], dtype=float)
     shades = np.full_like(values, np.nan)
-    for column, shade in zip(values.T, shades.T):
-        finite = np.isfinite(column)
-        if finite.any():
-            x = column[finite]
-            x = np.log(x.clip(x[x > 0].min())) if x.min() >= 0 and x.max() > 0 else x
-            shade[finite] = (x - x.min()) / (np.ptp(x) or 1)
-    headers = [text(problem.replace("[", " ["), 20) for problem in problems]
+    for problem, column, shade in zip(problems, values.T, shades.T):
+        for league in study.leagues(problem):
+            members = np.isin(labels, [cell.label for cell in league]) & np.isfinite(column)
+            if members.any():
+                x = column[members]
+                x = np.log(x.clip(x[x > 0].min())) if x.min() >= 0 and x.max() > 0 else x
+                shade[members] = (x - x.min()) / (np.ptp(x) or 1)
+    if any(len(study.leagues(problem)) > 1 for problem in problems):
+        title += ". Newton and whitening are coloured apart"
+    headers = [text(problem.replace("[", " ["), 20 if len(problems) <= 6 else 10) for problem in problems]
     longest = max(len(line) for header in headers for line in header.split("\n"))
-    width = 1.5 + 0.068 * min(44, max(map(len, labels))) + max(0.8, 0.072 * longest) * len(problems)
+    width = 1.5 + 0.068 * min(44, max(map(len, labels))) + max(0.7, 0.072 * longest) * len(problems)
     height = 0.8 + 0.23 * len(labels) + 0.14 * max(header.count("\n") for header in headers)
     figure = Figure((max(width, 5), max(height, 1.6)), layout="constrained")
     figure.suptitle(text(title, 100), x=0.008, ha="left", fontsize=9.5)

@@ -27,7 +27,7 @@ _MADE = ".made-by-report"
 @dataclass
 class _Section:
     ranking: Ranking
-    finding: str
+    finding: list[str]
     labels: list[str]
     verdicts: dict[tuple[str, str], Verdict]
     images: list[tuple[str, str]] = field(default_factory=list)
@@ -39,8 +39,14 @@ def _listed(labels: list[str]) -> str:
     return " and ".join(filter(None, [", ".join(labels[:-1]), labels[-1]]))
 
 
-def _finding(study: Study, problem: str, verdicts: dict[tuple[str, str], Verdict]) -> str:
-    best, *rest = study.ranked[problem]
+def _finding(study: Study, problem: str, verdicts: dict[tuple[str, str], Verdict]) -> list[str]:
+    leagues = study.leagues(problem)
+    headings = ["Newton: ", "Whitening: "] if len(leagues) > 1 else [""]
+    return [heading + _leader(study, problem, cells, verdicts) for heading, cells in zip(headings, leagues)]
+
+
+def _leader(study: Study, problem: str, cells: list[Cell], verdicts: dict[tuple[str, str], Verdict]) -> str:
+    best, *rest = cells
     if best.median == math.inf:
         return "No contestant has a score: most seeds of each diverged or failed."
     words = {cell.label: verdicts[key].verdict for cell in rest if (key := (best.label, cell.label)) in verdicts}
@@ -94,7 +100,7 @@ def _sections(study: Study, all_races: dict[str, Race], gallery: _Gallery) -> li
     for ranking in rankings(study, all_races):
         problem = ranking.problem
         if problem not in study.ranked:
-            sections.append(_Section(ranking, "There are no results for this problem.", [], {}))
+            sections.append(_Section(ranking, ["There are no results for this problem."], [], {}))
             continue
         verdicts, metric, stem = all_verdicts(study, problem), study.metric(problem), file_stem(problem)
         labels = [cell.label for cell in study.ranked[problem]]
@@ -127,6 +133,8 @@ def _overview(study: Study, all_races: dict[str, Race], gallery: _Gallery) -> di
         )
     drawn = figures.performance_profiles(by_axis, styles_for(study.contestants)) if by_axis else None
     return {
+        # The lab is tuned for its final error, so a race to a loose target is no headline.
+        "is_lab": any(study.metric(problem) == "precond_error" for problem in study.ranked),
         "heat_map": gallery.add("scores", "Scores by problem", scores),
         "costs": costs,
         "profile_images": gallery.add("profiles", "Performance profiles", drawn),

@@ -2,6 +2,7 @@
 
 import math
 import statistics
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -87,6 +88,13 @@ class Study:
 
     def runs(self) -> Iterator[tuple[Cell, Run]]:
         return ((cell, run) for cell in self.cells for run in cell.tune + cell.final)
+
+    def leagues(self, problem: str) -> list[list[Cell]]:
+        """The ranked cells, in sets whose scores mean the same. Each criterion has its own preconditioner error."""
+        cells, sets = self.ranked[problem], defaultdict(list)
+        for cell in cells:
+            sets["whiten_grad" in cell.final[0].trial.options].append(cell)
+        return [sets[key] for key in sorted(sets)] if self.metric(problem) == "precond_error" else [cells]
 
     def metric(self, problem: str) -> str:
         names = (run.outcome.metric for cell in self.ranked[problem] for run in cell.final)

@@ -55,13 +55,18 @@ def test_lra_finds_a_diagonal_plus_low_rank_inverse(cls, tolerance, rank):
     assert fit(lambda p, **k: cls(p, rank, **k), x, hessian.__matmul__, 8000, cls is psgd.LRAWhiten) < tolerance
 
 
-@pytest.mark.parametrize("cls", [psgd.KronNewton, psgd.DenseNewton])
-def test_a_registered_geometry_finds_it_too(cls, monkeypatch):
+@pytest.mark.parametrize("cls", [psgd.KronWhiten, psgd.KronNewton, psgd.DenseNewton])
+def test_a_registered_move_may_use_its_input_twice(cls, monkeypatch):
     monkeypatch.setattr("psgd._geometry._registry", dict(psgd._geometry._registry))
-    psgd.register_geometry(psgd.Geometry("mean", lambda q, step: (step.left(q) + step.right(q)) / 2))
-    left, right = positive(3), positive(3)
-    (x,) = parameters([(3, 3)], torch.float64)
-    assert fit(lambda *a, **k: cls(*a, dQ="mean", **k), x, lambda y: left @ y @ right, 1500) < 2e-3
+    psgd.register_geometry(psgd.Geometry("twice", lambda q, step: (step.right(q) + step.right(q)) / 2))
+    ends = []
+    for dQ in ("QEQ", "twice"):
+        params = parameters()
+        optimizer = cls(params, dQ=dQ, seed=0)
+        for _ in range(10):
+            optimizer.step(lambda params=params: bowl(params))
+        ends.append(flat(params))
+    torch.testing.assert_close(*ends)
 
 
 def test_dense_qeq_and_quad4p_are_one_method():
