@@ -42,19 +42,20 @@ def _alarms(suite: Suite, baselines: list[Baseline]) -> list[list[str]]:
     return found
 
 
-def main(checks: int, all_geometries: bool, folder: Path) -> None:
+def main(checks: int, only: str, all_geometries: bool, folder: Path) -> None:
     text = re.sub(r"(?m)^tolerances:.*", "", load_suite("ci").text) + f"imports: ['{faults.__file__}']\n"
     (folder / "suite.yaml").write_text(text if all_geometries else text.replace("dQ: all", "dQ: [Q0.5EQ1.5]"), "utf-8")
     suite = load_suite(folder / "suite.yaml")
     make_baseline(suite, folder / "baseline.json", folder, None, "cpu")
     baseline, caught = read_baseline(folder / "baseline.json"), 0
-    for name in faults.FAULTS:
+    names = [name for name in faults.FAULTS if re.search(only, name)]
+    for name in names:
         os.environ["PLANTED_FAULT"] = name
         (lines,) = _alarms(suite, [baseline])
         caught += bool(lines)
         print(f"{name}: {lines[0] if lines else 'MISSED'}", flush=True)
     del os.environ["PLANTED_FAULT"]
-    print(f"caught {caught} of {len(faults.FAULTS)} faults", flush=True)
+    print(f"caught {caught} of {len(names)} faults", flush=True)
     alarms = [lines for lines in _alarms(suite, [_harmless(baseline, index) for index in range(checks)]) if lines]
     print(*alarms, f"{len(alarms)} false alarms in {checks} checks of {len(baseline.entries)} results", sep="\n")
 
@@ -62,9 +63,10 @@ def main(checks: int, all_geometries: bool, folder: Path) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--checks", type=int, default=200)
+    parser.add_argument("--faults", default="", help="a pattern for their names")
     parser.add_argument("--all-geometries", action="store_true")
     arguments = parser.parse_args()
     console.quiet = True
     print(hardware())
     with tempfile.TemporaryDirectory() as scratch:
-        main(arguments.checks, arguments.all_geometries, Path(scratch))
+        main(arguments.checks, arguments.faults, arguments.all_geometries, Path(scratch))

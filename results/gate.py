@@ -35,7 +35,8 @@ def _scores(seeds: Sequence[Seed]) -> list[float]:
 def typical(seeds: Sequence[Seed], name: str) -> float | None:
     """The median over seeds: of the score, with a lost seed as the worst, or of a cost, over those that ended well."""
     values = _scores(seeds) if name == "score" else [getattr(seed, name) for seed in seeds if seed.status == "ok"]
-    return statistics.median(values) if values and None not in values else None
+    measured = [value for value in values if value is not None]  # Only the first seeds are timed.
+    return statistics.median(measured) if measured else None
 
 
 def _tail(pair: Paired, direction: int) -> float:

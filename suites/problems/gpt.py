@@ -3,13 +3,13 @@ from torch import Tensor, nn
 
 from psgd_bench.suites.problem import Batch, Problem
 from psgd_bench.suites.problems.common import Dropout, Size, cross_entropy
-from psgd_bench.suites.problems.transformer import Transformer, check_heads
+from psgd_bench.suites.problems.transformer import EMBEDDING_STD, Transformer, check_heads
 from psgd_bench.suites.text_data import load_characters
 
 
 def gpt(alphabet: int, context: int, layers: int, width: int, heads: int = 4, dropout: float = 0.0) -> nn.Module:
     embedding = nn.Embedding(alphabet, width)
-    nn.init.normal_(embedding.weight, std=0.02)
+    nn.init.normal_(embedding.weight, std=EMBEDDING_STD)
     body = Transformer(context, layers, width, heads, dropout, causal=True)
     return nn.Sequential(embedding, body, nn.Linear(width, alphabet, bias=False))
 

@@ -4,6 +4,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+# Beside torch's default linear layers, this trains better than 0.02 or 1, with AdamW and with PSGD.
+EMBEDDING_STD = 0.2
+
 
 class _Layer(nn.Module):
     def __init__(self, width: int, heads: int, dropout: float, causal: bool) -> None:
@@ -26,7 +29,7 @@ class Transformer(nn.Module):
 
     def __init__(self, length: int, layers: int, width: int, heads: int, dropout: float, causal: bool) -> None:
         super().__init__()
-        self.positions = nn.Parameter(0.02 * torch.randn(length, width))
+        self.positions = nn.Parameter(EMBEDDING_STD * torch.randn(length, width))
         stack = [_Layer(width, heads, dropout, causal) for _ in range(layers)]
         self.layers = nn.Sequential(*stack, nn.LayerNorm(width))
 

@@ -1,10 +1,11 @@
 # The project's own regression gate: every PSGD class and geometry, Apollo and AccSGD, in under 2 minutes.
-steps: 120
+steps: 150
 seeds: 16
 schedule: cosine
 problems:
   - {name: quadratic, size: 4, condition: 1e3, noise: 0.001}
-  - {name: logistic_regression, dataset: breast_cancer, steps: 60}
+  - {name: logistic_regression, dataset: breast_cancer, steps: 40}
+  - {name: rosenbrock, dim: 4, optimizers: {kron_whiten: {preconditioner_max_skew: inf}}}  # Here momentum matters.
 optimizers:
   - {name: kron_whiten, sweep: {dQ: all}}
   - {name: kron_newton, sweep: {dQ: all}}

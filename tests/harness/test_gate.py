@@ -42,7 +42,7 @@ def judged(cases, **tolerances):
         ([], "missing"),
         (seeds(SCORES, evaluations=200), "evaluations worse"),
         (seeds(SCORES, state_bytes=1600), "memory worse"),
-        (seeds(SCORES, relative_time=6.0), "speed worse"),
+        (seeds(SCORES, relative_time=6.0)[:3] + seeds(SCORES, relative_time=None)[3:], "speed worse"),
     ],
 )
 def test_each_kind_of_regression(now, cause):
