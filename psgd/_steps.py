@@ -24,7 +24,7 @@ class Fit:
         """Set L ← max(βL + (1 − β)ℓ, ℓ), both (B,), and return μ = lr/L shaped to scale `like`."""
         bound = cast(bound, lipschitz.dtype)
         torch.maximum(torch.lerp(bound, lipschitz, spread(self.beta, bound)), bound, out=lipschitz)
-        mu = torch.div(as_tensor(self.lr, bound), lipschitz.clamp_min(1e4 * tiny(bound.dtype)))
+        mu = torch.div(as_tensor(self.lr, bound), lipschitz.clamp_min(1e4 * tiny(bound.dtype)))  # Finite for L = 0.
         return cast(mu, like.dtype.to_real()).view(-1, *(1,) * (like.ndim - 1))
 
     def damped(self, h: Tensor, noise: Tensor | None = None) -> Tensor:

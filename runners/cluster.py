@@ -3,6 +3,8 @@
 import contextlib
 import getpass
 import hashlib
+import importlib.metadata
+import importlib.util
 import logging
 import os
 import queue
@@ -32,12 +34,10 @@ _state = threading.local()
 
 def code_version() -> dict[str, str]:
     """What must agree between the client and a worker. It imports no torch."""
-    import importlib.metadata
-    import importlib.util
-
     harness = Path(psgd_bench.runners.__file__).parents[1]
     optimizers = importlib.util.find_spec("psgd")
-    folders = [harness / name for name in ("runners", "suites", "results")] + [Path(optimizers.origin).parent]  # type: ignore[union-attr,arg-type]
+    assert optimizers and optimizers.origin
+    folders = [*(harness / name for name in ("runners", "suites", "results")), Path(optimizers.origin).parent]
     source = b"".join(
         path.read_bytes().replace(b"\r\n", b"\n") for folder in folders for path in sorted(folder.rglob("*.py"))
     )

@@ -113,8 +113,8 @@ class Dispatcher:
         try:
             while waiting or running:
                 for item in waiting:
-                    if self.rerun and item.job.checkpoint:
-                        item.job.checkpoint.unlink(missing_ok=True)
+                    if self.rerun:
+                        item.job.discard_checkpoint()
                     running[item.job.key] = item
                     self.pool.submit(item.job)
                 try:
@@ -151,8 +151,8 @@ class Dispatcher:
         if self.store:
             self.store.add(results)
         # A lost worker or a timeout leaves the checkpoint, for the next attempt to continue from.
-        if item.job.checkpoint and all(result.outcome.finished for result in results):
-            item.job.checkpoint.unlink(missing_ok=True)
+        if all(result.outcome.finished for result in results):
+            item.job.discard_checkpoint()
         for result in results:
             self.outcomes[result.trial.key] = result.outcome
             self.on_result(result)

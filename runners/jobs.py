@@ -41,10 +41,15 @@ class Job:
     def checkpoint(self) -> Path | None:
         return self.checkpoints / f"{self.key}.pt" if self.checkpoints else None
 
+    def discard_checkpoint(self) -> None:
+        if path := self.checkpoint:
+            path.unlink(missing_ok=True)
+            path.with_suffix(".part").unlink(missing_ok=True)  # Left by a kill in the middle of saving.
+
 
 @dataclass
 class Event:
-    """News of a job: "started"; "step", with the steps done; "point", with (outcome, point) of a solo trial;
+    """News of a job: "started"; "resumed" or "step", with the steps done; "point", with (outcome, point) of a solo trial;
     or "done", with a list that has each trial's Result, or None if it must be run again alone."""
 
     kind: str

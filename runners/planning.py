@@ -57,7 +57,9 @@ def _name(entry: Entry, kind: str, registry: Any) -> str:
 def _defaults(options: dict[str, Option], given: Any, entry: Entry) -> dict[str, Any]:
     if missing := [name for name, option in options.items() if option.default is REQUIRED and name not in given]:
         raise entry.place.error(f"{entry.name} needs the option {missing[0]!r}")
-    return {name: as_json(option.default) for name, option in options.items() if option.has_plain_default}
+    plain = {name: option for name, option in options.items() if option.has_plain_default}
+    # A default of 0 must have the key of a written 0, which is read as 0.0.
+    return {name: float(o.default) if o.kind is float else as_json(o.default) for name, o in plain.items()}
 
 
 def _label(label: str | None, name: str, variation: dict[str, str]) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from psgd_bench.results.formatting import file_stem
 from psgd_bench.results.records import Manifest
@@ -100,7 +101,7 @@ def preview_suite(suite: Suite, folder: Path, device: str, rerun: bool, remote: 
         return Contest(suite, session.plan, session.planner, store).preview(None if rerun else store)
 
 
-def _manifest(session: Session, contest: Contest, wandb: dict) -> Manifest:
+def _manifest(session: Session, contest: Contest, wandb: dict[str, Any]) -> Manifest:
     suite, plan = session.suite, session.plan
     return Manifest(
         name=suite.name,

@@ -89,6 +89,8 @@ def _is_plain(value: Any) -> bool:
 
 @dataclass(frozen=True)
 class Option:
+    """An argument of a constructor. A default of `...` exists, but is not for the harness to pass."""
+
     kind: Any
     default: Any
 
