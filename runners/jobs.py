@@ -49,8 +49,8 @@ class Job:
 
 @dataclass
 class Event:
-    """News of a job: "started"; "resumed" or "step", with the steps done; "point", with (outcome, point) of a solo trial;
-    or "done", with a list that has each trial's Result, or None if it must be run again alone."""
+    """News of a job: "started"; "resumed" or "step", with the steps done; "point", with a solo trial's
+    (outcome, point); or "done", with each trial's Result, or None for one that must be run again alone."""
 
     kind: str
     job: str
