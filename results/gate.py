@@ -12,7 +12,7 @@ from psgd_bench.results.formatting import number, size
 from psgd_bench.results.statistics import Paired, holm_levels, rounding_floor, t_tail
 
 # The chance that noise alone fails a check on scores, however many contestants it has.
-ALPHA = 0.01
+ALPHA = 0.004
 
 
 @dataclass

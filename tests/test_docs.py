@@ -42,7 +42,9 @@ def test_an_eighth_geometry_is_swept_from_a_suite(tmp_path):
     assert scores["kron_whiten[dQ=HALVES]"] < 0.1 and scores["Sign"] < 0.1
     with (tmp_path / "halves.py").open("a") as file:
         file.write("# edited\n")
-    assert "in all: 3 to run (3: optimizer source changed)" in cli("run", "mine.yaml", "--dry-run", cwd=tmp_path).stdout
+    preview = cli("run", "mine.yaml", "--dry-run", cwd=tmp_path).stdout
+    assert "HALVES] on Line: 3 to run (3: optimizer source changed)" in preview
+    assert "QEQ] on Line: 0 to run" in preview
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

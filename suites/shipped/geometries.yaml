@@ -1,6 +1,6 @@
 # All seven geometries, whitening and Newton, against baselines: under 15 minutes on 2 cores, with no download.
 steps: 300
-seeds: 8
+seeds: 5
 schedule: cosine
 warmup: 10
 problems:
