@@ -63,8 +63,8 @@ def test_noise_alone_rarely_fails_however_many_pairs(pairs):
     def chaotic():
         return seeds(1e-4 * generator.lognormal(0, 2, 8))
 
-    checks = [judged([(chaotic(), chaotic()) for _ in range(pairs)]) for _ in range(200)]
-    assert sum(any(finding.regressions for finding in findings) for findings in checks) <= 2
+    checks = [judged([(chaotic(), chaotic()) for _ in range(pairs)]) for _ in range(1000)]
+    assert sum(any(finding.regressions for finding in findings) for findings in checks) / len(checks) <= 2 / 200
 
 
 MINE = """
