@@ -16,6 +16,14 @@ from typing import IO, Any
 from psgd_bench.results.records import Outcome, Result
 from psgd_bench.runners.jobs import Event, Job, Results
 
+_DEFAULT_ENVIRONMENT = {
+    # One thread a trial makes results independent of the number of workers.
+    "OMP_NUM_THREADS": "1",
+    # glibc would return a step's activations to the system, and the next step would fault them in again.
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(512 << 20),
+}
+
 
 class WorkerLost(RuntimeError):
     pass
@@ -51,8 +59,7 @@ class Worker:
             if self._closed:
                 raise WorkerLost("the worker was closed")
             if self._process is None:
-                # One thread a trial makes results independent of the number of workers.
-                environment = {"OMP_NUM_THREADS": "1", **os.environ, "PYTHONHASHSEED": "0"}
+                environment = {**_DEFAULT_ENVIRONMENT, **os.environ, "PYTHONHASHSEED": "0"}
                 if self.gpu is not None:
                     environment["CUDA_VISIBLE_DEVICES"] = self.gpu
                 # -P keeps the working directory, which may have a psgd.py of its own, off the import path.
