@@ -7,7 +7,8 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field, ValidationError
 
 from psgd_bench.results.records import Outcome
-from psgd_bench.results.store import StoreError, WriteError
+from psgd_bench.results.files import replacing
+from psgd_bench.results.store import StoreError, WriteError, refuse_newer
 
 FORMAT, VERSION = "psgd-bench baseline", 1
 
@@ -67,10 +68,7 @@ def _fields(path: Path) -> dict[str, Any]:
         raise StoreError(f"{path} is damaged: it is not valid JSON ({error})") from None
     if not isinstance(fields, dict) or fields.get("format") != FORMAT or not isinstance(fields.get("version"), int):
         raise StoreError(f"{path} is not a psgd-bench baseline")
-    if fields["version"] > VERSION:
-        raise StoreError(
-            f"{path} has format {fields['version']}, newer than this release reads ({VERSION}): upgrade psgd-bench"
-        )
+    refuse_newer(path, fields["version"], VERSION)
     return fields
 
 
@@ -98,10 +96,9 @@ def check_replaceable(path: Path) -> None:
 
 
 def write_baseline(baseline: Baseline, path: Path) -> None:
-    partial = Path(f"{path}.part")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        partial.write_text(_text(baseline), "utf-8")
-        partial.replace(path)
+        with replacing(path) as partial:
+            partial.write_text(_text(baseline), "utf-8")
     except OSError as error:
         raise WriteError(f"can't write {path}: {error.strerror}") from None

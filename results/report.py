@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 from psgd_bench.results import figures
 from psgd_bench.results.canvas import house_style, save
 from psgd_bench.results.comparison import all_verdicts, sentence
+from psgd_bench.results.files import replacing
 from psgd_bench.results.formatting import file_stem, number, size
 from psgd_bench.results.profiles import profiles
 from psgd_bench.results.ranking import HEADER, TEXT_COLUMNS, Ranking, metric_name, rankings
@@ -172,7 +173,8 @@ def write_report(study: Study) -> Path:
             styles=styles_for(study.contestants).line,
             **overview,
         )
-        path.with_suffix(".part").write_text(page, "utf-8")
-        return path.with_suffix(".part").replace(path)
+        with replacing(path) as partial:
+            partial.write_text(page, "utf-8")
+        return path
     except OSError as error:
         raise WriteError(f"can't write the report in {folder}: {error}. The stored results are intact") from None

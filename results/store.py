@@ -42,6 +42,11 @@ class WriteError(RuntimeError):
     """The disk refused a write. What was stored before is intact."""
 
 
+def refuse_newer(path: Path, version: int, known: int) -> None:
+    if version > known:
+        raise StoreError(f"{path} has format {version}, newer than this release reads ({known}): upgrade psgd-bench")
+
+
 class Store:
     def __init__(self, folder: Path, create: bool = False) -> None:
         self.folder, self.path = folder, folder / FILE_NAME
@@ -59,10 +64,7 @@ class Store:
 
     def _check_format(self, create: bool) -> None:
         ((application,),), ((version,),) = self._rows("PRAGMA application_id"), self._rows("PRAGMA user_version")
-        if version > VERSION:
-            raise StoreError(
-                f"{self.path} has format {version}, newer than this release reads ({VERSION}): upgrade psgd-bench"
-            )
+        refuse_newer(self.path, version, VERSION)
         if not self._rows("SELECT 1 FROM sqlite_master"):
             if not create:
                 raise NoStore(f"nothing has been run in {self.folder}")

@@ -7,24 +7,20 @@ from typing import Any
 
 import torch
 
-from psgd_bench.results.store import StoreError, WriteError
+from psgd_bench.results.files import replacing
+from psgd_bench.results.store import WriteError, refuse_newer
 
 VERSION = 1
 
 
 def save(path: Path, state: dict[str, Any]) -> None:
-    """Atomically: a kill leaves the old checkpoint or the new one."""
-    partial = path.with_suffix(".part")
     try:
-        with partial.open("wb") as file:
+        with replacing(path) as partial, partial.open("wb") as file:
             torch.save({"version": VERSION, "state": state}, file)
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
     except (OSError, RuntimeError) as error:
         raise WriteError(f"can't write {path}: {error}. Is the disk full? The same command continues") from None
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def load(path: Path) -> dict[str, Any] | None:
@@ -34,6 +30,5 @@ def load(path: Path) -> dict[str, Any] | None:
         version = saved["version"]
     except (OSError, RuntimeError, EOFError, ValueError, LookupError, TypeError, pickle.UnpicklingError):
         return None
-    if version > VERSION:
-        raise StoreError(f"{path} has format {version}, newer than this release reads ({VERSION}): upgrade psgd-bench")
+    refuse_newer(path, version, VERSION)
     return saved["state"]

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from psgd_bench.results.files import unfinished
 from psgd_bench.results.records import Result, Trial, digest
 from psgd_bench.runners.optimizers import OPTIMIZERS
 from psgd_bench.suites.registry import PROBLEMS
@@ -44,7 +45,7 @@ class Job:
     def discard_checkpoint(self) -> None:
         if path := self.checkpoint:
             path.unlink(missing_ok=True)
-            path.with_suffix(".part").unlink(missing_ok=True)  # Left by a kill in the middle of saving.
+            unfinished(path).unlink(missing_ok=True)  # Left by a kill in the middle of saving.
 
 
 @dataclass
