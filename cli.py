@@ -48,7 +48,7 @@ def _say(message: str) -> None:
 
 
 def _print_results(folder: Path) -> None:
-    from psgd_bench.results.ranking import HEADER, TEXT_COLUMNS, rankings
+    from psgd_bench.results.ranking import TEXT_COLUMNS, rankings
     from psgd_bench.results.store import Store
     from psgd_bench.results.study import Study
     from psgd_bench.results.terminal import print_table
@@ -56,7 +56,7 @@ def _print_results(folder: Path) -> None:
     with Store(folder) as store:
         study = Study(store)
         for table in rankings(study):
-            print_table(table.problem, table.caption, HEADER, table.rows, TEXT_COLUMNS)
+            print_table(table.problem, table.caption, table.header, table.rows, TEXT_COLUMNS)
             for line in table.warnings:
                 print(f"warning: {line}", flush=True)
         failed = [(cell, run) for cell, run in study.runs() if not run.outcome.finished]

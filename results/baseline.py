@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field, ValidationError
 
-from psgd_bench.results.records import Outcome
 from psgd_bench.results.files import replacing
+from psgd_bench.results.records import Outcome
 from psgd_bench.results.store import StoreError, WriteError, refuse_newer
 
 FORMAT, VERSION = "psgd-bench baseline", 1

@@ -13,6 +13,7 @@ import matplotlib
 import numpy as np
 from matplotlib import font_manager, ticker
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis, XAxis
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
@@ -82,24 +83,23 @@ def panel_grid(
     return figure, list(zip(panels, rows))
 
 
-def fit_scores(axes: Axes, values: Iterable[float], ceiling: float = math.inf) -> float:
-    """Choose the y scale and limits for these scores. Returns the bottom, at which zeros are to be drawn."""
+def fit_scores(axis: Axis, values: Iterable[float], ceiling: float = math.inf) -> float:
+    """Choose the scale and limits for these scores. Returns the low end, at which zeros are to be drawn."""
     finite = np.array([value for value in values if math.isfinite(value)] or [1.0])
-    positive = finite[finite > 0]
+    positive, name = finite[finite > 0], "x" if isinstance(axis, XAxis) else "y"
     if finite.min() >= 0 and len(positive):
         low, high = positive.min(), max(min(positive.max(), ceiling), positive.min())
         if high > 4 * low:
             pad = 10 ** (0.04 * (math.log10(high) - math.log10(low)))
-            axes.set_yscale("log")
-            axes.set_ylim(low / pad, high * pad)
+            axis.axes.set(**{f"{name}scale": "log", f"{name}lim": (low / pad, high * pad)})
             if high < 100 * low:
-                axes.yaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
-                axes.yaxis.set_major_formatter(ticker.FuncFormatter(lambda value, _: number(float(value), 2)))
-            axes.yaxis.set_minor_locator(ticker.NullLocator())
+                axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
+                axis.set_major_formatter(ticker.FuncFormatter(lambda value, _: number(float(value), 2)))
+            axis.set_minor_locator(ticker.NullLocator())
             return float(low)
     low, high = finite.min(), max(min(finite.max(), ceiling if finite.min() >= 0 else math.inf), finite.min())
     pad = 0.04 * (high - low) or 0.05 * abs(high) or 1.0
-    axes.set_ylim(low - pad, high + pad)
+    axis.axes.set(**{f"{name}lim": (low - pad, high + pad)})
     return -math.inf
 
 

@@ -6,12 +6,13 @@ import math
 from dataclasses import asdict, replace
 from typing import Any
 
-from psgd_bench.results.formatting import number
+from psgd_bench.results.formatting import listed, number
 from psgd_bench.results.records import finite_or_none
 from psgd_bench.results.statistics import Paired, Verdict, rounding_floor, verdicts
 from psgd_bench.results.store import StoreError
-from psgd_bench.results.study import Cell, Study
+from psgd_bench.results.study import COSTS, Cell, Study
 from psgd_bench.results.tables import warnings_by_cell
+from psgd_bench.results.targets import Race, races
 
 
 def _paired(a: Cell, b: Cell) -> Paired | None:
@@ -74,12 +75,22 @@ def _label(study: Study, label: str) -> str:
     raise StoreError(f"no contestant is labelled {label!r}.{hint} Labels: {', '.join(study.contestants)}")
 
 
+def _race_between(race: Race | None, a: str, b: str) -> dict[str, Any]:
+    """The target, who misses it on most seeds, and a's median cost of reaching it over b's."""
+    medians = {axis: race.medians(axis) for axis in race.times} if race else {}
+    missed = [label for label in (a, b) if race and medians["steps"][label] == math.inf]
+    ratios = {axis: times[a] / times[b] for axis, times in medians.items() if times[b] and not missed}
+    by_axis = {f"{axis}_to_target_ratio": ratios.get(axis) for axis in COSTS}
+    return {"target": race.target if race else None, "missed_target": missed, **by_axis}
+
+
 def compare(study: Study, a: str, b: str) -> list[dict[str, Any]]:
     """A row for each problem that both have results on."""
     a, b = _label(study, a), _label(study, b)
     if a == b:
         raise StoreError("give two different labels to compare")
-    rows, warnings = [], warnings_by_cell(study)
+    all_races = races(study)
+    rows, warnings = [], warnings_by_cell(study, all_races)
     for problem, cells in study.ranked.items():
         by_label = {cell.label: cell for cell in cells}
         if a not in by_label or b not in by_label:
@@ -95,15 +106,25 @@ def compare(study: Study, a: str, b: str) -> list[dict[str, Any]]:
         ]
         notes += dict.fromkeys(w.text for label in (a, b) for w in warnings[problem, label] if w.shared)
         row = {"problem": problem, **asdict(verdict), **costs, "sentence": sentence(a, b, verdict), "warnings": notes}
+        row |= _race_between(all_races.get(problem), a, b) | {"note": study.manifest.notes.get(problem)}
         rows.append(finite_or_none(row))
     if not rows:
         raise StoreError(f"{a} and {b} have no problem in common with stored results")
     return rows
 
 
+def _multiples(ratios: dict[str, float | None]) -> str:
+    return listed([f"{number(ratio, 3)}× the {name}" for name, ratio in ratios.items() if ratio is not None])
+
+
 def paragraph(row: dict[str, Any]) -> str:
     """A row of `compare` as text."""
-    ratios = {"time": row["seconds_ratio"], "optimizer memory": row["state_bytes_ratio"]}
-    costs = " and ".join(f"{number(ratio, 3)}× the {name}" for name, ratio in ratios.items() if ratio is not None)
-    lines = [f"{row['problem']}: {row['sentence']}", *([f"  The first takes {costs}."] if costs else [])]
-    return "\n".join([*lines, *(f"  warning: {warning}" for warning in row["warnings"])])
+    lines, target = [f"{row['problem']}: {row['sentence']}"], number(row["target"])
+    if costs := _multiples({"time": row["seconds_ratio"], "optimizer memory": row["state_bytes_ratio"]}):
+        lines.append(f"The first takes {costs}.")
+    if costs := _multiples({axis: row[f"{axis}_to_target_ratio"] for axis in COSTS}):
+        lines.append(f"To reach {target}, the first needs {costs}.")
+    if row["missed_target"]:
+        lines.append(f"The target of {target} is missed by {listed(row['missed_target'])}.")
+    lines += filter(None, [row["note"], *(f"warning: {warning}" for warning in row["warnings"])])
+    return "\n  ".join(lines)

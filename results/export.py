@@ -5,7 +5,7 @@ import json
 from typing import Any, TextIO
 
 from psgd_bench.results.formatting import latex, markdown, markdown_table, spreadsheet
-from psgd_bench.results.ranking import HEADER, TEXT_COLUMNS, rankings
+from psgd_bench.results.ranking import TEXT_COLUMNS, rankings
 from psgd_bench.results.store import StoreError
 from psgd_bench.results.study import Study
 from psgd_bench.results.tables import COLUMNS, ROWS
@@ -35,15 +35,15 @@ def _write_json(study: Study, table: str, out: TextIO) -> None:
 def _write_markdown(study: Study, out: TextIO) -> None:
     for table in rankings(study):
         out.write(f"### {markdown(table.problem)}\n\n{markdown(table.caption)}\n\n")
-        out.write(markdown_table(HEADER, table.rows) + "\n\n")
+        out.write(markdown_table(table.header, table.rows) + "\n\n")
         out.write("".join(f"- Warning: {markdown(line)}\n" for line in table.warnings) + "\n" * bool(table.warnings))
 
 
 def _write_latex(study: Study, out: TextIO) -> None:
     out.write("% Needs \\usepackage{booktabs}\n")
-    alignment = "".join("l" if i in TEXT_COLUMNS else "r" for i in range(len(HEADER)))
     for table in rankings(study):
-        header, *rows = (" & ".join(map(latex, row)) + r" \\" for row in [HEADER, *table.rows])
+        alignment = "".join("l" if i in TEXT_COLUMNS else "r" for i in range(len(table.header)))
+        header, *rows = (" & ".join(map(latex, row)) + r" \\" for row in [table.header, *table.rows])
         caption = " ".join([f"{table.problem}. {table.caption}", *(f"Warning: {line}." for line in table.warnings)])
         lines = [r"\begin{table}", r"\centering\footnotesize", rf"\caption{{{latex(caption)}}}"]
         lines += [rf"\begin{{tabular}}{{{alignment}}}", r"\toprule", header, r"\midrule", *rows, r"\bottomrule"]

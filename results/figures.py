@@ -18,6 +18,7 @@ from psgd_bench.results.study import COSTS, Cell, Study, cost
 from psgd_bench.results.styles import Styles
 
 AXIS_NAMES = {"steps": "steps", "evaluations": "gradient + Hessian-vector evaluations", "seconds": "seconds"}
+_MAX_RANKED = 40
 _BACKGROUND = {"color": "#dcdcdc", "linewidth": 0.7, "zorder": 1}
 
 
@@ -67,7 +68,7 @@ def curves(study: Study, problem: str, metric: str, styles: Styles, target: floa
         len(axes_names),
     )
     shown = [value for band in bands.values() for value in (*band.middle, *band.low)]
-    floor = fit_scores(rows[0][1][0], shown, ceiling=3 * max(abs(band.middle[0]) for band in bands.values()))
+    floor = fit_scores(rows[0][1][0].yaxis, shown, ceiling=3 * max(abs(band.middle[0]) for band in bands.values()))
     top = rows[0][1][0].get_ylim()[1]
     for members, row in rows:
         row[0].set_ylabel(text(METRIC_NAMES.get(metric, metric)))
@@ -101,6 +102,31 @@ def curves(study: Study, problem: str, metric: str, styles: Styles, target: floa
     return figure
 
 
+def finals(study: Study, problem: str, styles: Styles) -> Figure:
+    """Every seed's final score, which the curves are too coarse to show."""
+    cells = [cell for league in study.leagues(problem) for cell in league[:_MAX_RANKED]]
+    labels = [text(cell.label) for cell in cells]
+    title = text(_titled(study, problem, f"final scores after {cells[0].final[0].trial.steps:,} steps"), 70)
+    height = 0.9 + 0.2 * sum(line.count("\n") + 1 for line in [title, *labels])
+    figure = Figure((4.2 + 0.068 * min(44, max(map(len, labels))), height), layout="constrained")
+    figure.suptitle(title, x=0.008, ha="left", fontsize=9.5)
+    axes = figure.subplots()
+    start = max(abs(run.outcome.initial_score or 0) for cell in cells for run in cell.final)
+    floor = fit_scores(axes.xaxis, [score for cell in cells for score in cell.scores], 3 * start or math.inf)
+    edge = axes.get_xlim()[1]
+    for row, cell in enumerate(cells):
+        scores, colour = np.array(cell.scores).clip(floor, edge), styles.line[cell.label]["color"]
+        rows, off = row + np.linspace(-0.2, 0.2, len(scores) + 2)[1:-1], scores == edge
+        axes.plot(scores[~off], rows[~off], "o", color=colour, alpha=0.6, markeredgewidth=0, markersize=4.5)
+        axes.plot(scores[off], rows[off], "x", color=colour, markersize=5, clip_on=False)
+        axes.plot(max(cell.median, floor), row, "|", color="black", markersize=11, markeredgewidth=1.3)
+    axes.set_yticks(range(len(cells)), labels)
+    axes.set(ylim=(len(cells) - 0.4, -0.6))
+    axes.set_xlabel(text(metric_name(study, problem)) + " (● seed, | median, × diverged or off the chart)")
+    axes.tick_params(axis="y", length=0)
+    return figure
+
+
 def _by_rate(cell: Cell) -> dict[float, float]:
     """The mean tuning score at each learning rate, with the other tuned settings at their best for it."""
     scores, name = defaultdict(list), searched_rate(cell.pairing.tuned)
@@ -121,7 +147,9 @@ def sensitivity(study: Study, problem: str, styles: Styles) -> Figure | None:
     names = {label: searched_rate(cells[label].pairing.tuned) or "" for label in lines}
     figure, rows = panel_grid(_titled(study, problem, "learning-rate sensitivity"), list(lines), styles, 1)
     start = max((abs(run.outcome.initial_score or 0) for cell in cells.values() for run in cell.tune), default=0)
-    floor = fit_scores(rows[0][1][0], [x for line in lines.values() for x in line.values()], 3 * start or math.inf)
+    floor = fit_scores(
+        rows[0][1][0].yaxis, [x for line in lines.values() for x in line.values()], 3 * start or math.inf
+    )
     top = rows[0][1][0].get_ylim()[1]
     for members, (axes,) in rows:
         axes.set(xscale="log", ylabel=text(f"{metric_name(study, problem)}, tuning seeds", 24))
@@ -149,7 +177,7 @@ def heat_map(
     study: Study,
     title: str,
     value: Callable[[Cell], float | None],
-    show: Callable[[float], str] = lambda x: number(x, 3),
+    show: Callable[[float], str] = number,
 ) -> Figure:
     """Contestants by problems. In each column the colour runs from its lowest value to its highest."""
     problems = list(study.ranked)
@@ -169,9 +197,13 @@ def heat_map(
     headers = [text(problem.replace("[", " ["), 20 if len(problems) <= 6 else 10) for problem in problems]
     longest = max(len(line) for header in headers for line in header.split("\n"))
     width = 1.5 + 0.068 * min(44, max(map(len, labels))) + max(0.7, 0.072 * longest) * len(problems)
-    height = 0.8 + 0.23 * len(labels) + 0.14 * max(header.count("\n") for header in headers)
+    notes = [f"{problem}: {note}" for problem in problems if (note := study.manifest.notes.get(problem))]
+    footer = "\n".join(text(note, int(15 * max(width, 5))) for note in notes)
+    height = 0.8 + 0.23 * len(labels) + 0.14 * (max(h.count("\n") for h in headers) + len(footer.splitlines()))
     figure = Figure((max(width, 5), max(height, 1.6)), layout="constrained")
     figure.suptitle(text(title, 100), x=0.008, ha="left", fontsize=9.5)
+    if footer:
+        figure.supxlabel(footer, x=0.008, ha="left", fontsize=8)
     axes = figure.subplots()
     mesh = axes.pcolormesh(shades, cmap="cividis_r", vmin=0, vmax=1, edgecolors="white", linewidth=1)
     for (i, j), x in np.ndenumerate(values):

@@ -21,7 +21,7 @@ def number(value: Any, digits: int = 4) -> str:
         return "–"
     if isinstance(value, bool) or not isinstance(value, int | float):
         return str(value)
-    if 1000 <= abs(value) < 1e6:
+    if min(1000, 10**digits - 0.5) <= abs(value) < 1e6:
         return f"{value:,.0f}"
     return re.sub(r"e\+?(-?)0*", r"e\1", f"{value:.{digits}g}")
 
@@ -31,6 +31,12 @@ def size(count: float | None) -> str:
         return "–"
     power = min(3, int(math.log10(max(count, 1))) // 3)
     return f"{count / 1000**power:.3g} {('B', 'kB', 'MB', 'GB')[power]}"
+
+
+def listed(items: list[str]) -> str:
+    if len(items) > 4:
+        return f"{', '.join(items[:3])} and {len(items) - 3} more"
+    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
 
 
 def file_stem(label: str) -> str:

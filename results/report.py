@@ -12,9 +12,9 @@ from psgd_bench.results import figures
 from psgd_bench.results.canvas import house_style, save
 from psgd_bench.results.comparison import all_verdicts, sentence
 from psgd_bench.results.files import replacing
-from psgd_bench.results.formatting import file_stem, number, size
+from psgd_bench.results.formatting import file_stem, listed, number, size
 from psgd_bench.results.profiles import profiles
-from psgd_bench.results.ranking import HEADER, TEXT_COLUMNS, Ranking, metric_name, rankings
+from psgd_bench.results.ranking import TEXT_COLUMNS, Ranking, metric_name, rankings
 from psgd_bench.results.statistics import Verdict
 from psgd_bench.results.store import WriteError
 from psgd_bench.results.study import COSTS, Cell, Study
@@ -34,16 +34,11 @@ class _Section:
     images: list[tuple[str, str]] = field(default_factory=list)
 
 
-def _listed(labels: list[str]) -> str:
-    if len(labels) > 4:
-        return f"{', '.join(labels[:3])} and {len(labels) - 3} more"
-    return " and ".join(filter(None, [", ".join(labels[:-1]), labels[-1]]))
-
-
 def _finding(study: Study, problem: str, verdicts: dict[tuple[str, str], Verdict]) -> list[str]:
     leagues = study.leagues(problem)
     headings = ["Newton: ", "Whitening: "] if len(leagues) > 1 else [""]
-    return [heading + _leader(study, problem, cells, verdicts) for heading, cells in zip(headings, leagues)]
+    lines = [heading + _leader(study, problem, cells, verdicts) for heading, cells in zip(headings, leagues)]
+    return [*lines[:-1], f"{lines[-1]} {study.manifest.notes.get(problem, '')}".strip()]
 
 
 def _leader(study: Study, problem: str, cells: list[Cell], verdicts: dict[tuple[str, str], Verdict]) -> str:
@@ -63,7 +58,7 @@ def _leader(study: Study, problem: str, cells: list[Cell], verdicts: dict[tuple[
                 wording.format(
                     ("any other" if word == "inconclusive" else "all the others")
                     if len(labels) == len(rest) > 1
-                    else _listed(labels)
+                    else listed(labels)
                 )
             )
     return " ".join(parts)
@@ -107,6 +102,7 @@ def _sections(study: Study, all_races: dict[str, Race], gallery: _Gallery) -> li
         labels = [cell.label for cell in study.ranked[problem]]
         section = _Section(ranking, _finding(study, problem, verdicts), labels[:_MAX_MATRIX], verdicts)
         target = all_races[problem].target if problem in all_races else None
+        section.images += gallery.add(f"{stem}-finals", "Final scores", figures.finals(study, problem, styles))
         section.images += gallery.add(
             f"{stem}-curves", "Curves", figures.curves(study, problem, metric, styles, target)
         )
@@ -167,7 +163,6 @@ def write_report(study: Study) -> Path:
             contestants=study.contestants,
             sections=sections,
             warnings=_shared_warnings(sections),
-            header=HEADER,
             text_columns=TEXT_COLUMNS,
             sentence=sentence,
             styles=styles_for(study.contestants).line,

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from psgd_bench.results.records import Outcome, Pairing, Point, Trial
+from psgd_bench.results.records import AXES, Outcome, Pairing, Point, Trial
 from psgd_bench.results.store import Store, StoreError
 
 # The three ways of counting cost.
@@ -53,6 +53,15 @@ class Cell:
     @cached_property
     def median(self) -> float:
         return statistics.median(self.scores) if self.scores else math.inf
+
+    @cached_property
+    def metrics(self) -> dict[str, float]:
+        """The median of each metric at the last step. Empty if a seed has no score, as no average may drop it."""
+        if not self.final or math.inf in self.scores:
+            return {}
+        ends = [run.curve()[-1] for run in self.final]
+        values = {name: [end.get(name) for end in ends] for name in ends[0] if name not in AXES}
+        return {name: statistics.median(seeds) for name, seeds in values.items() if None not in seeds}
 
     def count(self, *statuses: str) -> int:
         return sum(run.outcome.status in statuses for run in self.final)

@@ -29,6 +29,7 @@ COLUMNS = {
         *("problem", "optimizer", "rank", "score", "low", "high", "seeds", "diverged", "params", "warnings"),
         *("failed", "tuned", "tuning_trials", "evaluations", "seconds", "state_bytes", "target", "reached"),
         *(f"{axis}_to_target" for axis in COSTS),
+        *("metrics", "note"),
     ],
 }
 
@@ -149,7 +150,8 @@ def summary_rows(study: Study, all_races: dict[str, Race] | None = None) -> Iter
                 "target": race.target if race else None,
                 "reached": sum(map(math.isfinite, race.times["steps"][cell.label])) if race else 0,
             }
-            yield finite_or_none(row | {f"{axis}_to_target": to_target.get(axis, {}).get(cell.label) for axis in COSTS})
+            row |= {f"{axis}_to_target": to_target.get(axis, {}).get(cell.label) for axis in COSTS}
+            yield finite_or_none(row | {"metrics": cell.metrics, "note": study.manifest.notes.get(problem)})
 
 
 ROWS = {"trials": trial_rows, "curves": curve_rows, "summary": summary_rows}

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from psgd_bench.runners.optimizers import OPTIMIZERS
 from psgd_bench.suites import plugins
-from psgd_bench.suites.errors import SuiteError, match, unknown
+from psgd_bench.suites.errors import SuiteError, match, needs_extra, unknown
 from psgd_bench.suites.options import as_json, constructor_options
 from psgd_bench.suites.registry import PROBLEMS
 from psgd_bench.suites.schema import ProblemSettings, shipped_suites
@@ -46,7 +46,7 @@ def optimizers(name: str | None) -> str:
     try:
         known = optimizer_options(plugins.load(recipe.reference, Path()))
     except ModuleNotFoundError:
-        raise SuiteError(f'{name} needs an extra: in the project, pip install ".[{recipe.extra}]"') from None
+        raise SuiteError(needs_extra(name, recipe.extra or "")) from None
     options = {
         key: f"{recipe.preset[key]} (preset)" if key in recipe.preset else str(as_json(o.default))
         for key, o in known.items()

@@ -26,7 +26,7 @@ from psgd_bench.runners.plan import Plan
 from psgd_bench.runners.pool import visible_gpus
 from psgd_bench.runners.progress import say
 from psgd_bench.runners.worker import Worker
-from psgd_bench.suites.errors import SuiteError
+from psgd_bench.suites.errors import SuiteError, needs_extra
 
 _WATCH_SECONDS = 2.0
 _state = threading.local()
@@ -153,7 +153,7 @@ class ClusterPool:
         try:
             from distributed import Client
         except ModuleNotFoundError:
-            raise SuiteError('--scheduler needs an extra: in the project, pip install ".[dask]"') from None
+            raise SuiteError(needs_extra("--scheduler", "dask")) from None
         self.events: queue.Queue[Event] = queue.Queue()
         self._shipment, self._futures = _shipment(plan), {}  # type: ignore[var-annotated]
         logging.getLogger("distributed").setLevel(logging.ERROR)

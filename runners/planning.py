@@ -21,7 +21,7 @@ from psgd_bench.runners.resolving import DEFAULT_POINTS, optimizer_options, read
 from psgd_bench.runners.search import Axis
 from psgd_bench.suites import plugins
 from psgd_bench.suites.document import Node
-from psgd_bench.suites.errors import Place, SuiteError, match, unknown
+from psgd_bench.suites.errors import Place, SuiteError, match, needs_extra, unknown
 from psgd_bench.suites.options import REQUIRED, Option, as_json, constructor_options, read_model
 from psgd_bench.suites.problem import Problem
 from psgd_bench.suites.registry import PROBLEMS
@@ -113,9 +113,7 @@ class _Contestants:
                 self.known = optimizer_options(plugins.load(optimizer_reference(self.name), self.folder))
             except ModuleNotFoundError:
                 if recipe and recipe.extra:
-                    raise ValueError(
-                        f'{self.name} needs an extra: in the project, pip install ".[{recipe.extra}]"'
-                    ) from None
+                    raise ValueError(needs_extra(self.name, recipe.extra)) from None
                 raise
         self.per_trial = plugins.load(recipe.stacked, self.folder)._per_trial if recipe and recipe.stacked else None
         own = {key: Option(field.rebuild_annotation(), None) for key, field in OptimizerSettings.model_fields.items()}

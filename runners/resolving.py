@@ -24,9 +24,9 @@ Known = dict[str, Option]
 def optimizer_options(cls: Any) -> Known:
     if not callable(cls) or (isinstance(cls, type) and not hasattr(cls, "step")):
         raise ValueError("this is not an optimizer class: it has no step()")
-    known = {
-        name: option for name, option in constructor_options(cls, skip=1).items() if name not in ("lr", "lr_params")
-    }
+    # `defaults` is what an optimizer hands to its base class.
+    hidden = ("lr", "lr_params", "defaults")
+    known = {name: option for name, option in constructor_options(cls, skip=1).items() if name not in hidden}
     if is_psgd(cls) and "preconditioner_dtype" in known:
         known["preconditioner_dtype"] = Option(Literal["bfloat16", "float32", "float64"] | None, None)
     if is_psgd(cls) and "seed" in known:

@@ -35,3 +35,7 @@ def unknown(kind: str, name: str, valid: Iterable[str]) -> str:
     nearest = difflib.get_close_matches(_folded(name)[:100], by_fold, n=1, cutoff=0.55)
     hint = f" Did you mean {by_fold[nearest[0]]!r}?" if nearest else ""
     return f"unknown {kind} {name[:100]!r}.{hint} Valid: {', '.join(list(by_fold.values())[:40]) or 'none'}"
+
+
+def needs_extra(feature: str, extra: str) -> str:
+    return f'{feature} needs an extra: pip install "psgd-bench[{extra}]"'

@@ -65,7 +65,7 @@ def gone(process):
         return True
 
 
-def invent_store(folder, scores, seconds=None, target=None, tuning=None):
+def invent_store(folder, scores, seconds=None, target=None, tuning=None, notes=None):
     """A store whose final trials fall geometrically from 10 to scores[problem][label][seed]; None diverges."""
     folder.mkdir(parents=True, exist_ok=True)
     pairings = []
@@ -83,6 +83,8 @@ def invent_store(folder, scores, seconds=None, target=None, tuning=None):
                         {"step": i, "gradients": i, "hvps": 0, "seconds": i * pace, "objective": x}
                         for i, x in enumerate(values)
                     ]
+                    if score is not None:
+                        curve[-1]["test_accuracy"] = 0.5 + 0.1 * seed**2
                     status = "diverged" if score is None else "ok"
                     results.append(
                         Result(trial, Outcome(status, score, 10.0, "objective", 10, 10, 0, 10 * pace, 80), curve)
@@ -90,7 +92,8 @@ def invent_store(folder, scores, seconds=None, target=None, tuning=None):
                 store.add(results)
                 keys = {phase: [r.trial.key for r in results if r.trial.phase == phase] for phase in ("tune", "final")}
                 pairings.append(Pairing(problem, label, **keys, params={"lr": 0.1}))
+        targets = dict.fromkeys(scores, target)
         store.set_manifest(
-            Manifest("made up", "steps: 10", {}, 0.01, dict.fromkeys(scores, target), pairings, complete=True)
+            Manifest("made up", "steps: 10", {}, 0.01, targets, pairings, complete=True, notes=notes or {})
         )
     return folder

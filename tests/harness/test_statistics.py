@@ -115,6 +115,42 @@ def test_compare(folder):
     assert "Did you mean 'stuck'" in cli("compare", ".", "quick", "stuk", cwd=folder, code=2).stderr
 
 
+def test_compare_races_to_the_target_on_each_axis(folder):
+    row = load_results(folder).compare("quick", "cheap").iloc[0]
+    assert (row.steps_to_target_ratio, row.seconds_to_target_ratio, row.missed_target) == (0.5, 5, [])
+    assert "0.5× the evaluations and 5× the seconds" in cli("compare", ".", "quick", "cheap", cwd=folder).stdout
+    row = load_results(folder).compare("quick", "stuck").iloc[0]
+    assert (row.steps_to_target_ratio, row.missed_target) == (None, ["stuck"])
+
+
+def test_test_metrics_are_summarised_unless_a_seed_has_none(folder):
+    metrics = load_results(folder).summary().set_index("optimizer").metrics
+    assert metrics["quick"] == {"objective": 1e-9, "test_accuracy": 0.6} and metrics["cheap"] == {}
+    lines = cli("export", ".", "--format", "markdown", cwd=folder).stdout.splitlines()
+    header, _, quick, cheap = [line for line in lines if line.startswith("|")][:4]
+    assert header.endswith("| test accuracy |") and quick.endswith("| 3 / 30 | 100 | 80 B | 0.6 |")
+    assert cheap.endswith("| – |")
+
+
+def test_a_note_goes_wherever_its_problem_is_scored(tmp_path, monkeypatch):
+    from matplotlib.figure import Figure
+    from matplotlib.text import Text
+
+    noted = {}
+
+    def spying(figure, path, **_):
+        noted[path.stem] = any("JPEG" in text.get_text() for text in figure.findobj(Text))
+        path.write_bytes(b"")
+
+    monkeypatch.setattr(Figure, "savefig", spying)
+    scores = {"p": {"a": [1.0, 2.0], "b": [3.0, None]}}
+    results = load_results(invent_store(tmp_path, scores, tuning={"a": 1}, notes={"p": "JPEG"}))
+    assert "JPEG" in results.report().read_text("utf-8").partition("<h2>Warnings")[0]
+    assert noted["scores"] and noted["p-finals"] and noted["p-curves"]
+    assert set(results.summary().note) == {"JPEG"}
+    assert "JPEG" in cli("compare", ".", "a", "b", cwd=tmp_path).stdout
+
+
 HOSTILE = ["../../up", "<script>alert(1)</script>", "$\\x$", "_hidden", "=1+1", "a|b", "優化器"]
 
 
