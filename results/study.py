@@ -60,8 +60,8 @@ class Cell:
         if not self.final or math.inf in self.scores:
             return {}
         ends = [run.curve()[-1] for run in self.final]
-        values = {name: [end.get(name) for end in ends] for name in ends[0] if name not in AXES}
-        return {name: statistics.median(seeds) for name, seeds in values.items() if None not in seeds}
+        names = [name for name in ends[0] if name not in AXES and all(end.get(name) is not None for end in ends)]
+        return {name: statistics.median(end[name] for end in ends) for name in names}
 
     def count(self, *statuses: str) -> int:
         return sum(run.outcome.status in statuses for run in self.final)
