@@ -147,9 +147,9 @@ def sensitivity(study: Study, problem: str, styles: Styles) -> Figure | None:
     names = {label: searched_rate(cells[label].pairing.tuned) or "" for label in lines}
     figure, rows = panel_grid(_titled(study, problem, "learning-rate sensitivity"), list(lines), styles, 1)
     start = max((abs(run.outcome.initial_score or 0) for cell in cells.values() for run in cell.tune), default=0)
-    floor = fit_scores(
-        rows[0][1][0].yaxis, [x for line in lines.values() for x in line.values()], 3 * start or math.inf
-    )
+    # Scores above the start would flatten the valleys.
+    ceiling = max([start, *(1.1 * best for line in lines.values() if (best := min(line.values())) < math.inf)])
+    floor = fit_scores(rows[0][1][0].yaxis, [x for line in lines.values() for x in line.values()], ceiling or math.inf)
     top = rows[0][1][0].get_ylim()[1]
     for members, (axes,) in rows:
         axes.set(xscale="log", ylabel=text(f"{metric_name(study, problem)}, tuning seeds", 24))
