@@ -173,11 +173,16 @@ def sensitivity(study: Study, problem: str, styles: Styles) -> Figure | None:
     return figure
 
 
+def _heat_number(x: float) -> str:
+    """Losses such as 2.23 often differ only in their fourth digit."""
+    return number(x, 4 if 1 <= abs(x) < 10 else 3)
+
+
 def heat_map(
     study: Study,
     title: str,
     value: Callable[[Cell], float | None],
-    show: Callable[[float], str] = number,
+    show: Callable[[float], str] = _heat_number,
 ) -> Figure:
     """Contestants by problems. In each column the colour runs from its lowest value to its highest."""
     problems = list(study.ranked)

@@ -90,7 +90,8 @@ def _shared_warnings(study: Study, cells: list[Cell], race: Race | None) -> Iter
         yield f"unequal tuning budgets: from {min(len(cell.tune) for cell in cells)} to {max(budgets)} trials"
     if (seeds := min(len(cell.final) for cell in cells)) < ENOUGH_SEEDS:
         yield f"too few seeds for firm verdicts: {seeds}, where {ENOUGH_SEEDS} or more are advised"
-    if race and (winners := race.axis_winners()):
+    comparable = len(study.leagues(cells[0].pairing.problem)) == 1
+    if race and comparable and (winners := race.axis_winners()):
         fastest = ", ".join(f"{label} by {axis}" for axis, label in winners.items())
         yield f"the winner depends on the cost axis; first to the target is {fastest}"
 

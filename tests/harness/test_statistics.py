@@ -108,6 +108,11 @@ def test_the_summary_keeps_divergences_and_carries_its_warnings(folder):
         assert part in warnings
 
 
+def test_scores_of_different_meanings_race_for_no_winner(folder, monkeypatch):
+    monkeypatch.setattr(Study, "leagues", lambda self, problem: [[cell] for cell in self.ranked[problem]])
+    assert "the winner depends" not in " ".join(load_results(folder).summary().warnings[0])
+
+
 def test_compare(folder):
     (row,) = json.loads(cli("compare", ".", "stuck", "quick", "--json", cwd=folder).stdout)
     assert (row["verdict"], row["seeds"], row["difference"]) == ("worse", 3, pytest.approx(math.log10(5e9)))

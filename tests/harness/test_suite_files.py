@@ -1,5 +1,7 @@
 import json
 import math
+import re
+from pathlib import Path
 
 import pytest
 from harness_tools import cli, write
@@ -177,11 +179,14 @@ def test_a_pair_that_cannot_run_is_skipped_with_the_reason(plan):
     assert allowed is None and "GB" in refused
 
 
-@pytest.mark.parametrize("path", [TEMPLATE, *shipped_suites().values()], ids=lambda path: path.stem)
+STUDY = sorted((Path(__file__).parents[2] / "study").glob("*.yaml"))
+
+
+@pytest.mark.parametrize("path", [TEMPLATE, *shipped_suites().values(), *STUDY], ids=lambda path: path.stem)
 def test_shipped_suites_are_valid(plan, path):
-    text = path.read_text("utf-8")
     # Stand-ins that need no download leave the rest of the suite to be checked.
-    assert plan(text.replace("dataset: cifar10", "dataset: digits").replace("tiny_shakespeare", "python_docs")).pairs
+    text = re.sub(r"dataset: cifar10[\w.-]*", "dataset: digits", path.read_text("utf-8"))
+    assert plan(text.replace("tiny_shakespeare", "python_docs")).pairs
 
 
 WORDS = [
