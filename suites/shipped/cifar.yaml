@@ -6,8 +6,8 @@ problems:
   # 20 epochs of the 45,000 images that are left beside the validation set.
   - {name: cifar_resnet, dataset: cifar10, depth: 20, batch_size: 128, augment: true, steps: 7020}
 optimizers:
-  - {name: kron_whiten, sweep: {dQ: all}, tune: {lr: [0.001, 0.002, 0.004, 0.008]}}
-  - {name: kron_newton, preconditioner_update_probability: 0.1, tune: {lr: [0.125, 0.25, 0.5, 1]}}
+  - {name: kron_whiten, sweep: {dQ: all}, tune: {lr: [0.002, 0.004, 0.008, 0.016]}}
+  - {name: kron_newton, preconditioner_update_probability: 0.1, tune: {lr: [0.25, 0.5, 1, 2]}}
   - {name: adamw, tune: {lr: [0.002, 0.004, 0.008, 0.016]}}
   - {name: muon, tune: {lr: [0.004, 0.008, 0.016, 0.032]}}
   - {name: sgd, tune: {lr: [0.05, 0.1, 0.2, 0.4]}}

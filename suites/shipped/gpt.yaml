@@ -15,7 +15,7 @@ problems:
     eval_windows: 256
     steps: 1000
 optimizers:
-  - {name: kron_whiten, sweep: {dQ: all}, tune: {lr: [0.00025, 0.0005, 0.001, 0.002]}}
+  - {name: kron_whiten, sweep: {dQ: all}, tune: {lr: [0.001, 0.002, 0.004, 0.008]}}
   - {name: kron_newton, preconditioner_update_probability: 0.25, tune: {lr: [0.25, 0.5, 1, 2]}}
   - {name: adamw, tune: {lr: [0.0005, 0.001, 0.002, 0.004]}}
   - {name: muon, tune: {lr: [0.001, 0.002, 0.004, 0.008]}}
