@@ -50,7 +50,7 @@ def _cells(row: Row, axes: list[str], test_metrics: list[str]) -> list[str]:
         lost if row["score"] is None else number(row["score"]),
         interval,
         str(finished) if finished == row["seeds"] else f"{finished} of {row['seeds']}",
-        ", ".join(f"{name}={number(row['params'].get(name), 2)}" for name in row["tuned"]) or "–",
+        ", ".join(f"{name}={number(row['params'].get(name), 3)}" for name in row["tuned"]) or "–",
         str(row["tuning_trials"]),
         _to_target(row, axes),
         number(row["seconds"], 2),
