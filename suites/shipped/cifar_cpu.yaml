@@ -1,9 +1,9 @@
-# The cifar suite for a CPU: a half-width ResNet-8 on CIFAR-10 (downloaded), for 400 steps.
+# The cifar suite for a CPU: a half-width ResNet-8 on CIFAR-10 (downloaded), for 300 steps.
 seeds: 5
 schedule: cosine
 warmup: 20
 problems:
-  - {name: cifar_resnet, dataset: cifar10, depth: 8, width: 8, batch_size: 64, augment: false, steps: 400}
+  - {name: cifar_resnet, dataset: cifar10, depth: 8, width: 8, batch_size: 64, augment: false, steps: 300}
 optimizers:
   - {name: kron_whiten, sweep: {dQ: all}, tune: {lr: [0.016, 0.032, 0.064]}}
   - {name: kron_newton, preconditioner_update_probability: 0.25, tune: {lr: [1, 2, 4]}}
