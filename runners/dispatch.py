@@ -46,6 +46,12 @@ def describe(title: str, stored: int, reasons: dict[str, str]) -> str:
     return f"{title}: {len(reasons)} to run{f' ({causes})' if causes else ''}, {stored} stored"
 
 
+def _taking_turns(wanted: Wanted) -> Wanted:
+    """Seed by seed within each problem, so that a slow spell of the machine doesn't fall on one contestant."""
+    places = {label: place for place, label in enumerate(dict.fromkeys(pair.task.label for pair, _ in wanted))}
+    return sorted(wanted, key=lambda item: (places[item[0].task.label], item[1].seed))
+
+
 @dataclass
 class _Running:
     pair: Pair
@@ -94,7 +100,7 @@ class Dispatcher:
         if self.stack and not timed:
             groups = list(partition(distinct, lambda trial: trial.key in reasons, self._budget))
         else:
-            groups = [(pair, [trial]) for pair, trial in distinct if trial.key in reasons]
+            groups = [(pair, [trial]) for pair, trial in _taking_turns(distinct) if trial.key in reasons]
         folder, every = self.plan.folder, self.suite.settings.checkpoint_every
         template = Job(
             [], folder, folder, self.plan.imports, None, self._checkpoints(), every, self.yardstick and timed
