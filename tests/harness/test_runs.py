@@ -2,6 +2,7 @@
 
 import csv
 import io
+import itertools
 import os
 import resource
 import shutil
@@ -263,3 +264,34 @@ def test_the_wheel_holds_exactly_the_two_packages(tmp_path):
         "psgd_bench/cli.py",
         *(str(path) if path.parts[0] == "psgd" else f"psgd_bench/{path}" for path in files),
     }
+
+
+def test_timed_contestants_take_turns(tmp_path):
+    write(
+        tmp_path / "logged.py",
+        f"""
+        import torch
+
+        class Logged(torch.optim.SGD):
+            def __init__(self, params, lr, tag: str):
+                super().__init__(params, lr)
+                self.tag = tag
+
+            def step(self):
+                with open({str(tmp_path / "order")!r}, "a") as file:
+                    file.write(self.tag)
+                super().step()
+        """,
+    )
+    write(
+        tmp_path / "suite.yaml",
+        """
+        steps: 5
+        seeds: 3
+        problems: [rosenbrock]
+        optimizers: [{name: logged.py:Logged, lr: 1e-4, sweep: {tag: [a, b]}}]
+        """,
+    )
+    cli(*RUN, cwd=tmp_path)
+    turns = "".join(tag for tag, _ in itertools.groupby((tmp_path / "order").read_text()))
+    assert turns.endswith("ababab")
