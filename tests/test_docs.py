@@ -53,3 +53,9 @@ def test_links_lead_somewhere(page):
         path = page.parent / target
         assert path.exists()
         assert not anchor or re.search(rf"(?im)^#+ {anchor.replace('-', ' ')}$", path.read_text("utf-8"))
+
+
+def test_the_study_quotes_its_exported_tables():
+    exported = {line for file in ROOT.glob("study/tables/*.md") for line in file.read_text("utf-8").splitlines()}
+    quoted = re.findall(r"(?m)^\| \d+ \|.*$", (ROOT / "docs/study.md").read_text("utf-8"))
+    assert quoted and set(quoted) <= exported
