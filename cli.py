@@ -1,12 +1,15 @@
 """The psgd-bench command. Each command imports what it needs when it runs, so --help is instant."""
 
+import contextlib
+import io
 import json
 import os
 import signal
 import sys
+import traceback
 from enum import IntEnum, StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, TextIO
 
 import typer
 
@@ -22,8 +25,13 @@ class Exit(IntEnum):
     REGRESSION = 1
     BAD_INPUT = 2
     TRIAL_FAILED = 3
-    NOT_WRITTEN = 4
+    # Something couldn't be written or reached, or the harness itself crashed.
+    BROKE_OFF = 4
     INTERRUPTED = 130
+
+
+class _Regression(Exception):
+    """The only way to exit code 1."""
 
 
 Device = StrEnum("Device", "auto cpu cuda")
@@ -48,10 +56,10 @@ def _say(message: str) -> None:
 
 
 def _print_results(folder: Path) -> None:
-    from psgd_bench.results.ranking import TEXT_COLUMNS, rankings
-    from psgd_bench.results.store import Store
-    from psgd_bench.results.study import Study
-    from psgd_bench.results.terminal import print_table
+    from psgd_bench.results.analysis.study import Study
+    from psgd_bench.results.storage.store import Store
+    from psgd_bench.results.text.ranking import TEXT_COLUMNS, rankings
+    from psgd_bench.results.text.terminal import print_table
 
     with Store(folder) as store:
         study = Study(store)
@@ -59,11 +67,11 @@ def _print_results(folder: Path) -> None:
             print_table(table.problem, table.caption, table.header, table.rows, TEXT_COLUMNS)
             for line in table.warnings:
                 print(f"warning: {line}", flush=True)
-        failed = [(cell, run) for cell, run in study.runs() if not run.outcome.finished]
+        failed = [(entry, run) for entry, run in study.runs() if not run.outcome.finished]
     if failed:
-        errors = {(run.outcome.error or "").strip().splitlines()[-1]: (cell, run) for cell, run in failed}
-        for cell, run in list(errors.values())[:3]:
-            _say(f"\n{cell.label} on {cell.pairing.problem}, seed {run.trial.seed}: {run.outcome.error}")
+        errors = {(run.outcome.error or "").strip().splitlines()[-1]: (entry, run) for entry, run in failed}
+        for entry, run in list(errors.values())[:3]:
+            _say(f"\n{entry.label} on {entry.problem}, seed {run.trial.seed}: {run.outcome.error}")
         _say(f"{len(failed)} trials failed or timed out; `psgd-bench export {folder} --table trials` has every error.")
         raise typer.Exit(Exit.TRIAL_FAILED)
 
@@ -111,14 +119,15 @@ def list_(
     """List the built-in problems, optimizers or suites."""
     from psgd_bench.runners import catalogue
 
-    print(getattr(catalogue, kind.value)(name))
+    listings = {"problems": catalogue.problems, "optimizers": catalogue.optimizers, "suites": catalogue.suites}
+    print(listings[kind.value](name))
 
 
 @app.command()
 def init(file: Annotated[Path, typer.Argument()] = Path("suite.yaml")) -> None:
     """Write a commented suite to start from."""
     from psgd_bench.suites.errors import SuiteError
-    from psgd_bench.suites.schema import TEMPLATE
+    from psgd_bench.suites.format.schema import TEMPLATE
 
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
@@ -145,9 +154,9 @@ def compare(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Say whether A is better than B on each problem, and at what cost."""
-    from psgd_bench.results import comparison
-    from psgd_bench.results.store import Store
-    from psgd_bench.results.study import Study
+    from psgd_bench.results.analysis.study import Study
+    from psgd_bench.results.storage.store import Store
+    from psgd_bench.results.text import compare as comparison
 
     with Store(folder) as store:
         rows = comparison.compare(Study(store), a, b)
@@ -161,9 +170,9 @@ def export(
     format: Annotated[Format, typer.Option(help="markdown and latex are for the summary.")] = Format.csv,
 ) -> None:
     """Print a table of the suite as last run in DIR."""
-    from psgd_bench.results import export as exporting
-    from psgd_bench.results.store import Store
-    from psgd_bench.results.study import Study
+    from psgd_bench.results.analysis.study import Study
+    from psgd_bench.results.storage.store import Store
+    from psgd_bench.results.text import export as exporting
 
     with Store(folder) as store:
         exporting.export(Study(store), table.value, format.value, sys.stdout)
@@ -201,8 +210,8 @@ def check(
     wandb: WandbOption = None,
 ) -> None:
     """Run a baseline's settings afresh, and exit 1 if scores or costs got worse."""
-    from psgd_bench.results import check_output
-    from psgd_bench.results.terminal import print_table
+    from psgd_bench.results.text import check_output
+    from psgd_bench.results.text.terminal import print_table
     from psgd_bench.runners import regression
     from psgd_bench.runners.session import default_folder
     from psgd_bench.suites import load_suite
@@ -217,15 +226,16 @@ def check(
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(render(loaded.name, findings), "utf-8")
     if any(finding.regressions for finding in findings):
-        raise typer.Exit(Exit.REGRESSION)
+        raise _Regression
 
 
 @app.command()
 def history(folder: FolderArgument) -> None:
     """Tabulate and plot each score and cost over the checks recorded in DIR."""
-    from psgd_bench.results.history import HEADER, history_tables, plot_history
-    from psgd_bench.results.store import Store, StoreError
-    from psgd_bench.results.terminal import print_table
+    from psgd_bench.results.report.history import HEADER, history_tables, plot_history
+    from psgd_bench.results.storage.errors import StoreError
+    from psgd_bench.results.storage.store import Store
+    from psgd_bench.results.text.terminal import print_table
 
     with Store(folder) as store:
         checks = store.checks()
@@ -251,24 +261,59 @@ def sync(
 
     with exclusive_store(load_results(folder).folder) as store:
         if tracking.sync(store, {"project": project, "entity": entity, "timeout": timeout}):
-            raise typer.Exit(Exit.NOT_WRITTEN)
+            raise typer.Exit(Exit.BROKE_OFF)
+
+
+class _Output(io.FileIO):
+    """A standard stream that may be closed by its reader, as by `| head`. The exit code must stay the command's own."""
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except BrokenPipeError:
+            return len(data)
+
+
+def _reopened(stream: TextIO) -> TextIO:
+    raw = _Output(stream.fileno(), "w", closefd=False)
+    by_line = stream is sys.stderr or stream.isatty() or bool(os.environ.get("PYTHONUNBUFFERED"))
+    return io.TextIOWrapper(io.BufferedWriter(raw), "utf-8", "backslashreplace", line_buffering=by_line)
+
+
+def _explain(error: BaseException) -> Exit:
+    from psgd_bench.results.storage.errors import StoreError, WriteError
+    from psgd_bench.suites.errors import SuiteError
+
+    if isinstance(error, SuiteError | StoreError | WriteError | OSError):
+        _say(f"error: {error}")
+        return Exit.BAD_INPUT if isinstance(error, SuiteError | StoreError) else Exit.BROKE_OFF
+    traceback.print_exception(error)
+    _say("error: psgd-bench crashed. This is a fault of its own, and says nothing of your optimizer.")
+    return Exit.BROKE_OFF
 
 
 def main() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        stream.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
+    """Exit code 1 is for a regression alone, though Python and typer both use it for their own failures."""
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, _interrupt)
+    code: int = Exit.BROKE_OFF
     try:
-        app()
+        try:
+            sys.stdout, sys.stderr = _reopened(sys.stdout), _reopened(sys.stderr)
+            app()
+        finally:
+            sys.stdout.flush()
+    except _Regression:
+        code = Exit.REGRESSION
+    except SystemExit as stop:
+        code = stop.code if isinstance(stop.code, int) and stop.code != Exit.REGRESSION else Exit.BROKE_OFF
     except Exception as error:
-        from psgd_bench.results.store import StoreError, WriteError
-        from psgd_bench.suites.errors import SuiteError
-
-        if not isinstance(error, SuiteError | StoreError | WriteError | OSError):
-            raise
-        _say(f"error: {error}")
-        sys.exit(Exit.BAD_INPUT if isinstance(error, SuiteError | StoreError) else Exit.NOT_WRITTEN)
+        try:
+            code = _explain(error)
+        except Exception:  # The installation is broken, or there is nowhere to write.
+            with contextlib.suppress(Exception):
+                traceback.print_exc()
+    sys.exit(code)
 
 
 def _interrupt(*_: object) -> None:

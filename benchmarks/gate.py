@@ -11,9 +11,8 @@ from pathlib import Path
 
 from benchmarks import faults
 from benchmarks.common import hardware
-from psgd_bench.results.baseline import Baseline, read_baseline
-from psgd_bench.results.check_output import details
-from psgd_bench.runners.dispatch import Dispatcher
+from psgd_bench.results.storage.baseline import Baseline, read_baseline
+from psgd_bench.results.text.check_output import details
 from psgd_bench.runners.progress import console
 from psgd_bench.runners.regression import make_baseline, measure_against
 from psgd_bench.runners.session import planned
@@ -34,10 +33,9 @@ def _alarms(suite: Suite, baselines: list[Baseline]) -> list[list[str]]:
     """For each baseline's settings, the regressions that a check finds."""
     found = []
     with planned(suite, "cpu") as session:
-        pool, pairs = session.pool(None), {(pair.task.label, pair.label): pair for pair in session.plan.pairs}
+        pool, entries = session.pool(None), session.plan.entries
         for baseline in baselines:
-            dispatcher = Dispatcher(suite, session.plan, session.planner, pool, store=None, yardstick=True)
-            findings = measure_against(session, dispatcher, baseline, dict(pairs))
+            findings = measure_against(session, pool, baseline, {(e.problem.label, e.label): e for e in entries})
             found.append(details([finding for finding in findings if finding.regressions]))
     return found
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import psutil
 
 from benchmarks.common import command, hardware, quietly, table
-from psgd_bench.runners.jobs import Job
 from psgd_bench.runners.session import planned
+from psgd_bench.runners.training.jobs import Job
 from psgd_bench.suites import load_suite
 
 SUITE = """
@@ -59,7 +59,7 @@ def worker(folder: Path) -> None:
     with planned(load_suite(folder / "w.yaml"), "cpu") as session:
         process = psutil.Process(session.planner.start().pid)
         for count in range(1, 1001):
-            trial = session.plan.pairs[count % 4].trial({"lr": 0.01}, count, "final")
+            trial = session.plan.entries[count % 4].trial({"lr": 0.01}, count, "final")
             (result,) = session.planner.run(Job([trial], folder, folder), lambda _: None)
             assert result and result.outcome.status == "ok"
             if count in (100, 500, 1000):

@@ -18,13 +18,13 @@ from torch.nn.functional import cross_entropy
 
 import psgd
 from benchmarks.common import command, hardware, interleaved, load_reference, quietly, table
-from psgd_bench.runners.execution import execute
-from psgd_bench.runners.jobs import Job
-from psgd_bench.runners.optimizers import OPTIMIZERS
-from psgd_bench.runners.planning import make_plan
-from psgd_bench.runners.search import Axis
+from psgd_bench.runners.optimizers.registry import OPTIMIZERS
+from psgd_bench.runners.planning.axes import Axis
+from psgd_bench.runners.planning.planner import make_plan
+from psgd_bench.runners.training.execution import execute
+from psgd_bench.runners.training.jobs import Job
 from psgd_bench.suites import load_suite
-from psgd_bench.suites.labelled_data import load_labelled
+from psgd_bench.suites.data.labelled import load_labelled
 
 STEPS, SEEDS, RATES = 300, 4, Axis.spanning(1e-4, 1e-1, 16, "log").values
 SWEEP = f"""
@@ -101,9 +101,9 @@ def solo(folder: Path) -> list[list[str]]:
         (folder / "solo.yaml").write_text(
             f"{{steps: {STEPS}, problems: [logistic_regression], optimizers: [{{name: {name}, lr: 0.01}}]}}"
         )
-        trial = make_plan(None, load_suite(folder / "solo.yaml"), "cpu", False).pairs[0].trial({}, 0, "final")
+        trial = make_plan(load_suite(folder / "solo.yaml"), "cpu", False).entries[0].trial({}, 0, "final")
         loops = {
-            "ours": lambda trial=trial: execute(lambda *_: None, Job([trial], folder, folder)),
+            "ours": lambda trial=trial: execute(Job([trial], folder, folder), lambda _: None),
             "by hand": lambda make=make, trial=trial: hand_written(make, 0, trial.eval_every),
         }
         times = interleaved(loops, 31)

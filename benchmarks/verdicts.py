@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from psgd_bench.results.statistics import Paired, verdicts
+from psgd_bench.results.analysis.statistics import Paired, verdicts
 
 KINDS = ("normal", "skewed", "decades", "partly diverged")
 CONTESTANTS = 7

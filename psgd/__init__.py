@@ -1,5 +1,7 @@
 """PSGD (Kron, low-rank and dense; whitening and Newton), Apollo and AccSGD as torch optimizers."""
 
+import sys
+
 from psgd._accsgd import AccSGD
 from psgd._apollo import Apollo
 from psgd._functional import (
@@ -39,10 +41,14 @@ from psgd._functional import (
     update_precond_lra_newton,
     update_precond_lra_whiten,
 )
-from psgd._geometry import Geometry, geometries, register_geometry
 from psgd._optimizers import DenseNewton, KronNewton, KronWhiten, LRANewton, LRAWhiten
-from psgd._psgd import Diagnostics
-from psgd._steps import Step
+from psgd._preconditioners.geometry import Geometry, geometries, register_geometry
+from psgd._preconditioners.moves import Step
+from psgd._step.driver import Diagnostics
+
+# Pickles from earlier releases look for Diagnostics and Geometry under these names.
+sys.modules["psgd._psgd"] = sys.modules[Diagnostics.__module__]
+sys.modules["psgd._geometry"] = sys.modules[Geometry.__module__]
 
 __all__ = [
     "AccSGD",

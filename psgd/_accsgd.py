@@ -4,10 +4,10 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from psgd._base import Params
-from psgd._first_order import FirstOrder
-from psgd._numerics import spread
-from psgd._options import NON_NEGATIVE, POSITIVE, Rule
+from psgd._linalg.numerics import spread
+from psgd._step.base import Params
+from psgd._step.first_order import FirstOrder
+from psgd._step.options import NON_NEGATIVE, POSITIVE, Rule
 
 
 class AccSGD(FirstOrder):

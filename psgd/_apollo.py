@@ -5,10 +5,10 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from psgd._base import Params
-from psgd._first_order import FirstOrder
-from psgd._numerics import cast, p_norm, spread, tiny
-from psgd._options import BELOW_ONE, FRACTION, NON_NEGATIVE, POSITIVE, Rule
+from psgd._linalg.numerics import cast, p_norm, spread, tiny
+from psgd._step.base import Params
+from psgd._step.first_order import FirstOrder
+from psgd._step.options import BELOW_ONE, FRACTION, NON_NEGATIVE, POSITIVE, Rule
 
 
 class Apollo(FirstOrder):

@@ -11,15 +11,15 @@ import opt_einsum
 import torch
 from torch import Tensor
 
-from psgd import _procrustes
-from psgd._dense import Dense
-from psgd._geometry import find_geometry
-from psgd._kron import Bank, Kron, balance_, dense_modes, initial_factors
-from psgd._lra import LowRank, low_rank_product
-from psgd._noise import GlobalNoise
-from psgd._norms import norm_bound, psd_norm_bound
-from psgd._numerics import at_least_single, cast, lifted, peak, state_dtype
-from psgd._steps import Fit
+from psgd._linalg import procrustes
+from psgd._linalg.norms import norm_bound, psd_norm_bound
+from psgd._linalg.numerics import at_least_single, cast, lifted, peak, state_dtype
+from psgd._preconditioners.dense import Dense
+from psgd._preconditioners.geometry import find_geometry
+from psgd._preconditioners.kron import Bank, Kron, balance_, dense_modes, initial_factors
+from psgd._preconditioners.lra import LowRank, low_rank_product
+from psgd._preconditioners.moves import Fit
+from psgd._preconditioners.noise import GlobalNoise
 
 Tensors = Sequence[Tensor]
 
@@ -51,13 +51,13 @@ def norm_lower_bound_skh(A: Tensor, k: int = 32, half_iters: int = 2) -> Tensor:
 @torch.no_grad()
 def procrustes_step2(Q: Tensor, max_step_size: float = 1 / 8) -> None:
     """Rotate Q towards positive definite, with the rotation expanded to second order."""
-    Q.copy_(_procrustes.second_order(_with_range(Q), max_step_size)[0])
+    Q.copy_(procrustes.second_order(_with_range(Q), max_step_size)[0])
 
 
 @torch.no_grad()
 def procrustes_step3(Q: Tensor, max_step_size: float = 1 / 3) -> None:
     """Rotate Q towards positive definite, with the rotation expanded to third order."""
-    Q.copy_(_procrustes.third_order(Q[None], max_step_size)[0])
+    Q.copy_(procrustes.third_order(Q[None], max_step_size)[0])
 
 
 def _expressions(shape: Sequence[int], factors: Tensors) -> dict[str, Any]:

@@ -8,9 +8,9 @@ from collections.abc import Callable
 
 import torch
 
-from psgd._base import Params
-from psgd._criteria import Newton, Whitening
-from psgd._layout import DenseLayout, KronLayout, LowRankLayout
+from psgd._step.base import Params
+from psgd._step.criteria import Newton, Whitening
+from psgd._step.layout import DenseLayout, KronLayout, LowRankLayout
 
 # A number, or a schedule: a function of the number of steps taken.
 Probability = float | Callable[[int], float]

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from psgd_bench.results.store import Store
-from psgd_bench.results.study import Study
+from psgd_bench.results.analysis.study import Study
+from psgd_bench.results.storage.store import Store
 
 if TYPE_CHECKING:
     import pandas
@@ -21,7 +21,7 @@ class Results:
     def _frame(self, table: str) -> "pandas.DataFrame":
         import pandas
 
-        from psgd_bench.results.tables import COLUMNS, ROWS
+        from psgd_bench.results.analysis.tables import COLUMNS, ROWS
 
         columns = COLUMNS[table]
         with Store(self.folder) as store:
@@ -40,14 +40,14 @@ class Results:
         """The verdict on contestant `a` against `b`, for each problem."""
         import pandas
 
-        from psgd_bench.results.comparison import compare
+        from psgd_bench.results.text.compare import compare
 
         with Store(self.folder) as store:
             return pandas.DataFrame(compare(Study(store), a, b))
 
     def report(self) -> Path:
         """Write the figures and report.html, and return its path."""
-        from psgd_bench.results.report import write_report
+        from psgd_bench.results.report.page import write_report
 
         with Store(self.folder) as store:
             return write_report(Study(store))

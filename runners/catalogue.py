@@ -4,12 +4,13 @@ import inspect
 from collections.abc import Iterable
 from pathlib import Path
 
-from psgd_bench.runners.optimizers import OPTIMIZERS
+from psgd_bench.common.names import match, unknown
+from psgd_bench.runners.optimizers.registry import OPTIMIZERS
 from psgd_bench.suites import plugins
-from psgd_bench.suites.errors import SuiteError, match, needs_extra, unknown
-from psgd_bench.suites.options import as_json, constructor_options
+from psgd_bench.suites.errors import SuiteError, needs_extra
+from psgd_bench.suites.format.options import as_json, constructor_options
+from psgd_bench.suites.format.schema import ProblemSettings, shipped_suites
 from psgd_bench.suites.registry import PROBLEMS
-from psgd_bench.suites.schema import ProblemSettings, shipped_suites
 
 
 def _named(kind: str, name: str, valid: Iterable[str]) -> str:
@@ -36,25 +37,25 @@ def problems(name: str | None) -> str:
 def optimizers(name: str | None) -> str:
     if name is None:
         extras = {
-            key: f" (needs the {recipe.extra} extra)" if recipe.extra else "" for key, recipe in OPTIMIZERS.items()
+            key: f" (needs the {record.extra} extra)" if record.extra else "" for key, record in OPTIMIZERS.items()
         }
-        return _columns({key: recipe.reference.replace(":", ".") + extras[key] for key, recipe in OPTIMIZERS.items()})
+        return _columns({key: record.reference.replace(":", ".") + extras[key] for key, record in OPTIMIZERS.items()})
     import psgd
-    from psgd_bench.runners.resolving import optimizer_options
+    from psgd_bench.runners.planning.options import optimizer_options
 
-    recipe = OPTIMIZERS[_named("optimizer", name, OPTIMIZERS)]
+    record = OPTIMIZERS[_named("optimizer", name, OPTIMIZERS)]
     try:
-        known = optimizer_options(plugins.load(recipe.reference, Path()))
+        known = optimizer_options(plugins.load(record.reference, Path()))
     except ModuleNotFoundError:
-        raise SuiteError(needs_extra(name, recipe.extra or "")) from None
+        raise SuiteError(needs_extra(name, record.extra or "")) from None
     options = {
-        key: f"{recipe.preset[key]} (preset)" if key in recipe.preset else str(as_json(o.default))
+        key: f"{record.preset[key]} (preset)" if key in record.preset else str(as_json(o.default))
         for key, o in known.items()
     }
-    options["lr"] = "tuned from {:g} to {:g}".format(*recipe.lr_range)
+    options["lr"] = "tuned from {:g} to {:g}".format(*record.lr_range)
     if "dQ" in options:
         options["dQ"] += f" (one of {', '.join(psgd.geometries())})"
-    return f"{recipe.reference.replace(':', '.')}\n\n{_columns(options)}"
+    return f"{record.reference.replace(':', '.')}\n\n{_columns(options)}"
 
 
 def suites(name: str | None) -> str:

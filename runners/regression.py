@@ -6,22 +6,34 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from psgd_bench.results.baseline import Baseline, Frozen, Seed, check_replaceable, read_baseline, write_baseline
-from psgd_bench.results.check_output import history_rows
-from psgd_bench.results.gate import Finding, judge
-from psgd_bench.results.records import Outcome, Trial, finite_or_none
-from psgd_bench.results.store import StoreError
-from psgd_bench.results.wandb_runs import check_uploads
-from psgd_bench.runners.contest import Contest, skip_reasons
-from psgd_bench.runners.dispatch import Dispatcher
-from psgd_bench.runners.plan import Pair
+from psgd_bench.results.analysis.caveats import ENOUGH_SEEDS
+from psgd_bench.results.analysis.gate import Finding, judge
+from psgd_bench.results.storage.baseline import (
+    Baseline,
+    BaselineEntry,
+    Seed,
+    check_replaceable,
+    read_baseline,
+    write_baseline,
+)
+from psgd_bench.results.storage.errors import StoreError
+from psgd_bench.results.storage.records import Outcome, Trial, finite_or_none
+from psgd_bench.results.text.check_output import history_rows
+from psgd_bench.results.wandb.runs import check_uploads
+from psgd_bench.runners.planning.plan import Plan, PlannedEntry
 from psgd_bench.runners.progress import say
+from psgd_bench.runners.rounds.contest import Wanted
+from psgd_bench.runners.rounds.dispatch import Dispatcher
 from psgd_bench.runners.session import Session, exclusive_store, planned
 from psgd_bench.runners.tracking import Mirror, wandb_settings
-from psgd_bench.suites.schema import SHIPPED, Suite
+from psgd_bench.runners.workers import calls
+from psgd_bench.runners.workers.local import Pool
+from psgd_bench.suites.format.schema import SHIPPED, Suite
 
 # Speed needs trials that run alone, but few of them. The other seeds may be stacked.
 _TIMED_SEEDS = 3
+# By the labels of problem and contestant, the suite's entry, or why it is skipped.
+Matched = dict[tuple[str, str], PlannedEntry | str]
 
 
 def _portable(value: Any) -> Any:
@@ -43,37 +55,51 @@ def _restored(value: Any) -> Any:
     return [_restored(item) for item in value] if isinstance(value, list) else value
 
 
-def _as_written(suite: Suite, pair: Pair) -> dict[str, Any]:
-    """What the suite says of a pair. Defaults are left out: a change to one is a change to the code."""
-    task = pair.task
-    described = {
-        "problem": task.name,
-        "problem options": task.written,
-        "data": task.context["data"],
-        "steps": task.steps,
+def _as_written(suite: Suite, entry: PlannedEntry, data: str) -> dict[str, Any]:
+    """What the suite says of an entry. Defaults are left out: a change to one is a change to the code."""
+    problem = entry.problem
+    written = {
+        "problem": problem.name,
+        "problem options": problem.written,
+        "data": data,
+        "steps": problem.steps,
+        "dtype": problem.dtype,
+        "optimizer": entry.name,
+        "options": entry.written,
+        "tuned": sorted(entry.axes),
+        "schedule": entry.schedule,
+        "warmup": entry.warmup,
+        "seeds": suite.settings.seeds,
     }
-    described |= {"dtype": task.dtype, "optimizer": pair.name, "options": pair.written, "tuned": sorted(pair.axes)}
-    return _portable(described | {"schedule": pair.schedule, "warmup": pair.warmup, "seeds": suite.settings.seeds})
+    return _portable(written)
 
 
-def _measure(dispatcher: Dispatcher, wanted: list[tuple[Pair, Trial]]) -> dict[str, Outcome]:
-    timed = _TIMED_SEEDS if dispatcher.suite.settings.timed else 0
+def _data_digests(session: Session, baseline: Baseline | None = None) -> dict[str, str]:
+    """By the problem's label."""
+    frozen = {entry.problem: entry.suite.get("data") for entry in baseline.entries} if baseline else {}
+    return {
+        problem.label: session.planner.call(calls.data_digest, problem, session.plan.folder, frozen.get(problem.label))
+        for problem in session.plan.problems
+    }
+
+
+def _measure(dispatcher: Dispatcher, wanted: Wanted) -> dict[str, Outcome]:
+    timed_seeds = _TIMED_SEEDS if dispatcher.suite.settings.timed else 0
     # Seed by seed, so that a slow spell of the machine can't hit all the timings of one contestant.
+    by_seed = sorted(wanted, key=lambda item: item[1].seed)
     for title, is_timed in (("timed trials", True), ("untimed trials", False)):
-        if chosen := sorted(
-            (item for item in wanted if (item[1].seed < timed) == is_timed), key=lambda item: item[1].seed
-        ):
+        if chosen := [(entry, trial) for entry, trial in by_seed if (trial.seed < timed_seeds) == is_timed]:
             dispatcher.complete(title, chosen, is_timed)
     return dispatcher.outcomes
 
 
-def _final(pair: Pair, options: dict[str, Any], seed: int) -> Trial:
+def _final(entry: PlannedEntry, options: dict[str, Any], seed: int) -> Trial:
     """The gate looks at no curves, so it evaluates as seldom as tuning does."""
-    return replace(pair.trial(options, seed, "final"), eval_every=pair.task.tuning_eval_every)
+    return replace(entry.trial(options, seed, "final"), eval_every=entry.problem.tuning_eval_every)
 
 
-def _dispatcher(session: Session, workers: int | None) -> Dispatcher:
-    return Dispatcher(session.suite, session.plan, session.planner, session.pool(workers), store=None, yardstick=True)
+def _environment(plan: Plan) -> dict[str, Any]:
+    return {**plan.versions, **plan.hardware}
 
 
 def make_baseline(suite: Suite, path: Path, folder: Path, workers: int | None, device: str) -> list[str]:
@@ -83,56 +109,59 @@ def make_baseline(suite: Suite, path: Path, folder: Path, workers: int | None, d
     """
     check_replaceable(path)
     with planned(suite, device) as session:
-        contest, dispatcher = Contest(suite, session.plan, session.planner, None), _dispatcher(session, workers)
-        contest.tune(replace(dispatcher, store=session.cleanup.enter_context(exclusive_store(folder))))
-        finals = [[_final(e.pair, trial.options, trial.seed) for trial in e.final] for e in contest.entrants]
-        outcomes = _measure(
-            dispatcher, [(e.pair, trial) for e, trials in zip(contest.entrants, finals) for trial in trials]
-        )
+        data = _data_digests(session)
+        contest, pool = session.contest(session.reuse(None)), session.pool(workers)
+        tuner = session.dispatcher(pool, session.store_for_trials(folder))
+        for title, wanted in contest.tuning_rounds(tuner.outcomes):
+            tuner.complete(title, wanted, timed=False)
+        finals = [(e.planned, [_final(e.planned, t.options, t.seed) for t in e.final]) for e in contest.entries]
+        wanted = [(entry, trial) for entry, trials in finals for trial in trials]
+        outcomes = _measure(session.dispatcher(pool, None, yardstick=True), wanted)
     entries, errors = [], []
-    for entrant, trials in zip(contest.entrants, finals):
-        pair, name = entrant.pair, f"{entrant.pair.label} on {entrant.pair.task.label}"
-        options = {key: value for key, value in trials[0].options.items() if key not in pair.defaulted}
+    for entry, trials in finals:
+        options = {key: value for key, value in trials[0].options.items() if key not in entry.defaulted}
         seeds = [Seed.of(trial.seed, outcomes[trial.key]) for trial in trials]
         entries.append(
-            Frozen(
-                problem=pair.task.label,
-                optimizer=pair.label,
-                suite=_as_written(suite, pair),
+            BaselineEntry(
+                problem=entry.problem.label,
+                optimizer=entry.label,
+                suite=_as_written(suite, entry, data[entry.problem.label]),
                 options=_portable(options),
                 seeds=seeds,
             )
         )
-        errors += [f"{name}: {outcomes[t.key].error}" for t in trials if not outcomes[t.key].finished][:1]
+        errors += [f"{entry}: {outcomes[t.key].error}" for t in trials if not outcomes[t.key].finished][:1]
         if count := sum(seed.status == "diverged" for seed in seeds):
-            say(f"warning: {name} diverged on {count} of {len(seeds)} seeds")
-    if suite.settings.seeds < 5:
+            say(f"warning: {entry} diverged on {count} of {len(seeds)} seeds")
+    if suite.settings.seeds < ENOUGH_SEEDS:
         say(f"warning: with {suite.settings.seeds} seeds a check sees only large changes; 8 or more are advised")
     if not errors:
-        write_baseline(Baseline(suite=suite.name, environment=session.plan.environment, entries=entries), path)
+        write_baseline(Baseline(suite=suite.name, environment=_environment(session.plan), entries=entries), path)
     return errors
 
 
-def _matched(session: Session, baseline: Baseline, path: Path) -> dict[tuple[str, str], Pair | str]:
-    """The suite's pairs, or why they are skipped. Raises StoreError if the baseline is of another suite."""
+def _mismatch(frozen: BaselineEntry, written: dict[str, Any]) -> str | None:
+    for name, value in written.items():
+        if frozen.suite.get(name) != value:
+            return f"{name}: {frozen.suite.get(name)} in the baseline, {value} in the suite"
+    is_whole = [seed.seed for seed in frozen.seeds] == list(range(written["seeds"]))
+    return None if is_whole else "its list of seeds is damaged"
+
+
+def _matched(session: Session, baseline: Baseline, path: Path) -> Matched:
+    """Raises StoreError if the baseline is of another suite."""
     frozen = {(entry.problem, entry.optimizer): entry for entry in baseline.entries}
-    found: dict[tuple[str, str], Pair | str] = {}
-    for pair, skipped in zip(session.plan.pairs, skip_reasons(session.plan.pairs, session.plan, session.planner)):
-        key, cause = (pair.task.label, pair.label), None
-        found[key] = skipped or pair
-        if key in frozen:
-            before, now = frozen[key].suite, _as_written(session.suite, pair)
-            if name := next((name for name in now if before.get(name) != now[name]), None):
-                cause = f"{name}: {before.get(name)} in the baseline, {now[name]} in the suite"
-            if not cause and [seed.seed for seed in frozen[key].seeds] != list(range(session.suite.settings.seeds)):
-                cause = "its list of seeds is damaged"
-        elif not skipped:
-            cause = "the baseline doesn't have it"
+    data = _data_digests(session, baseline)
+    found: Matched = {}
+    for entry, skipped in zip(session.plan.entries, session.find_skips(session.plan.entries)):
+        labels = (entry.problem.label, entry.label)
+        found[labels] = skipped or entry
+        if labels in frozen:
+            cause = _mismatch(frozen[labels], _as_written(session.suite, entry, data[entry.problem.label]))
+        else:
+            cause = None if skipped else "the baseline doesn't have it"
         if cause:
-            raise StoreError(
-                f"{path} doesn't match the suite: {pair.label} on {pair.task.label}: {cause}. "
-                "Renew it with `psgd-bench baseline`"
-            )
+            raise StoreError(f"{path} doesn't match the suite: {entry}: {cause}. Renew it with `psgd-bench baseline`")
     return found
 
 
@@ -153,22 +182,21 @@ def _revision(suite: Suite) -> dict[str, Any]:
     return {"commit": None, "dirty": False}
 
 
-def measure_against(
-    session: Session, dispatcher: Dispatcher, baseline: Baseline, pairs: dict[tuple[str, str], Pair | str]
-) -> list[Finding]:
-    wanted: list[list[tuple[Pair, Trial]]] = []
-    for entry in baseline.entries:
-        pair = pairs.get((entry.problem, entry.optimizer))
-        wanted.append(
-            [(pair, _final(pair, _restored(entry.options), s.seed)) for s in entry.seeds]
-            if isinstance(pair, Pair)
-            else []
-        )
-    outcomes, findings = _measure(dispatcher, [item for items in wanted for item in items]), []
-    for entry, items in zip(baseline.entries, wanted):
-        pair = pairs.get((entry.problem, entry.optimizer))
-        error = pair if isinstance(pair, str) else next(filter(None, (outcomes[t.key].error for _, t in items)), None)
-        findings.append(Finding(entry, [Seed.of(trial.seed, outcomes[trial.key]) for _, trial in items], error))
+def measure_against(session: Session, pool: Pool, baseline: Baseline, matched: Matched) -> list[Finding]:
+    def wanted_for(frozen: BaselineEntry) -> Wanted:
+        entry = matched.get((frozen.problem, frozen.optimizer))
+        if not isinstance(entry, PlannedEntry):
+            return []
+        return [(entry, _final(entry, _restored(frozen.options), seed.seed)) for seed in frozen.seeds]
+
+    wanted = [wanted_for(frozen) for frozen in baseline.entries]
+    outcomes = _measure(session.dispatcher(pool, None, yardstick=True), [item for items in wanted for item in items])
+    findings = []
+    for frozen, items in zip(baseline.entries, wanted):
+        skipped = matched.get((frozen.problem, frozen.optimizer))
+        errors = [skipped] if isinstance(skipped, str) else [outcomes[trial.key].error for _, trial in items]
+        seeds = [Seed.of(trial.seed, outcomes[trial.key]) for _, trial in items]
+        findings.append(Finding(frozen, seeds, next(filter(None, errors), None)))
     judge(findings, session.suite.tolerances.model_dump())
     return findings
 
@@ -177,13 +205,13 @@ def check(suite: Suite, path: Path, folder: Path, workers: int | None, device: s
     """Run the baseline's settings afresh, judge them, and record the check in the folder's store."""
     baseline, tracking = read_baseline(path), wandb_settings(suite, wandb)
     with planned(suite, device) as session:
-        pairs = _matched(session, baseline, path)
+        matched = _matched(session, baseline, path)
         store = session.cleanup.enter_context(exclusive_store(folder))
-        environment = session.plan.environment
+        environment = _environment(session.plan)
         for name in ("torch", "device", "processor"):
             if baseline.environment.get(name) != environment[name]:
                 say(f"note: the baseline's {name} was {baseline.environment.get(name)}; here it is {environment[name]}")
-        findings = measure_against(session, _dispatcher(session, workers), baseline, pairs)
+        findings = measure_against(session, session.pool(workers), baseline, matched)
         record = {"suite": suite.name, "time": datetime.now(UTC).isoformat(timespec="seconds"), **_revision(suite)}
         store.add_check(record | {"environment": environment, "wandb": tracking, "rows": history_rows(findings)})
         with Mirror(store, tracking) as mirror:

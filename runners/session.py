@@ -3,36 +3,39 @@
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from psgd_bench.results.analysis.study import Study
 from psgd_bench.results.formatting import file_stem
-from psgd_bench.results.records import Manifest
-from psgd_bench.results.store import NoStore, Store, StoreError
-from psgd_bench.results.study import Study
+from psgd_bench.results.storage.errors import NoStore, StoreError
+from psgd_bench.results.storage.folder import CHECKPOINTS, LOCK
+from psgd_bench.results.storage.records import Manifest
+from psgd_bench.results.storage.store import Store
 from psgd_bench.results.view import Results
-from psgd_bench.results.wandb_runs import study_uploads
-from psgd_bench.runners.contest import Contest
-from psgd_bench.runners.dispatch import Dispatcher
-from psgd_bench.runners.plan import Plan
-from psgd_bench.runners.pool import LocalPool, Pool
+from psgd_bench.results.wandb.runs import study_uploads
+from psgd_bench.runners.planning.plan import PlannedEntry, PlannedProblem, StackBudget
 from psgd_bench.runners.progress import say
+from psgd_bench.runners.rounds.contest import Contest
+from psgd_bench.runners.rounds.dispatch import Dispatcher
+from psgd_bench.runners.rounds.reuse import Freshness, Reuse
 from psgd_bench.runners.tracking import Mirror, wandb_settings
-from psgd_bench.runners.worker import Worker, WorkerLost
+from psgd_bench.runners.workers import calls
+from psgd_bench.runners.workers.local import LocalPool, Pool
+from psgd_bench.runners.workers.process import ProcessLost
+from psgd_bench.runners.workers.worker import Worker
 from psgd_bench.suites.errors import SuiteError
-from psgd_bench.suites.schema import Suite, load_suite
+from psgd_bench.suites.format.schema import Suite, load_suite
 
 PathLike = str | os.PathLike[str]
+_MAX_NAME_BYTES = 200  # File systems allow 255.
 
 
 def default_folder(suite: Suite) -> Path:
-    plain = (
-        suite.name[0] not in ".-"
-        and all(c.isalnum() or c in "_-. " for c in suite.name)
-        and len(suite.name.encode()) < 200
+    is_plain = suite.name[0] not in ".-" and all(c.isalnum() or c in "_-. " for c in suite.name)
+    return Path("runs") / (
+        suite.name if is_plain and len(suite.name.encode()) < _MAX_NAME_BYTES else file_stem(suite.name)
     )
-    return Path("runs") / (suite.name if plain else file_stem(suite.name))
 
 
 @contextmanager
@@ -42,7 +45,7 @@ def exclusive_store(folder: Path) -> Iterator[Store]:
 
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(folder / ".lock", timeout=0)
+        lock = FileLock(folder / LOCK, timeout=0)
         lock.acquire()
     except Timeout:
         raise StoreError(f"another psgd-bench is running in {folder}; wait for it, or use another --out") from None
@@ -55,25 +58,47 @@ def exclusive_store(folder: Path) -> Iterator[Store]:
         lock.release()
 
 
-@dataclass
 class Session:
     """A planned suite, and the processes that serve it until `cleanup` closes."""
 
-    suite: Suite
-    plan: Plan
-    planner: Worker
-    cleanup: ExitStack
+    def __init__(self, suite: Suite, device: str, remote: bool, cleanup: ExitStack) -> None:
+        self.suite, self.cleanup = suite, cleanup
+        self.planner = Worker()
+        cleanup.callback(self.planner.close)
+        self.plan = self.planner.call(calls.make_plan, suite, device, remote)
+        self._freshness = Freshness(lambda records: self.planner.call(calls.changes, records, self.plan.folder))
+        self._budgets: dict[str, StackBudget] = {}
+
+    def find_skips(self, entries: list[PlannedEntry]) -> list[str | None]:
+        return self.planner.call(calls.find_skips, entries, self.plan.folder, self.plan.imports) if entries else []
+
+    def _stack_budget(self, problem: PlannedProblem) -> StackBudget:
+        if problem.label not in self._budgets:
+            self._budgets[problem.label] = self.planner.call(calls.stack_budget, problem, self.plan.folder)
+        return self._budgets[problem.label]
+
+    def reuse(self, store: Store | None, rerun: bool = False) -> Reuse:
+        return Reuse(store, self._freshness, self.suite.settings.timed, rerun)
+
+    def contest(self, reuse: Reuse) -> Contest:
+        return Contest(self.suite, self.plan, reuse, self.find_skips)
 
     def pool(self, workers: int | None, scheduler: str | None = None) -> Pool:
         pool: Pool
         if scheduler:
-            from psgd_bench.runners.cluster import ClusterPool
+            from psgd_bench.runners.workers.cluster import ClusterPool
 
-            pool = ClusterPool(scheduler, self.plan)
+            pool = ClusterPool(scheduler, self.plan.folder, self.planner.call(calls.files_to_ship, self.suite))
         else:
             pool = LocalPool(self.planner, workers, self.plan.gpus)
         self.cleanup.callback(pool.close)
         return pool
+
+    def dispatcher(
+        self, pool: Pool, store: Store | None, *, stack: bool = True, rerun: bool = False, yardstick: bool = False
+    ) -> Dispatcher:
+        budget = self._stack_budget if stack else None
+        return Dispatcher(self.suite, self.plan, pool, self.reuse(store, rerun), store, budget, rerun, yardstick)
 
     def existing_store(self, folder: Path) -> Store | None:
         try:
@@ -81,37 +106,50 @@ class Session:
         except NoStore:
             return None
 
+    def store_for_trials(self, folder: Path) -> Store:
+        store = self.cleanup.enter_context(exclusive_store(folder))
+        if kept := store.migrate():
+            if (folder / CHECKPOINTS).is_dir() and not (kept / CHECKPOINTS).exists():
+                (folder / CHECKPOINTS).rename(kept / CHECKPOINTS)
+            say(
+                f"{folder} is from an earlier release, so its trials and checkpoints can't be proved fresh. None is "
+                f"lost: {kept} has them as they were, for `report` and `export`."
+            )
+        (folder / CHECKPOINTS).mkdir(exist_ok=True)
+        return store
+
 
 @contextmanager
 def planned(suite: Suite, device: str = "auto", remote: bool = False) -> Iterator[Session]:
     if device not in ("auto", "cpu", "cuda"):
         raise SuiteError(f"device must be auto, cpu or cuda, got {device!r}")
     with ExitStack() as cleanup:
-        planner = Worker()
-        cleanup.callback(planner.close)
         try:
-            yield Session(suite, planner.call("planning:make_plan", suite, device, remote), planner, cleanup)
-        except WorkerLost as error:
-            raise SuiteError(f"{suite.path}: while loading the suite's problems and optimizers, {error}") from None
+            yield Session(suite, device, remote, cleanup)
+        except ProcessLost as error:
+            cause = f"while loading the suite's problems and optimizers, the worker {error}"
+            raise SuiteError(f"{suite.path}: {cause}") from None
 
 
 def preview_suite(suite: Suite, folder: Path, device: str, rerun: bool, remote: bool) -> list[str]:
     with planned(suite, device, remote) as session:
-        store = session.existing_store(folder)
-        return Contest(suite, session.plan, session.planner, store).preview(None if rerun else store)
+        reuse = session.reuse(session.existing_store(folder), rerun)
+        return session.contest(reuse).preview(reuse)
 
 
-def _manifest(session: Session, contest: Contest, wandb: dict[str, Any]) -> Manifest:
+def _manifest(session: Session, contest: Contest, reuse: Reuse, wandb: dict[str, Any], complete: bool) -> Manifest:
     suite, plan = session.suite, session.plan
     return Manifest(
         name=suite.name,
         text=suite.text,
-        environment=plan.environment,
+        environment=dict(plan.versions),
         margin=suite.settings.margin,
-        targets={task.label: task.target for task in plan.tasks},
-        pairings=contest.pairings,
-        notes={task.label: task.note for task in plan.tasks if task.note},
+        targets={problem.label: problem.target for problem in plan.problems},
+        entries=contest.as_stored(reuse),
+        notes={problem.label: problem.note for problem in plan.problems if problem.note},
         wandb=wandb,
+        complete=complete,
+        unsteady=reuse.unsteady,
     )
 
 
@@ -137,22 +175,26 @@ def run_suite(
         raise SuiteError(f"workers must be at least 1, got {workers}")
     tracking = wandb_settings(suite, wandb)
     with planned(suite, device, remote=scheduler is not None) as session:
-        contest = Contest(suite, session.plan, session.planner, session.existing_store(folder))
+        contest = session.contest(session.reuse(session.existing_store(folder), rerun))
         pool = session.pool(workers, scheduler)
-        store = session.cleanup.enter_context(exclusive_store(folder))
-        manifest = _manifest(session, contest, tracking)
+        store = session.store_for_trials(folder)
         mirror = session.cleanup.enter_context(Mirror(store, tracking))
-        dispatcher = Dispatcher(suite, session.plan, session.planner, pool, store, stack, rerun)
-        contest.tune(dispatcher, before_round=lambda: store.set_manifest(manifest))
-        store.set_manifest(manifest)
-        dispatcher.on_point, dispatcher.on_result = mirror.follow(manifest)
+        dispatcher = session.dispatcher(pool, store, stack=stack, rerun=rerun)
+
+        def record(complete: bool = False) -> Manifest:
+            store.set_manifest(manifest := _manifest(session, contest, dispatcher.reuse, tracking, complete))
+            return manifest
+
+        for title, wanted in contest.tuning_rounds(dispatcher.outcomes):
+            record()
+            dispatcher.complete(title, wanted, timed=False)
+        dispatcher.on_progress = mirror.follow(record())
         dispatcher.complete("final trials", contest.finals(), suite.settings.timed)
-        manifest.complete = True
-        store.set_manifest(manifest)
+        record(complete=True)
         pool.close()
         study = Study(store)
         if report:
-            from psgd_bench.results.report import write_report
+            from psgd_bench.results.report.page import write_report
 
             say(f"report: {write_report(study)}")
         mirror.finish(study_uploads(study, mirror.sent | mirror.handed, with_report=report))

@@ -1,26 +1,24 @@
 """Mirroring the store to W&B. Nothing here can block a run for long, prompt, or lose a result."""
 
 import contextlib
-import json
 import netrc
 import os
-import queue
-import subprocess
-import sys
 import tempfile
-import threading
 from collections.abc import Callable, Iterable
-from typing import IO, Any, Self
+from typing import Any, Self
 from urllib.parse import urlparse
 
-from psgd_bench.results.records import Manifest, Point, Result, Trial
-from psgd_bench.results.store import Store, StoreError
-from psgd_bench.results.study import Study
-from psgd_bench.results.wandb_runs import Upload, check_uploads, study_uploads, trial_upload
+from psgd_bench.results.analysis.study import Study
+from psgd_bench.results.storage.errors import StoreError
+from psgd_bench.results.storage.folder import WANDB
+from psgd_bench.results.storage.records import Entry, Manifest, Outcome, Point, Trial
+from psgd_bench.results.storage.store import Store
+from psgd_bench.results.wandb.runs import Upload, check_uploads, study_uploads, trial_upload
 from psgd_bench.runners.progress import say
-from psgd_bench.runners.worker import kill_group
+from psgd_bench.runners.workers import wandb_main
+from psgd_bench.runners.workers.process import Child, ProcessLost
 from psgd_bench.suites.errors import SuiteError
-from psgd_bench.suites.schema import Suite, Wandb
+from psgd_bench.suites.format.schema import Suite, Wandb
 
 _MODES = {"online": "online", "offline": "offline", "dryrun": "offline", "disabled": "disabled", "off": "disabled"}
 _START_SECONDS = 10.0  # to import wandb and start its service
@@ -56,20 +54,6 @@ def wandb_settings(suite: Suite, flag: str | None) -> dict[str, Any]:
     return settings
 
 
-def _feed(stream: IO[str], lines: "queue.SimpleQueue[str]") -> None:
-    with contextlib.suppress(OSError, ValueError), stream:
-        while line := lines.get():
-            print(line, file=stream, flush=True)
-
-
-def _collect(stream: IO[str], replies: "queue.SimpleQueue[dict[str, str]]") -> None:
-    with stream:
-        for line in stream:
-            with contextlib.suppress(ValueError):
-                replies.put(json.loads(line))
-    replies.put({"error": "the W&B client stopped"})
-
-
 class Mirror:
     """Hands uploads to the W&B process, which starts with the first, and marks those that have arrived."""
 
@@ -80,38 +64,21 @@ class Mirror:
         self.sent = store.uploads(self._destination)
         self.handed: set[str] = set()
         self._error = "no API key is configured" if self.online and not _has_credentials() else None
-        self._process: subprocess.Popen[str] | None = None
-        self._lines: queue.SimpleQueue[str] = queue.SimpleQueue()
-        self._replies: queue.SimpleQueue[dict[str, str]] = queue.SimpleQueue()
+        self._child: Child | None = None
         self._cleanup = contextlib.ExitStack()
 
-    def _start(self) -> None:
+    def _start(self) -> Child:
         folder = str(self.store.folder.absolute())
         if self.online:  # The store is the only copy worth keeping.
             folder = self._cleanup.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
         # Each run has its own identity, and offline runs have no use for the key.
-        dropped = [
-            "WANDB_RUN_ID",
-            "WANDB_RESUME",
-            "WANDB_SWEEP_ID",
-            "WANDB_SERVICE",
-            *["WANDB_API_KEY"] * (not self.online),
-        ]
+        dropped = ["WANDB_RUN_ID", "WANDB_RESUME", "WANDB_SWEEP_ID", "WANDB_SERVICE"]
+        dropped += [] if self.online else ["WANDB_API_KEY"]
         environment = {name: value for name, value in os.environ.items() if name not in dropped}
         environment = {"WANDB_ERROR_REPORTING": "false", **environment, "WANDB_MODE": self.settings["mode"]}
-        command, pipe = [sys.executable, "-P", "-m", "psgd_bench.results.wandb_main"], subprocess.PIPE
-        self._process = process = subprocess.Popen(
-            command,
-            stdin=pipe,
-            stdout=pipe,
-            stderr=subprocess.DEVNULL,
-            env=environment,
-            text=True,
-            start_new_session=True,
-        )
-        threading.Thread(target=_feed, args=(process.stdin, self._lines), daemon=True).start()
-        threading.Thread(target=_collect, args=(process.stdout, self._replies), daemon=True).start()
-        self._lines.put(json.dumps({**self.settings, "folder": folder}))
+        child = Child(wandb_main.__name__, environment, quiet=True)
+        child.send({**self.settings, "folder": folder})
+        return child
 
     def send(self, upload: Upload) -> None:
         if not self.enabled or upload.mark in self.sent or upload.mark in self.handed:
@@ -120,21 +87,26 @@ class Mirror:
             self.handed.add(upload.mark)
         self._hear(0)
         if not self._error:
-            if self._process is None:
-                self._start()
-            self._lines.put(json.dumps(vars(upload)))
+            self._child = self._child or self._start()
+            self._child.send(upload)
 
     def _hear(self, seconds: float) -> bool:
         """Take the replies, waiting this long for the first. Returns whether there was one."""
         heard = False
-        with contextlib.suppress(queue.Empty):
-            while reply := self._replies.get(timeout=0 if heard else seconds):
-                heard = True
-                if "sent" in reply:
-                    self.store.add_upload(self._destination, reply["sent"])
-                    self.sent.add(reply["sent"])
-                else:
-                    self._error = self._error or reply["error"]
+        while self._child:
+            try:
+                reply = self._child.receive(0 if heard else seconds)
+            except TimeoutError:
+                break
+            except ProcessLost:
+                self._error = self._error or "the W&B client stopped"
+                return True
+            heard = True
+            if isinstance(reply, Exception):
+                self._error = self._error or str(reply)
+            else:
+                self.store.add_upload(self._destination, reply)
+                self.sent.add(reply)
         return heard
 
     def finish(self, uploads: Iterable[Upload]) -> int:
@@ -154,7 +126,7 @@ class Mirror:
                 f"All results are stored; `psgd-bench sync {self.store.folder}` uploads them."
             )
         elif self.handed:
-            where = f"project {self.settings['project']}" if self.online else self.store.folder / "wandb"
+            where = f"project {self.settings['project']}" if self.online else self.store.folder / WANDB
             say(f"W&B: {len(self.handed)} runs logged to {where}")
         return pending
 
@@ -162,29 +134,26 @@ class Mirror:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._process:
-            kill_group(self._process)
-            self._lines.put("")
+        if self._child:
+            self._child.stop()
         self._cleanup.close()
 
-    def follow(self, manifest: Manifest) -> tuple[Callable[[Trial, Point], None], Callable[[Result], None]]:
-        """Listeners for the final round, which send points and results as they come."""
-        pairings: dict[str, list[Any]] = {}
-        for pairing in manifest.pairings:
-            for key in pairing.final:
-                pairings.setdefault(key, []).append(pairing)
+    def follow(self, manifest: Manifest) -> Callable[[str, Trial, Outcome, list[Point]], None]:
+        """A listener for the final round, which sends results as they come and, online, their points too."""
+        entries: dict[str, list[Entry]] = {}
+        for entry in manifest.entries:
+            for trial_id in entry.final_ids:
+                entries.setdefault(trial_id, []).append(entry)
 
-        def on_point(trial: Trial, point: Point) -> None:
-            for pairing in pairings[trial.key] if self.online else []:
-                upload = trial_upload(manifest.name, pairing, trial, [point], None)
-                if not any(f"{upload.init['id']}:{status}" in self.sent for status in ("ok", "diverged")):
+        def on_progress(trial_id: str, trial: Trial, outcome: Outcome, points: list[Point]) -> None:
+            is_running = outcome.status == "running"
+            for entry in entries[trial_id] if (self.online if is_running else self.enabled) else []:
+                upload = trial_upload(manifest.name, entry, trial_id, trial, outcome, points)
+                has_ended_before = any(f"{upload.init['id']}:{status}" in self.sent for status in ("ok", "diverged"))
+                if not (is_running and has_ended_before):
                     self.send(upload)
 
-        def on_result(result: Result) -> None:
-            for pairing in pairings[result.trial.key] if self.enabled else []:
-                self.send(trial_upload(manifest.name, pairing, result.trial, result.curve, result.outcome))
-
-        return on_point, on_result
+        return on_progress
 
 
 def sync(store: Store, overrides: dict[str, Any]) -> int:

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from psgd_bench.suites.errors import SuiteError
-from psgd_bench.suites.schema import Suite, load_suite
+from psgd_bench.suites.format.schema import Suite, load_suite
 
 if TYPE_CHECKING:
     from psgd_bench.suites.problem import Problem

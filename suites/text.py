@@ -1,25 +1,14 @@
 """Decoding text files as editors save them."""
 
-import codecs
+from charset_normalizer import from_bytes
 
-_MARKS = [
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-]
+# Without a list, the library takes Windows-1252 for its Central European neighbour.
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 
 
 def decode(raw: bytes) -> str:
-    """UTF-8, -16 or -32, else Windows-1252 or Latin-1, with Unix line ends. Raises ValueError on binary data."""
-    marked = [encoding for mark, encoding in _MARKS if raw.startswith(mark)][:1]
-    if not marked and b"\0" in raw[:2]:
-        marked = ["utf-16-be" if raw[0] == 0 else "utf-16-le"]
-    for encoding in marked or ["utf-8-sig", "cp1252", "latin-1"]:
-        try:
-            text = raw.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        if "\0" not in text:
-            return text.replace("\r\n", "\n").replace("\r", "\n")
-    raise ValueError("this is not a text file")
+    """The text, with Unix line ends. Raises ValueError for anything else."""
+    found = from_bytes(raw, cp_isolation=_ENCODINGS).best()
+    if found is None or "\0" in str(found):
+        raise ValueError("this is not text in UTF-8, UTF-16, UTF-32 or Windows-1252, or it is damaged")
+    return str(found).replace("\r\n", "\n").replace("\r", "\n")

@@ -2,7 +2,13 @@ import os
 
 import pytest
 import torch
+from harness_tools import PROBLEMS, write
 from hypothesis import settings
+
+from psgd_bench.runners.planning.planner import make_plan
+from psgd_bench.runners.training.execution import execute
+from psgd_bench.runners.training.jobs import Job
+from psgd_bench.suites import load_suite
 
 torch.set_num_threads(1)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -15,3 +21,21 @@ os.environ["WANDB_ERROR_REPORTING"] = "false"
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def entry(tmp_path, monkeypatch):
+    """Plans one entry in this process."""
+    monkeypatch.chdir(tmp_path)
+
+    def entry(problem, optimizer, more="", top="steps: 8"):
+        options = ", ".join(filter(None, [PROBLEMS.get(problem), more]))
+        text = f"{top}\nproblems: [{{name: '{problem}', {options}}}]\noptimizers: [{{name: {optimizer}}}]"
+        return make_plan(load_suite(write(tmp_path / "s.yaml", text)), "cpu", False).entries[0]
+
+    return entry
+
+
+@pytest.fixture
+def run(tmp_path):
+    return lambda *trials, emit=lambda *_: None, **job: execute(Job(list(trials), tmp_path, tmp_path, **job), emit)

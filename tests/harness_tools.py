@@ -10,9 +10,11 @@ from pathlib import Path
 
 import psutil
 
-from psgd_bench.results.records import Manifest, Outcome, Pairing, Result, Trial
-from psgd_bench.results.store import Store
+from psgd_bench.results.storage.records import Entry, Manifest, Outcome, Result, Trial
+from psgd_bench.results.storage.store import Store
 
+ROOT = Path(__file__).parents[1]
+FIXTURES = ROOT / "tests/fixtures/v1"
 COMMAND = str(Path(sys.executable).with_name("psgd-bench"))
 
 
@@ -65,10 +67,15 @@ def gone(process):
         return True
 
 
-def invent_store(folder, scores, seconds=None, target=None, tuning=None, notes=None):
+def header(text):
+    """A user's file, with the usual imports."""
+    return "import os, torch\nfrom psgd_bench.suites import Problem\n" + textwrap.dedent(text)
+
+
+def invent_store(folder, scores, seconds=None, target=None, tuning=None, notes=None, outcomes=None):
     """A store whose final trials fall geometrically from 10 to scores[problem][label][seed]; None diverges."""
     folder.mkdir(parents=True, exist_ok=True)
-    pairings = []
+    entries = []
     with Store(folder, create=True) as store:
         for problem, by_label in scores.items():
             for label, finals in by_label.items():
@@ -87,13 +94,71 @@ def invent_store(folder, scores, seconds=None, target=None, tuning=None, notes=N
                         curve[-1]["test_accuracy"] = 0.5 + 0.1 * seed**2
                     status = "diverged" if score is None else "ok"
                     results.append(
-                        Result(trial, Outcome(status, score, 10.0, "objective", 10, 10, 0, 10 * pace, 80), curve)
+                        Result(
+                            trial,
+                            Outcome(
+                                status,
+                                score,
+                                10.0,
+                                "objective",
+                                10,
+                                10,
+                                0,
+                                10 * pace,
+                                80,
+                                **(outcomes or {}).get(label, {}),
+                            ),
+                            curve,
+                        )
                     )
-                store.add(results)
-                keys = {phase: [r.trial.key for r in results if r.trial.phase == phase] for phase in ("tune", "final")}
-                pairings.append(Pairing(problem, label, **keys, params={"lr": 0.1}))
+                store.add([(result.trial.key, result) for result in results])
+                keys = {
+                    f"{phase}_ids": [r.trial.key for r in results if r.trial.phase == phase]
+                    for phase in ("tune", "final")
+                }
+                entries.append(Entry(problem, label, **keys, params={"lr": 0.1}))
         targets = dict.fromkeys(scores, target)
         store.set_manifest(
-            Manifest("made up", "steps: 10", {}, 0.01, targets, pairings, complete=True, notes=notes or {})
+            Manifest("made up", "steps: 10", {}, 0.01, targets, entries, complete=True, notes=notes or {})
         )
     return folder
+
+
+# Options that make each built-in problem tiny.
+PROBLEMS = {
+    "rosenbrock": "",
+    "logistic_regression": "",
+    "quadratic": "drift: 0.01, hessian_noise: 0.1",
+    "tensor_decomposition": "shape: [4, 5, 6], rank: 2",
+    "delayed_xor": "length: 4, hidden: 4",
+    "cifar_resnet": "dataset: digits, depth: 8, width: 2, batch_size: 16",
+    "vit": "dataset: digits, layers: 1, width: 4, heads: 2, batch_size: 16",
+    "gpt": "dataset: python_docs, layers: 1, width: 4, heads: 2, context: 8, batch_size: 4, eval_windows: 8",
+}
+
+
+def slowest(entry, seed=0):
+    return entry.trial({"lr": entry.axes["lr"].values[0]}, seed, "final")
+
+
+SPY = """
+    import torch
+    from psgd_bench.suites import Problem
+    seen = [0]
+    class Spy(Problem):
+        def model(self):
+            return torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.BatchNorm1d(3), torch.nn.Dropout(0.5))
+        def batch(self, step, generator):
+            return (torch.randn(8, 3, generator=generator),)
+        def loss(self, model, batch):
+            output = model(batch[0])
+            seen.append(float((batch[0] * (output == 0)).sum()))
+            return (output - 1).square().mean()
+        def evaluate(self, model):
+            return {"loss": model(torch.ones(1, 3)).sum(), "batches": model[1].num_batches_tracked, "seen": seen[-1]}
+    class Noisy(torch.optim.SGD):
+        def step(self):
+            for p in self.param_groups[0]["params"]:
+                p.grad += torch.randn_like(p)
+            super().step()
+"""

@@ -40,10 +40,9 @@ def test_an_eighth_geometry_is_swept_from_a_suite(tmp_path):
     scores = {row["optimizer"]: row["score"] for row in table(tmp_path / "runs/mine", "summary")}
     assert len(scores) == len(set(scores.values())) == 9
     assert scores["kron_whiten[dQ=HALVES]"] < 0.1 and scores["Sign"] < 0.1
-    with (tmp_path / "halves.py").open("a") as file:
-        file.write("# edited\n")
+    (tmp_path / "halves.py").write_text((tmp_path / "halves.py").read_text().replace("0.5", "0.4"))
     preview = cli("run", "mine.yaml", "--dry-run", cwd=tmp_path).stdout
-    assert "HALVES] on Line: 3 to run (3: optimizer source changed)" in preview
+    assert "HALVES] on Line: 3 to run (3: imported source changed)" in preview
     assert "QEQ] on Line: 0 to run" in preview
 
 

@@ -4,9 +4,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from psgd_bench.suites.labelled_data import Labelled, load_labelled
+from psgd_bench.suites.data.labelled import Labelled, load_labelled
 from psgd_bench.suites.problem import Batch, Problem, epoch_indices
 from psgd_bench.suites.problems.common import cross_entropy
+
+_SMALL_ENTRIES = 2**22  # 16 MB in float32
 
 
 def crop_and_flip(x: Tensor, flip: bool, generator: torch.Generator) -> Tensor:
@@ -27,7 +29,7 @@ class Classification(Problem):
         self.data: Labelled = load_labelled(dataset)
         self.batch_size, self.augment = batch_size, augment
         # Small sets are standardised once. Large ones stay bytes until a batch is needed.
-        self._small = self.data.train[0].numel() < 2**22
+        self._small = self.data.train[0].numel() < _SMALL_ENTRIES
         splits = {"train": self.data.train, "val": self.data.validation, "test": self.data.test}
         self._splits = {name: (self.data.standardised(x) if self._small else x, y) for name, (x, y) in splits.items()}
         self._mirrors = dataset.lower() not in ("digits", "mnist")

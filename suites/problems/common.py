@@ -14,7 +14,7 @@ Dropout = Annotated[float, Ge(0), Lt(1)]
 
 def in_stack(x: Tensor) -> bool:
     """Whether x is mapped over trials, where the arithmetic counts for more than the number of calls."""
-    return torch._C._functorch.is_batchedtensor(x)
+    return torch.func.debug_unwrap(x, recurse=False) is not x
 
 
 def widened(x: Tensor) -> Tensor:

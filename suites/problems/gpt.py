@@ -1,10 +1,10 @@
 import torch
 from torch import Tensor, nn
 
+from psgd_bench.suites.data.characters import load_characters
 from psgd_bench.suites.problem import Batch, Problem
 from psgd_bench.suites.problems.common import Dropout, Size, cross_entropy
 from psgd_bench.suites.problems.transformer import EMBEDDING_STD, Transformer, check_heads
-from psgd_bench.suites.text_data import load_characters
 
 
 def gpt(alphabet: int, context: int, layers: int, width: int, heads: int = 4, dropout: float = 0.0) -> nn.Module:

@@ -120,8 +120,10 @@ def trained(psgd, name, options):
 
     with draws.injected(), contextlib.ExitStack() as patches:
         if hasattr(psgd, "Geometry"):
-            patches.enter_context(mock.patch("psgd._noise.PrivateNoise.normal", our_normal))
-            patches.enter_context(mock.patch("psgd._noise.PrivateNoise.coin", lambda _, p: draws.uniform() < p))
+            patches.enter_context(mock.patch("psgd._preconditioners.noise.PrivateNoise.normal", our_normal))
+            patches.enter_context(
+                mock.patch("psgd._preconditioners.noise.PrivateNoise.coin", lambda _, p: draws.uniform() < p)
+            )
             optimizer = getattr(psgd, name)(params, **options)
         else:
             with mock.patch("torch.randn", lambda *_, **__: low_rank.pop(0)):

@@ -1,0 +1,1 @@
+"""Gives the folders their installed names, for type checkers and import-linter."""

@@ -1,0 +1,1 @@
+"""The little that suites, runners and results all need."""

@@ -1,0 +1,89 @@
+"""All that psgd-bench's runners may use of this package besides its public names. It is not for other programs.
+
+A stack is one optimizer for T trials. Its parameters are (T, ...), and a per-trial option is a number or (T,).
+"""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from torch import Tensor
+
+from psgd._linalg.numerics import all_finite, is_on, spread
+from psgd._preconditioners.geometry import find_geometry, is_built_in_geometry
+from psgd._step.base import BaseOptimizer, Criterion
+from psgd._step.derivatives import plain_attention
+from psgd._step.first_order import FirstOrder
+from psgd._torch_private import tensor_binder
+
+__all__ = [
+    "DERIVED_ATTRIBUTES",
+    "BaseOptimizer",
+    "StackedBaseline",
+    "all_finite",
+    "criterion",
+    "find_geometry",
+    "for_trials",
+    "hvps",
+    "is_built_in_geometry",
+    "is_on",
+    "per_trial_options",
+    "plain_attention",
+    "spread",
+    "tensor_binder",
+    "unsound_trials",
+]
+
+# What our optimizers keep besides `state` and `param_groups`. It is in their `state_dict`, or is rebuilt from that.
+DERIVED_ATTRIBUTES = frozenset({"_progress", "_active", "_units", "_noise"})
+
+
+def criterion(cls: Any) -> Criterion | None:
+    """What a PSGD class fits its preconditioner to. None for any other optimizer."""
+    return cls._criterion if isinstance(cls, type) and issubclass(cls, BaseOptimizer) else None
+
+
+def hvps(optimizer: Any) -> int:
+    """The exact Hessian-vector products that any optimizer has taken."""
+    return optimizer._progress.get("hvps", 0) if isinstance(optimizer, BaseOptimizer) else 0
+
+
+def per_trial_options(cls: type[BaseOptimizer]) -> frozenset[str]:
+    return cls._per_trial
+
+
+def for_trials(cls: type[BaseOptimizer], params: Sequence[Tensor], options: dict[str, Any]) -> BaseOptimizer:
+    """The optimizer of a stack."""
+    optimizer: Any = cls.__new__(cls)
+    optimizer._lead = (len(params[0]),)
+    optimizer.__init__(params, **options)
+    return optimizer
+
+
+def unsound_trials(optimizer: BaseOptimizer) -> list[bool] | None:
+    """Which trials of a stack took a step that they would have skipped alone, if any did."""
+    return None if optimizer._unsound is None else optimizer._unsound.tolist()
+
+
+class StackedBaseline(FirstOrder):
+    """The base for a stacked copy of one of torch's optimizers, whose own constructor has checked the options."""
+
+    _rules: ClassVar[dict[str, Any]] = {}
+
+    def __init_subclass__(cls, per_trial: Sequence[str]) -> None:
+        cls._per_trial = frozenset(per_trial)
+
+    def initial_state(self, param: Tensor) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def moved(self, p: Tensor, g: Tensor, state: dict[str, Any], group: dict[str, Any]) -> Tensor:
+        """The new value of p. Both p and g are (T, n), and stay unchanged; g includes the L2 penalty."""
+        raise NotImplementedError
+
+    def _initial_state(self, param: Tensor) -> dict[str, Any]:
+        return self.initial_state(param)
+
+    def _moved(self, p: Tensor, g: Tensor, state: dict[str, Any], group: dict[str, Any]) -> Tensor:
+        return self.moved(p, g, state, group)
+
+    def _admits(self, tensors: list[Tensor]) -> bool:
+        return True  # torch's never skip a step.

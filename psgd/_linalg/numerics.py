@@ -1,0 +1,133 @@
+"""Small tools for stacked tensors.
+
+The first axis of every tensor in the core is the stack. It holds m parameters of T trials, as member
+k·T + t. A `Rate` is one number for all members, or a (T,) tensor with one for each trial.
+"""
+
+import cmath
+import math
+from functools import cache, lru_cache
+
+import torch
+from torch import Tensor
+
+Rate = float | Tensor
+# Powers of a dtype's largest number, for `tame_`. In float32 they are about 10¹⁵ and 10³³.
+SAFE_TO_SQUARE = 0.39  # leaves room to add 10⁸ squares
+SAFE_TO_SUM = 0.85  # leaves room to add 10⁵ values
+# glibc stops adapting its thresholds at blocks of 32 MiB.
+_LARGEST_HEAP_BLOCK = 31 << 20
+
+
+@cache
+def at_least_single(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
+@cache
+def tiny(dtype: torch.dtype) -> float:
+    return torch.finfo(dtype).smallest_normal
+
+
+@lru_cache(maxsize=256)
+def constant(value: float, dtype: torch.dtype) -> Tensor:
+    """A number as a tensor, which is kept: converting it costs more than most small operations do."""
+    with torch.inference_mode(False):
+        return torch.tensor(value, dtype=dtype, device="cpu")
+
+
+def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x if x.dtype is dtype else x.to(dtype)
+
+
+def lifted(x: Tensor) -> Tensor:
+    return cast(x, at_least_single(x.dtype))
+
+
+def state_dtype(dtype: torch.dtype) -> torch.dtype:
+    """float16 has too little range for squared gradients; other dtypes keep their own."""
+    return torch.float32 if dtype is torch.float16 else dtype
+
+
+def spread(rate: Rate, like: Tensor) -> Rate:
+    """A rate that broadcasts over the stack `like` without promoting its dtype."""
+    if not isinstance(rate, Tensor):
+        return rate
+    if rate.numel() not in (1, like.shape[0]):
+        rate = rate.repeat(like.shape[0] // rate.numel())
+    return rate.to(like.device, like.dtype.to_real()).view(-1, *(1,) * (like.ndim - 1))
+
+
+def as_tensor(rate: Rate, like: Tensor) -> Tensor:
+    """`spread`, for the operations that need a tensor."""
+    spread_out = spread(rate, like)
+    return spread_out if isinstance(spread_out, Tensor) else constant(spread_out, like.dtype.to_real())
+
+
+def is_on(rate: Rate, off: float = 0.0) -> bool:
+    """Whether a setting has any effect. Tensors count as on, to spare a device sync."""
+    return isinstance(rate, Tensor) or rate != off
+
+
+def surely_below(x: Tensor, limit: float) -> bool:
+    """Allow a shortcut on the CPU. Elsewhere, reading x would cost more than the shortcut saves."""
+    return x.is_cpu and x.max().item() <= limit
+
+
+def real_view(x: Tensor) -> Tensor:
+    return torch.view_as_real(x) if x.is_complex() else x
+
+
+@cache
+def _largest(dtype: torch.dtype) -> float:
+    return torch.finfo(dtype).max
+
+
+def tame_(x: Tensor, power: float = SAFE_TO_SQUARE) -> Tensor:
+    """Clamp to ±(largest float)^power, with zero for NaN, so that what is computed from x stays finite."""
+    limit = _largest(x.dtype) ** power
+    real_view(x).nan_to_num_().clamp_(-limit, limit)
+    return x
+
+
+def peak(x: Tensor) -> Tensor:
+    """max|x| of each member: (B, ...) → (B,)."""
+    return x.abs().amax(tuple(range(1, x.ndim))) if x.ndim > 1 else x.abs()
+
+
+def p_norm(x: Tensor, order: int) -> Tensor:
+    """Each member's p-norm in at least float32, free of overflow and underflow: (B, ...) → (B,)."""
+    rows = lifted(x).reshape(x.shape[0], -1)
+    largest = peak(rows).clamp_min(tiny(rows.dtype))
+    return largest * torch.linalg.vector_norm(rows / largest[:, None], order, dim=1)
+
+
+def norm_(x: Tensor) -> Tensor:
+    """Each member's 2-norm, (B, ...) → (B,). If it would overflow, x is first clamped in place."""
+    rows = x.reshape(x.shape[0], -1)
+    wide = at_least_single(x.dtype)
+    norm = torch.linalg.vector_norm(rows, dim=1, dtype=wide)
+    if norm.is_cpu and math.isfinite(norm.sum()):
+        return norm
+    return p_norm(tame_(x, SAFE_TO_SUM), 2)
+
+
+def all_finite(tensors: list[Tensor]) -> bool:
+    """One pass and one device sync, unless a sum is not finite and the entries have to be looked at."""
+    if not tensors:
+        return True
+    if all(x.is_cpu for x in tensors):
+        total = sum(x.sum().item() for x in tensors)
+    else:
+        total = torch.stack([x.sum().to(tensors[0].device) for x in tensors]).sum().item()
+    return cmath.isfinite(total) or all(bool(x.isfinite().all()) for x in tensors)
+
+
+@cache
+def keep_heap_warm() -> None:
+    """Allocate and free one large block, once, without touching it.
+
+    glibc returns freed memory to the system beyond twice the largest block it has seen freed. A step's
+    temporaries would then be faulted in afresh every time, which can cost more than the arithmetic.
+    """
+    torch.empty(_LARGEST_HEAP_BLOCK, dtype=torch.uint8, device="cpu")

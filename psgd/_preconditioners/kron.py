@@ -1,0 +1,149 @@
+"""The Kronecker-product preconditioner, Q = Q₁ ⊗ … ⊗ Q_k, for many tensors at once."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from psgd._linalg import modes
+from psgd._linalg.norms import psd_norm_bound
+from psgd._linalg.numerics import SAFE_TO_SUM, at_least_single, cast, lifted, peak, spread, tame_, tiny
+from psgd._linalg.products import product
+from psgd._preconditioners.geometry import Geometry
+from psgd._preconditioners.moves import DiagonalStep, Fit, MatrixStep
+from psgd._torch_private import Mark, mark, written_since
+
+# The factors' scales drift apart slowly, so it is enough to balance them on one fit in a hundred.
+_BALANCE_PROBABILITY = 0.01
+
+
+def dense_modes(shape: Sequence[int], max_size: float, max_skew: float) -> list[bool]:
+    """Which modes get a dense factor; the others get a diagonal one."""
+    return [1 < size <= max_size and size * size <= max_skew * math.prod(shape) for size in shape]
+
+
+def initial_factors(shape: Sequence[int], dense: Sequence[bool], scale: Tensor, dtype: torch.dtype) -> list[Tensor]:
+    """Factors whose product is scale·I, for scale (B,)."""
+    root = cast(scale ** (1 / len(shape)), dtype)
+    diagonals = [root[:, None].repeat(1, size) for size in shape]
+    return [torch.diag_embed(d) if is_dense else d for d, is_dense in zip(diagonals, dense)]
+
+
+def balance_(factors: Sequence[Tensor]) -> None:
+    """Give every factor the same largest entry, leaving their product unchanged."""
+    if len(factors) < 2:
+        return
+    peaks = lifted(torch.stack([peak(q) for q in factors]))
+    peaks.clamp_min_(tiny(peaks.dtype))
+    # Roots come before the product, which could overflow.
+    gains = peaks.pow(1 / len(factors)).prod(0) / peaks
+    for q, gain in zip(factors, gains):
+        q.mul_(spread(gain, q))
+
+
+class Bank:
+    """Factors of one size and kind, from tensors of any shapes, that are fitted in one go.
+
+    q is (M, n, n) or (M, n); `lipschitz` and `samples`, the columns of each factor's unfolding, are (M,).
+    """
+
+    def __init__(self, q: Tensor, lipschitz: Tensor, samples: Sequence[float], keeps_p: bool = False) -> None:
+        self.q, self.lipschitz = q, lipschitz
+        self.dense = q.ndim == 3
+        self.samples = torch.tensor(samples, dtype=at_least_single(q.dtype).to_real(), device=q.device)
+        self._identity = cast(self.samples, q.dtype)[:, None]
+        self._keeps_p = keeps_p
+        self._kept: tuple[Mark, Tensor] | None = None
+
+    def square(self) -> Tensor:
+        """QᴴQ, kept between fits where the memory budget allows."""
+        if self._kept and not written_since(self.q, self._kept[0]):
+            return self._kept[1]
+        p = product(self.q.mH, self.q) if self.dense else self.q.conj() * self.q
+        if self._keeps_p and not self.q.is_inference():
+            self._kept = (mark(self.q), p)
+        return p
+
+    def _sandwich(self, gram: Tensor | None) -> Tensor:
+        """Q·gram·Qᴴ, where None stands for samples·I."""
+        q = self.q
+        if gram is None:
+            left = q * spread(self.samples, q)
+        else:
+            left = product(q, gram) if self.dense else q * gram
+        return tame_(product(left, q.mH) if self.dense else left * q.conj(), SAFE_TO_SUM)
+
+    def _bound(self, gram: Tensor) -> Tensor:
+        return psd_norm_bound(gram) if self.dense else gram.real.amax(1)
+
+    def fit_(self, geometry: Geometry, aa: Tensor, bb: Tensor | None, fit: Fit) -> None:
+        """Move the factors along E = aa − bb. No bb means white v, whose Gram matrix is samples·I."""
+        if geometry.probes == "scaled":
+            aa, bb = self._sandwich(aa), self._sandwich(bb)
+        if bb is None:
+            bound = self._bound(aa) + self.samples
+            (aa.diagonal(dim1=1, dim2=2) if self.dense else aa).sub_(self._identity)
+        else:
+            bound = self._bound(aa + bb)
+            aa.sub_(bb)
+        error = aa.mul_(fit.step_size(self.lipschitz, bound, aa))
+        geometry._update(self.q, MatrixStep(error) if self.dense else DiagonalStep(error))
+
+
+@dataclass
+class Kron:
+    """Preconditioners for several stacks of tensors.
+
+    The factor of stack s and mode i is piece `places[s][i][1]` of bank `places[s][i][0]`, and `pieces`
+    has the number of members in each piece of each bank.
+    """
+
+    geometry: Geometry
+    banks: list[Bank]
+    pieces: list[list[int]]
+    places: list[list[tuple[int, int]]]
+
+    def __post_init__(self) -> None:
+        self.factors = self.by_stack([bank.q for bank in self.banks])
+
+    def by_stack(self, banked: Sequence[Tensor]) -> list[list[Tensor]]:
+        """Views, for each stack and mode, of tensors that are laid out like the banks."""
+        split = [x.split_with_sizes(sizes) if len(sizes) > 1 else (x,) for x, sizes in zip(banked, self.pieces)]
+        return [[split[bank][piece] for bank, piece in places] for places in self.places]
+
+    def _p_factors(self) -> list[list[Tensor]]:
+        return self.factors if self.geometry.fits_p else self.by_stack([bank.square() for bank in self.banks])
+
+    def apply(self, xs: Sequence[Tensor]) -> list[Tensor]:
+        """P·x for each stack."""
+        return [modes.multiply(factors, x) for factors, x in zip(self._p_factors(), xs)]
+
+    def _balance(self) -> None:
+        for factors in self.factors:
+            balance_(factors)
+
+    def fit(self, vs: Sequence[Tensor] | None, hs: Sequence[Tensor], fit: Fit, damp: bool = True) -> None:
+        """One update from pairs (v, h), or from gradients h alone for whitening."""
+        probes = self.geometry.probes
+        if probes == "scaled":
+            self._balance()  # Here L depends on how the scale is shared between factors.
+        triangular = probes == "triangular"
+        draws_v = vs is None and triangular
+        aa = [torch.empty_like(bank.q) for bank in self.banks]
+        bb = [torch.empty_like(bank.q) for bank in self.banks] if vs is not None or draws_v else None
+        aa_outs, bb_outs = self.by_stack(aa), self.by_stack(bb) if bb else []
+        for s, (h, factors) in enumerate(zip(hs, self.factors if triangular else self._p_factors())):
+            v = None if vs is None else vs[s]
+            if draws_v:
+                v = fit.noise.normal(h)
+            if damp:
+                h = fit.damped(h, v if draws_v else None)
+            modes.grams(tame_(modes.multiply(factors, h)), aa_outs[s])
+            if v is not None:
+                modes.grams(tame_(modes.solve_adjoint(factors, v)) if triangular else v, bb_outs[s])
+        for b, bank in enumerate(self.banks):
+            bank.fit_(self.geometry, aa[b], bb[b] if bb else None, fit)
+        if probes != "scaled" and fit.noise.coin(_BALANCE_PROBABILITY):
+            self._balance()

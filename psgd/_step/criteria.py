@@ -1,0 +1,94 @@
+"""The two criteria: what P is fitted to, and how the step is clipped."""
+
+import math
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from psgd._linalg.numerics import Rate, as_tensor, is_on, norm_, p_norm, spread
+from psgd._step.blocks import State
+from psgd._step.derivatives import Closure, Derivatives, difference_products, exact_products, gradients
+from psgd._step.driver import PSGD, Direction
+from psgd._step.options import GroupOption
+
+
+def _gain(size: Tensor, limit: Rate) -> Tensor:
+    """min(1, limit/size)."""
+    return torch.div(as_tensor(limit, size), size, out=size).clamp_max_(1)
+
+
+class Whitening(PSGD):
+    """Fits P = E[ggᴴ]^(−½), and clips the RMS of each tensor's update."""
+
+    _criterion = "whitening"
+    grad_clip_max_amp = GroupOption("grad_clip_max_amp")
+    grad_clip_max_amps = GroupOption("grad_clip_max_amps")
+
+    def _check_group(self, group: State) -> None:
+        super()._check_group(group)
+        if not group["whiten_grad"] and not bool(torch.as_tensor(group["momentum"]).all()):
+            raise ValueError("whiten_grad=False whitens the momentum, so momentum must be above 0")
+
+    def _derivatives(self, closure: Closure | None, params: list[Tensor], fitting: bool) -> Derivatives:
+        return gradients(closure, params)
+
+    def _descend(self, directions: Iterable[Direction], derivatives: Derivatives) -> list[Tensor]:
+        gains = []
+        for block, group, direction in directions:
+            max_rms, max_element = group["grad_clip_max_amps"] or (math.inf, math.inf)
+            limit = group["grad_clip_max_amp"]
+            limit = limit.clamp_max(max_rms) if isinstance(limit, Tensor) else min(limit, max_rms)
+            if is_on(limit, off=math.inf):
+                gains.append(_gain(norm_(direction), limit * math.sqrt(block.size)))
+                direction.mul_(spread(gains[-1], direction))
+            if max_element < math.inf and direction.is_complex():
+                direction.mul_(_gain(direction.abs(), max_element))
+            elif max_element < math.inf:
+                direction.nan_to_num_().clamp_(-max_element, max_element)
+            block.descend_(direction, group["lr"], group["weight_decay"], derivatives.g)
+        return gains
+
+
+class Newton(PSGD):
+    """Fits P = |H|⁻¹ to Hessian-vector products, and clips the norm of the whole update."""
+
+    _criterion = "newton"
+    grad_clip_max_norm = GroupOption("grad_clip_max_norm")
+
+    def _check_group(self, group: State) -> None:
+        super()._check_group(group)
+        if group["exact_hessian_vector_product"] != self.param_groups[0]["exact_hessian_vector_product"]:
+            raise ValueError("exact_hessian_vector_product must be the same in all parameter groups")
+
+    def _awaits_scale(self) -> bool:
+        return any(
+            group["preconditioner_init_scale"] is None and not any(map(self.state.get, group["params"]))
+            for group in self.param_groups
+            if any(p.requires_grad for p in group["params"])
+        )
+
+    def _derivatives(self, closure: Closure | None, params: list[Tensor], fitting: bool) -> Derivatives:
+        if not fitting and not self._awaits_scale():
+            return gradients(closure, params)
+        if not self.param_groups[0]["exact_hessian_vector_product"]:
+            return difference_products(closure, params, self._stream(), math.prod(self._lead))
+        result = exact_products(closure, params, self._stream())
+        self._progress["hvps"] += 1
+        return result
+
+    def _descend(self, directions: Iterable[Direction], derivatives: Derivatives) -> list[Tensor]:
+        gains = {}
+        limits = {id(group): group["grad_clip_max_norm"] for group in self.param_groups}
+        if any(is_on(limit, off=math.inf) for limit in limits.values()):
+            directions = list(directions)
+            device = directions[0][0].device
+            norms = [norm_(direction).to(device).view(-1, block.trials) for block, _, direction in directions]
+            is_one_tensor = len(norms) == len(norms[0]) == 1
+            total = norms[0][0] if is_one_tensor else p_norm(torch.cat(norms).T, 2)
+            gains = {key: _gain(total.clone(), limit) for key, limit in limits.items()}
+        for block, group, direction in directions:
+            if gains:
+                direction.mul_(spread(gains[id(group)], direction))
+            block.descend_(direction, group["lr"], group["weight_decay"], derivatives.g)
+        return list(gains.values())

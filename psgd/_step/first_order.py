@@ -1,0 +1,48 @@
+"""The step shared by optimizers that update each parameter from its own gradient alone."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from psgd._linalg.numerics import cast, is_on, spread, state_dtype
+from psgd._step.base import BaseOptimizer
+from psgd._step.derivatives import stored_gradients
+
+
+class FirstOrder(BaseOptimizer):
+    def _moved(self, p: Tensor, g: Tensor, state: dict[str, Any], group: dict[str, Any]) -> Tensor:
+        """The new value of p. Both p and g are (T, n), and stay unchanged; g includes the L2 penalty."""
+        raise NotImplementedError
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Take one step. A closure, if given, calls `backward()`; its result is returned."""
+        returned = None
+        if closure is not None:
+            with torch.enable_grad():
+                returned = closure()
+        with torch.no_grad():
+            found = [
+                (group, param, gradient)
+                for group in self.param_groups
+                for param, gradient in zip(group["params"], stored_gradients(group["params"]))
+                if gradient is not None
+            ]
+            if not self._admits([gradient for _, _, gradient in found]):
+                return returned
+            trials = math.prod(self._lead)
+            for group, param, gradient in found:
+                p, g = (cast(x, state_dtype(param.dtype)).reshape(trials, -1) for x in (param, gradient))
+                if is_on(group["weight_decay"]):
+                    g = g + p * spread(group["weight_decay"], p)
+                state = self.state[param]
+                if not state:
+                    state.update(self._initial_state(cast(param, p.dtype).contiguous()))
+                param.copy_(self._moved(p, g, state, group).view(param.shape))
+            self._progress["steps"] += 1
+        return returned
+
+    def _initial_state(self, param: Tensor) -> dict[str, Any]:
+        raise NotImplementedError

@@ -1,0 +1,86 @@
+"""Checks on the optimizers' options, and the attributes through which scripts change them."""
+
+import math
+from collections.abc import Callable
+from numbers import Integral, Real
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from psgd._preconditioners.geometry import find_geometry
+
+Rule = tuple[Callable[[Any], bool], str]
+
+
+def _number(test: Callable[[float], bool], wording: str) -> Rule:
+    def holds(value: Any) -> bool:
+        values = value.reshape(-1).tolist() if isinstance(value, Tensor) else [value]
+        return all(isinstance(x, Real) and not isinstance(x, bool) and test(float(x)) for x in values)
+
+    return holds, wording
+
+
+NON_NEGATIVE = _number(lambda x: 0 <= x < math.inf, "a finite number ≥ 0")
+POSITIVE = _number(lambda x: 0 < x < math.inf, "a finite number > 0")
+BELOW_ONE = _number(lambda x: 0 <= x < 1, "in [0, 1)")
+FRACTION = _number(lambda x: 0 <= x <= 1, "in [0, 1]")
+_LIMIT = _number(lambda x: x > 0, "a number > 0, or inf for no limit")
+_SIZE = _number(lambda x: x >= 0, "a number ≥ 0")
+_FLAG: Rule = (lambda x: x in (True, False), "True or False")
+
+PSGD_RULES: dict[str, Rule] = {
+    "lr": NON_NEGATIVE,
+    "lr_preconditioner": NON_NEGATIVE,
+    "betaL": FRACTION,
+    "damping": NON_NEGATIVE,
+    "momentum": BELOW_ONE,
+    "weight_decay": NON_NEGATIVE,
+    "grad_clip_max_amp": _LIMIT,
+    "grad_clip_max_norm": _LIMIT,
+    "grad_clip_max_amps": (
+        lambda x: x is None or (isinstance(x, tuple | list) and len(x) == 2 and all(map(_LIMIT[0], x))),
+        "None or a pair (rms, element) of numbers > 0",
+    ),
+    "preconditioner_update_probability": (lambda x: callable(x) or FRACTION[0](x), "in [0, 1], or a function"),
+    "preconditioner_init_scale": (lambda x: x is None or POSITIVE[0](x), "None or a finite number > 0"),
+    "preconditioner_max_size": _SIZE,
+    "preconditioner_max_skew": _SIZE,
+    "preconditioner_dtype": (
+        lambda x: x in (None, torch.bfloat16, torch.float32, torch.float64),
+        "None, torch.bfloat16, torch.float32 or torch.float64",
+    ),
+    "rank_of_approximation": (lambda x: isinstance(x, Integral) and int(x) >= 0, "a whole number ≥ 0"),
+    "max_parameters": _LIMIT,
+    "dQ": (lambda x: bool(find_geometry(x)), "a geometry"),
+    "whiten_grad": _FLAG,
+    "exact_hessian_vector_product": _FLAG,
+    "update_preconditioner_first": _FLAG,
+    "master_weights": _FLAG,
+}
+
+
+def check_options(options: dict[str, Any], rules: dict[str, Rule]) -> None:
+    for name, (holds, wording) in rules.items():
+        if name in options and not holds(options[name]):
+            raise ValueError(f"{name} must be {wording}, got {options[name]!r}")
+
+
+class GroupOption:
+    """An attribute that reads an option of the first parameter group, and writes it in all groups.
+
+    With `in_proportion`, groups keep their ratios, so `opt.lr_params *= 0.9` scales every learning rate.
+    """
+
+    def __init__(self, key: str, in_proportion: bool = False) -> None:
+        self._key, self._in_proportion = key, in_proportion
+
+    def __get__(self, optimizer: Any, owner: type | None = None) -> Any:
+        return self if optimizer is None else optimizer.param_groups[0][self._key]
+
+    def __set__(self, optimizer: Any, value: Any) -> None:
+        check_options({self._key: value}, PSGD_RULES)
+        first = optimizer.param_groups[0][self._key]
+        for group in optimizer.param_groups:
+            differs = self._in_proportion and first and group[self._key] != first
+            group[self._key] = value * (group[self._key] / first) if differs else value

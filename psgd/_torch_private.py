@@ -1,0 +1,96 @@
+"""Every use of torch's private interfaces. Each is here for speed, and falls back on public ones if it goes."""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+HAS_VERSIONS = hasattr(Tensor, "_version")
+HAS_FOREACH = hasattr(torch, "_foreach_add_") and hasattr(torch, "_foreach_copy_")
+HAS_AUTOCAST_FLAG = hasattr(torch._C, "_is_any_autocast_enabled")
+HAS_ONEDNN_LINEAR = hasattr(torch.ops.mkldnn, "_linear_pointwise")
+HAS_TENSOR_TABLES = {"_parameters", "_buffers"} <= vars(nn.Module()).keys()
+
+# Stands for a tensor's content at one moment: the count of writes to it, or else a copy.
+Mark = int | Tensor
+
+
+def mark(x: Tensor) -> Mark:
+    return x._version if HAS_VERSIONS else x.detach().clone()
+
+
+def written_since(x: Tensor, earlier: Mark) -> bool:
+    if isinstance(earlier, int):
+        return x._version != earlier
+    return not torch.equal(x.to_dense(), earlier.to_dense())
+
+
+def add_each_(targets: list[Tensor], sources: list[Tensor], alpha: float) -> None:
+    if HAS_FOREACH:
+        torch._foreach_add_(targets, sources, alpha=alpha)
+    else:
+        for target, source in zip(targets, sources):
+            target.add_(source, alpha=alpha)
+
+
+def copy_each_(targets: list[Tensor], sources: list[Tensor]) -> None:
+    if HAS_FOREACH:
+        torch._foreach_copy_(targets, sources)
+    else:
+        for target, source in zip(targets, sources):
+            target.copy_(source)
+
+
+def may_autocast() -> bool:
+    """False only if autocast is surely off."""
+    return not HAS_AUTOCAST_FLAG or torch._C._is_any_autocast_enabled()
+
+
+def onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """x·weightᵀ by oneDNN's kernel: (m, k), (n, k) → (m, n)."""
+    if HAS_ONEDNN_LINEAR:
+        return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
+    return nn.functional.linear(x, weight)
+
+
+def without_compiler_import(method: Callable[..., Any]) -> Callable[..., Any]:
+    """A method of `Optimizer` without the wrapper that hides it from torch's compiler.
+
+    The wrapper imports the compiler, which takes seconds, and has nothing to do unless that is in use.
+    """
+    return method if "torch._dynamo" in sys.modules else getattr(method, "__wrapped__", method)
+
+
+class _Bound(nn.Module):
+    """Lets `functional_call` run any function of a model, and not only its forward pass."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, function: Callable[[], Any]) -> Any:
+        return function()
+
+
+def tensor_binder(model: nn.Module, names: list[str]) -> Callable[[Sequence[Tensor], Callable[[], Any]], Any]:
+    """bind(tensors, function) calls the function with those tensors as the model's named parameters and buffers.
+
+    `functional_call` finds their places anew on each call, which takes longer than a small model's forward pass.
+    """
+    if not HAS_TENSOR_TABLES:
+        bound, keys = _Bound(model), [f"model.{name}" for name in names]
+        return lambda tensors, function: torch.func.functional_call(bound, dict(zip(keys, tensors)), (function,))
+    named = dict(model.named_parameters()) | dict(model.named_buffers())
+    indices = {id(named[name]): index for index, name in enumerate(names)}
+    tables: list[Any] = [table for module in model.modules() for table in (module._parameters, module._buffers)]
+    # A tied tensor has several places.
+    places = [(table, key, indices[id(x)]) for table in tables for key, x in table.items() if x is not None]
+
+    def bind(tensors: Sequence[Tensor], function: Callable[[], Any]) -> Any:
+        for table, key, index in places:
+            table[key] = tensors[index]
+        return function()
+
+    return bind

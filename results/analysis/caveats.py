@@ -1,0 +1,110 @@
+"""The warnings that go with a study's tables."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from psgd_bench.results.analysis.study import ScoredEntry, Study
+from psgd_bench.results.analysis.targets import Race, races
+from psgd_bench.results.formatting import listed
+from psgd_bench.results.storage.records import Outcome
+
+ENOUGH_SEEDS = 5
+# Loads differ when the shares of their seconds that two contestants spent waiting for a core differ by this much.
+_LOAD_GAP = 0.15
+# Less waiting than this, over a contestant's seeds, is a few turns of the scheduler and no sign of load.
+_NOTICEABLE_SECONDS = 0.1
+
+
+@dataclass(frozen=True)
+class Caveat:
+    """A warning on a row of the summary. A `shared` one is about the whole problem."""
+
+    text: str
+    shared: bool = False
+
+
+def _own_warnings(entry: ScoredEntry) -> Iterator[str]:
+    if entry.edge:
+        yield entry.edge
+    for status, wording in (("diverged", "diverged"), ("failed", "failed"), ("timeout", "timed out")):
+        if count := entry.count(status):
+            yield f"{count} of {len(entry.final)} seeds {wording}"
+    if count := sum(not run.outcome.finished for run in entry.tune):
+        yield f"{count} of {len(entry.tune)} tuning trials failed or timed out"
+    if count := sum(run.outcome.skipped_steps for run in entry.final if run.outcome.status == "ok"):
+        yield f"{count} steps were skipped for non-finite gradients"
+
+
+def _timed(entry: ScoredEntry) -> list[Outcome]:
+    return [run.outcome for run in entry.final if run.outcome.seconds]
+
+
+def _other_machines(entries: list[ScoredEntry]) -> str | None:
+    labels: dict[str, dict[str, None]] = {}
+    for entry in entries:
+        for outcome in _timed(entry):
+            if outcome.machine:
+                labels.setdefault(outcome.machine, {})[entry.label] = None
+    if len(labels) < 2:
+        return None
+    where = "; ".join(f"{listed(list(names))} on {machine}" for machine, names in labels.items())
+    return f"seconds are not comparable, as they are from different machines or thread counts: {where}"
+
+
+def _other_loads(entries: list[ScoredEntry]) -> str | None:
+    waiting, share = {}, {}
+    for entry in entries:
+        if known := [outcome for outcome in _timed(entry) if outcome.seconds_waiting is not None]:
+            waiting[entry.label] = sum(outcome.seconds_waiting or 0 for outcome in known)
+            share[entry.label] = waiting[entry.label] / sum(outcome.seconds or 0 for outcome in known)
+    noticeable = [label for label in waiting if waiting[label] >= _NOTICEABLE_SECONDS]
+    if not noticeable:
+        return None
+    most, least = max(noticeable, key=share.__getitem__), min(share, key=share.__getitem__)
+    if share[most] - share[least] < _LOAD_GAP:
+        return None
+    return (
+        f"seconds are not comparable, as the machine's load differed: {most} spent {share[most]:.0%} of them "
+        f"waiting for a core, and {least} {share[least]:.0%}"
+    )
+
+
+def _shared_warnings(study: Study, entries: list[ScoredEntry], race: Race | None) -> Iterator[str]:
+    if not study.manifest.complete:
+        yield "the run is unfinished; the same command continues it"
+    if unsteady := study.manifest.unsteady:
+        yield f"{listed(unsteady)} changed during the run, or differed between workers, so trials may disagree"
+    yield from filter(None, (_other_machines(entries), _other_loads(entries)))
+    budgets = [max(1, len(entry.tune)) for entry in entries]
+    if max(budgets) > 2 * min(budgets):
+        yield f"unequal tuning budgets: from {min(len(entry.tune) for entry in entries)} to {max(budgets)} trials"
+    if (seeds := min(len(entry.final) for entry in entries)) < ENOUGH_SEEDS:
+        yield f"too few seeds for firm verdicts: {seeds}, where {ENOUGH_SEEDS} or more are advised"
+    comparable = len(study.leagues(entries[0].problem)) == 1
+    if race and comparable and (winners := race.axis_winners()):
+        fastest = ", ".join(f"{label} by {axis}" for axis, label in winners.items())
+        yield f"the winner depends on the cost axis; first to the target is {fastest}"
+
+
+def warnings_by_entry(study: Study, all_races: dict[str, Race] | None = None) -> dict[tuple[str, str], list[Caveat]]:
+    all_races = races(study) if all_races is None else all_races
+    found = {}
+    for problem, entries in study.ranked.items():
+        shared = [Caveat(text, shared=True) for text in _shared_warnings(study, entries, all_races.get(problem))]
+        for entry in entries:
+            found[problem, entry.label] = [*map(Caveat, _own_warnings(entry)), *shared]
+    return found
+
+
+def warning_lines(study: Study, all_races: dict[str, Race]) -> dict[str, list[str]]:
+    """For each problem, every warning once, with the contestants that it is about."""
+    subjects: dict[str, dict[Caveat, list[str]]] = {problem: {} for problem in study.manifest.targets}
+    for (problem, label), caveats in warnings_by_entry(study, all_races).items():
+        for caveat in caveats:
+            subjects[problem].setdefault(caveat, []).append(label)
+    for entry in study.skipped:
+        subjects[entry.problem].setdefault(Caveat(f"skipped, because {entry.skipped}"), []).append(entry.label)
+    return {
+        problem: [c.text if c.shared else f"{', '.join(labels)}: {c.text}" for c, labels in caveats.items()]
+        for problem, caveats in subjects.items()
+    }

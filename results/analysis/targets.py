@@ -1,0 +1,61 @@
+"""Time to target."""
+
+import math
+import statistics
+from dataclasses import dataclass
+
+from psgd_bench.results.analysis.study import COSTS, Study, cost
+from psgd_bench.results.storage.store import StoredTrial
+
+# Costs within this ratio of the lowest count as a tie.
+_NEAR_TIE = 1.1
+
+
+@dataclass
+class Race:
+    """One problem's target, and by cost axis and contestant, each seed's cost to reach it.
+
+    A miss is infinite. An axis is absent if it wasn't measured.
+    """
+
+    target: float
+    derived: bool
+    times: dict[str, dict[str, list[float]]]
+
+    def medians(self, axis: str) -> dict[str, float]:
+        return {label: statistics.median(times) for label, times in self.times[axis].items()}
+
+    def axis_winners(self) -> dict[str, str]:
+        """The fastest on each axis, unless one contestant is within 10% of the fastest on all."""
+        medians = {axis: self.medians(axis) for axis in self.times}
+        leaders = [{label for label, t in m.items() if t <= _NEAR_TIE * min(m.values())} for m in medians.values()]
+        return {} if set.intersection(*leaders) else {axis: min(m, key=m.__getitem__) for axis, m in medians.items()}
+
+
+def _first_hit(run: StoredTrial, target: float) -> dict[str, float | None]:
+    if run.outcome.status == "ok":  # A trial that went on to diverge has reached nothing.
+        for point in run.curve():
+            value = point.get(run.outcome.metric or "")
+            if value is not None and value <= target:
+                return {axis: cost(point, axis) for axis in COSTS}
+    return dict.fromkeys(COSTS, math.inf)
+
+
+def races(study: Study) -> dict[str, Race]:
+    """Where the suite sets no target, it is the final median score of the middle contestant."""
+    found = {}
+    for problem, entries in study.ranked.items():
+        given = study.manifest.targets.get(problem)
+        medians = [statistics.median_high(entry.scores) for entry in entries if entry.median < math.inf]
+        if given is None and not medians:
+            continue
+        target = statistics.median_high(medians) if given is None else given
+        hits = {entry.label: [_first_hit(run, target) for run in entry.final] for entry in entries}
+        timed = all(run.outcome.seconds is not None for c in entries for run in c.final if run.outcome.status == "ok")
+        times = {
+            axis: {label: [hit[axis] or 0.0 for hit in seeds] for label, seeds in hits.items()}
+            for axis in COSTS
+            if timed or axis != "seconds"
+        }
+        found[problem] = Race(target, given is None, times)
+    return found

@@ -1,0 +1,108 @@
+"""Baseline files: frozen settings, and each seed's score and cost."""
+
+import json
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field, ValidationError
+
+from psgd_bench.common.files import replacing
+from psgd_bench.results.storage.errors import StoreError, WriteError, refuse_newer
+from psgd_bench.results.storage.records import Outcome, rank_score
+
+FORMAT, VERSION = "psgd-bench baseline", 1
+
+
+class Seed(BaseModel):
+    seed: int
+    status: Literal["ok", "diverged", "failed", "timeout"]
+    score: float | None = Field(allow_inf_nan=False)
+    initial_score: float | None
+    evaluations: int
+    state_bytes: int | None
+    relative_time: float | None = Field(gt=0)
+
+    @property
+    def rank_score(self) -> float:
+        return rank_score(self.status, self.score)
+
+    @classmethod
+    def of(cls, seed: int, outcome: Outcome) -> "Seed":
+        fields = {name: getattr(outcome, name) for name in ("status", "score", "initial_score", "state_bytes")}
+        relative_time = outcome.relative_time and float(f"{outcome.relative_time:.3g}")
+        return cls(seed=seed, evaluations=outcome.gradients + outcome.hvps, relative_time=relative_time, **fields)
+
+
+class BaselineEntry(BaseModel):
+    """One contestant on one problem. `suite` is what the suite said of it, and `options` what it ran with."""
+
+    problem: str
+    optimizer: str
+    suite: dict[str, Any]
+    options: dict[str, Any]
+    seeds: list[Seed] = Field(min_length=1)
+
+
+class Baseline(BaseModel):
+    suite: str
+    environment: dict[str, Any]
+    entries: list[BaselineEntry] = Field(min_length=1)
+
+
+def _text(baseline: Baseline) -> str:
+    """A line for each seed and each group of settings, which makes for short diffs."""
+
+    def block(entry: BaselineEntry) -> str:
+        fields = entry.model_dump()
+        seeds = ",\n".join(f"    {json.dumps(seed)}" for seed in fields.pop("seeds"))
+        head = ",\n   ".join(f"{json.dumps(key)}: {json.dumps(value, sort_keys=True)}" for key, value in fields.items())
+        return f'  {{{head},\n   "seeds": [\n{seeds}]}}'
+
+    header = {"format": FORMAT, "version": VERSION, "suite": baseline.suite, "environment": baseline.environment}
+    lines = [f" {json.dumps(key)}: {json.dumps(value)}," for key, value in header.items()]
+    return "\n".join(["{", *lines, ' "entries": [', ",\n".join(map(block, baseline.entries)), " ]", "}", ""])
+
+
+def _fields(path: Path) -> dict[str, Any]:
+    try:
+        fields = json.loads(path.read_bytes())
+    except OSError as error:
+        raise StoreError(f"can't read the baseline {path}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise StoreError(f"{path} is damaged: it is not valid JSON ({error})") from None
+    if not isinstance(fields, dict) or fields.get("format") != FORMAT or not isinstance(fields.get("version"), int):
+        raise StoreError(f"{path} is not a psgd-bench baseline")
+    refuse_newer(path, fields["version"], VERSION)
+    return fields
+
+
+def read_baseline(path: Path) -> Baseline:
+    try:
+        baseline = Baseline.model_validate(_fields(path))
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise StoreError(f"{path} is damaged: {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+    for entry in baseline.entries:
+        if any(seed.status == "ok" and seed.score is None for seed in entry.seeds):
+            raise StoreError(f"{path} is damaged: a seed of {entry.optimizer} on {entry.problem} has no score")
+    return baseline
+
+
+def check_replaceable(path: Path) -> None:
+    """Only an empty file, or a baseline that is ours and not newer, may be written over."""
+    if path.is_dir():
+        raise StoreError(f"{path} is a folder; give the baseline's file name")
+    if path.is_file() and path.stat().st_size:
+        try:
+            _fields(path)
+        except StoreError as error:
+            raise StoreError(f"{error}; it is left as it is") from None
+
+
+def write_baseline(baseline: Baseline, path: Path) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as file:
+            file.write(_text(baseline).encode())
+    except OSError as error:
+        raise WriteError(f"can't write {path}: {error.strerror}") from None

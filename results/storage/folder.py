@@ -1,0 +1,12 @@
+"""The names that a run gives to what it writes in its folder."""
+
+STORE = "results.sqlite"
+LOCK = ".lock"
+CHECKPOINTS = "checkpoints"
+# A folder with the store as it was before a migration.
+EARLIER_FORMAT = "before-upgrade"
+REPORT = "report.html"
+FIGURES = "figures"
+WANDB = "wandb"
+
+OUTPUTS = frozenset({STORE, f"{STORE}-journal", LOCK, CHECKPOINTS, EARLIER_FORMAT, REPORT, FIGURES, WANDB})

@@ -1,0 +1,181 @@
+"""The records that are stored. Their fields are a file format: add new ones with defaults, and remove none."""
+
+import hashlib
+import json
+import math
+from collections.abc import Collection
+from dataclasses import MISSING, dataclass, field, fields
+from functools import cached_property
+from typing import Any
+
+AXES = ("step", "gradients", "hvps", "seconds")
+STATUSES = ("ok", "diverged", "failed", "timeout")
+
+# Raise this only to make every stored trial run again.
+KEY_VERSION = 2
+# The fields of a trial that its key is made from. One with a default counts only where it has another value,
+# so adding it changes no earlier key.
+KEYED_FIELDS = (
+    "problem",
+    "problem_options",
+    "optimizer",
+    "options",
+    "seed",
+    "phase",
+    "steps",
+    "dtype",
+    "eval_every",
+    "schedule",
+    "warmup",
+)
+_DIGEST_LENGTH = 20  # hexadecimal digits: 80 bits
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:_DIGEST_LENGTH]
+
+
+def finite_or_none(value: Any) -> Any:
+    """For strict JSON: the same value, with None for every number in it that isn't finite."""
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, dict):
+        return {key: finite_or_none(item) for key, item in value.items()}
+    return [finite_or_none(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def rank_score(status: str, score: float | None) -> float:
+    """The score, or infinity for a trial that has none, so that it ranks last."""
+    return score if status == "ok" and score is not None else math.inf
+
+
+@dataclass(frozen=True)
+class Trial:
+    """What is known of one training run before it starts.
+
+    `context` is the part that the suite doesn't spell out: the device type, versions and the data's fingerprint.
+    """
+
+    problem: str
+    problem_options: dict[str, Any]
+    optimizer: str
+    options: dict[str, Any]
+    seed: int
+    phase: str
+    steps: int
+    dtype: str
+    eval_every: int
+    schedule: str
+    warmup: int
+    context: dict[str, str]
+
+    def _is_default(self, name: str) -> bool:
+        declared = self.__dataclass_fields__[name]
+        factory = declared.default_factory
+        return getattr(self, name) == (declared.default if factory is MISSING else factory())
+
+    @cached_property
+    def identity(self) -> str:
+        """A hash of the settings alone, which finds earlier runs of them in another context or release."""
+        return digest({name: getattr(self, name) for name in KEYED_FIELDS if not self._is_default(name)})
+
+    @cached_property
+    def key(self) -> str:
+        """Trials with one key have the same outcome, for as long as their inputs stay the same."""
+        return digest([KEY_VERSION, self.identity, self.context])
+
+    def as_dict(self) -> dict[str, Any]:
+        return {declared.name: getattr(self, declared.name) for declared in fields(self)}
+
+
+def trial_id(key: str, earlier: int) -> str:
+    """The name of a stored trial, where `earlier` trials with its key are stored already, from other inputs."""
+    return f"{key}-{earlier + 1}" if earlier else key
+
+
+def key_of(trial_id: str) -> str:
+    return trial_id.partition("-")[0]
+
+
+@dataclass
+class Outcome:
+    """How a trial ended. `metric` names the score; `seconds` is None for a trial that ran in a stack."""
+
+    status: str
+    score: float | None = None
+    initial_score: float | None = None
+    metric: str | None = None
+    steps: int = 0
+    gradients: int = 0
+    hvps: int = 0
+    seconds: float | None = None
+    state_bytes: int | None = None
+    skipped_steps: int = 0
+    relative_time: float | None = None
+    error: str | None = None
+    # The processor or GPU, and the threads.
+    machine: str | None = None
+    # How much of `seconds` went on waiting for a core, where the system tells.
+    seconds_waiting: float | None = None
+    # A digest of the inputs that were known at its start. It tells versions of the code apart across folders.
+    revision: str | None = None
+
+    @property
+    def finished(self) -> bool:
+        return self.status in ("ok", "diverged")
+
+    @property
+    def rank_score(self) -> float:
+        return rank_score(self.status, self.score)
+
+
+# One evaluation: the AXES, and the metrics by name.
+Point = dict[str, Any]
+# What a trial used: by cause, such as "data", the name of each input and a stamp of its content.
+Inputs = dict[str, dict[str, str]]
+
+
+@dataclass
+class Result:
+    trial: Trial
+    outcome: Outcome
+    curve: list[Point] = field(default_factory=list)
+    inputs: Inputs = field(default_factory=dict)
+
+
+def searched_rate(tuned: Collection[str]) -> str | None:
+    """Which tuned option is the learning rate: `lr`, or where that is fixed, the preconditioner's."""
+    return next((name for name in ("lr", "lr_preconditioner") if name in tuned), None)
+
+
+@dataclass
+class Entry:
+    """One contestant on one problem, by their labels, in the suite as last run."""
+
+    problem: str
+    label: str
+    tune_ids: list[str] = field(default_factory=list)
+    final_ids: list[str] = field(default_factory=list)
+    params: dict[str, Any] = field(default_factory=dict)
+    tuned: list[str] = field(default_factory=list)
+    edge: str | None = None
+    skipped: str | None = None
+    # What a PSGD optimizer fits its preconditioner to.
+    criterion: str | None = None
+
+
+@dataclass
+class Manifest:
+    """The suite as last run in a folder."""
+
+    name: str
+    text: str
+    environment: dict[str, Any]
+    margin: float
+    targets: dict[str, float | None]
+    entries: list[Entry]
+    notes: dict[str, str] = field(default_factory=dict)
+    wandb: dict[str, Any] = field(default_factory=dict)
+    complete: bool = False
+    # Inputs that weren't the same for all its trials.
+    unsteady: list[str] = field(default_factory=list)

@@ -1,0 +1,104 @@
+"""Verdicts in words, and the rows of `psgd-bench compare`."""
+
+import math
+from dataclasses import asdict
+from typing import Any
+
+from psgd_bench.common.names import unknown
+from psgd_bench.results.analysis.caveats import warnings_by_entry
+from psgd_bench.results.analysis.comparison import all_verdicts
+from psgd_bench.results.analysis.statistics import Verdict
+from psgd_bench.results.analysis.study import COSTS, Study
+from psgd_bench.results.analysis.targets import Race, races
+from psgd_bench.results.formatting import listed, number
+from psgd_bench.results.storage.errors import StoreError
+from psgd_bench.results.storage.records import finite_or_none
+
+_LARGEST_EXPONENT = 308  # of a float
+
+
+def size_of(verdict: Verdict) -> str:
+    """The difference and its interval, in words."""
+    if math.isnan(verdict.difference):
+        return "no score to compare"
+    values = (verdict.difference, verdict.low, verdict.high)
+    if verdict.scale == "difference":
+        name, (middle, low, high) = "difference", (("+" if x > 0 else "") + number(x, 3) for x in values)
+    else:
+        name, (middle, low, high) = "ratio", (number(10.0 ** min(x, _LARGEST_EXPONENT), 3) + "×" for x in values)
+    return f"{name} {middle}" + (f", interval {low} to {high}" if math.isfinite(verdict.low) else "")
+
+
+def sentence(a: str, b: str, verdict: Verdict) -> str:
+    claim = {
+        "better": f"{a} is better than {b}",
+        "worse": f"{a} is worse than {b}",
+        "equivalent": f"{a} and {b} are equivalent",
+        "inconclusive": f"{a} against {b} is inconclusive",
+    }[verdict.verdict]
+    details = [size_of(verdict), f"{verdict.seeds} seeds" if verdict.seeds > 1 else "1 seed"]
+    details += [f"{label} diverged on {count}" for label, count in zip((a, b), verdict.diverged) if count]
+    needed = f" About {verdict.seeds_needed} seeds would settle it." if verdict.seeds_needed else ""
+    return f"{claim} ({'; '.join(details)}).{needed}"
+
+
+def _label(study: Study, label: str) -> str:
+    alike = [other for other in study.contestants if other.lower() == label.lower()]
+    if label in study.contestants or len(alike) == 1:
+        return label if label in study.contestants else alike[0]
+    raise StoreError(unknown("contestant", label, study.contestants))
+
+
+def _race_between(race: Race | None, a: str, b: str) -> dict[str, Any]:
+    """The target, who misses it on most seeds, and a's median cost of reaching it over b's."""
+    medians = {axis: race.medians(axis) for axis in race.times} if race else {}
+    missed = [label for label in (a, b) if race and medians["steps"][label] == math.inf]
+    ratios = {axis: times[a] / times[b] for axis, times in medians.items() if times[b] and not missed}
+    by_axis = {f"{axis}_to_target_ratio": ratios.get(axis) for axis in COSTS}
+    return {"target": race.target if race else None, "missed_target": missed, **by_axis}
+
+
+def compare(study: Study, a: str, b: str) -> list[dict[str, Any]]:
+    """A row for each problem that both have results on."""
+    a, b = _label(study, a), _label(study, b)
+    if a == b:
+        raise StoreError("give two different labels to compare")
+    all_races = races(study)
+    rows, warnings = [], warnings_by_entry(study, all_races)
+    for problem, entries in study.ranked.items():
+        by_label = {entry.label: entry for entry in entries}
+        if a not in by_label or b not in by_label:
+            continue
+        nothing = Verdict("inconclusive", math.nan, math.nan, math.nan, "difference", 0, None, (0, 0))
+        verdict = all_verdicts(study, problem).get((a, b), nothing)
+        costs = {}
+        for field in ("seconds", "state_bytes"):
+            first, second = by_label[a].typical(field), by_label[b].typical(field)
+            costs[f"{field}_ratio"] = first / second if first is not None and second else None
+        notes = [
+            f"{label}: {warning.text}" for label in (a, b) for warning in warnings[problem, label] if not warning.shared
+        ]
+        notes += dict.fromkeys(w.text for label in (a, b) for w in warnings[problem, label] if w.shared)
+        row = {"problem": problem, **asdict(verdict), **costs, "sentence": sentence(a, b, verdict), "warnings": notes}
+        row |= _race_between(all_races.get(problem), a, b) | {"note": study.manifest.notes.get(problem)}
+        rows.append(finite_or_none(row))
+    if not rows:
+        raise StoreError(f"{a} and {b} have no problem in common with stored results")
+    return rows
+
+
+def _multiples(ratios: dict[str, float | None]) -> str:
+    return listed([f"{number(ratio, 3)}× the {name}" for name, ratio in ratios.items() if ratio is not None])
+
+
+def paragraph(row: dict[str, Any]) -> str:
+    """A row of `compare` as text."""
+    lines, target = [f"{row['problem']}: {row['sentence']}"], number(row["target"])
+    if costs := _multiples({"time": row["seconds_ratio"], "optimizer memory": row["state_bytes_ratio"]}):
+        lines.append(f"The first takes {costs}.")
+    if costs := _multiples({axis: row[f"{axis}_to_target_ratio"] for axis in COSTS}):
+        lines.append(f"To reach {target}, the first needs {costs}.")
+    if row["missed_target"]:
+        lines.append(f"The target of {target} is missed by {listed(row['missed_target'])}.")
+    lines += filter(None, [row["note"], *(f"warning: {warning}" for warning in row["warnings"])])
+    return "\n  ".join(lines)

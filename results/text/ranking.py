@@ -1,0 +1,87 @@
+"""The ranked tables as text, the same in the terminal, the report, Markdown and LaTeX."""
+
+import itertools
+from dataclasses import dataclass, field
+
+from psgd_bench.results.analysis.caveats import warning_lines
+from psgd_bench.results.analysis.study import COSTS, Study
+from psgd_bench.results.analysis.tables import Row, summary_rows
+from psgd_bench.results.analysis.targets import Race, races
+from psgd_bench.results.formatting import number, size
+
+_HEADER = ["#", "optimizer", "score", "interval", "seeds", "tuned", "budget", "to target", "seconds", "state"]
+TEXT_COLUMNS = (1, 5)
+METRIC_NAMES = {
+    "val_loss": "validation loss",
+    "train_loss": "training loss",
+    "precond_error": "preconditioner error",
+}
+
+
+@dataclass
+class Ranking:
+    problem: str
+    warnings: list[str]
+    caption: str = "No results."
+    header: list[str] = field(default_factory=_HEADER.copy)
+    rows: list[list[str]] = field(default_factory=list)
+
+
+def metric_name(study: Study, problem: str) -> str:
+    return METRIC_NAMES.get(study.metric(problem), study.metric(problem))
+
+
+def _to_target(row: Row, axes: list[str]) -> str:
+    if row["steps_to_target"] is None:
+        return "missed"
+    return " / ".join(number(row[f"{axis}_to_target"], 2 if axis == "seconds" else 4) for axis in axes)
+
+
+def _cells(row: Row, axes: list[str], test_metrics: list[str]) -> list[str]:
+    lost = "diverged" if row["diverged"] >= row["failed"] else "failed"
+    interval = (
+        "–"
+        if row["low"] is None or row["seeds"] == 1
+        else f"{number(row['low'], 3)} – {number(row['high'] if row['high'] is not None else lost, 3)}"
+    )
+    finished = row["seeds"] - row["diverged"] - row["failed"]
+    return [
+        str(row["rank"]),
+        row["optimizer"],
+        lost if row["score"] is None else number(row["score"]),
+        interval,
+        str(finished) if finished == row["seeds"] else f"{finished} of {row['seeds']}",
+        ", ".join(f"{name}={number(row['params'].get(name), 3)}" for name in row["tuned"]) or "–",
+        str(row["tuning_trials"]),
+        _to_target(row, axes),
+        number(row["seconds"], 2),
+        size(row["state_bytes"]),
+        *(number(row["metrics"].get(name)) for name in test_metrics),
+    ]
+
+
+def _telling_axes(race: Race | None) -> list[str]:
+    """The measured cost axes, without evaluations where they are the same as steps."""
+    times = race.times if race else {}
+    return [axis for axis in COSTS if axis in times and (axis != "evaluations" or times[axis] != times["steps"])]
+
+
+def _fill(table: Ranking, study: Study, rows: list[Row], race: Race | None) -> None:
+    problem, axes = table.problem, _telling_axes(race)
+    test_metrics = list(dict.fromkeys(name for row in rows for name in row["metrics"] if name.startswith("test_")))
+    table.header += [name.replace("_", " ") for name in test_metrics]
+    table.rows = [_cells(row, axes, test_metrics) for row in rows]
+    caption = f"Median {metric_name(study, problem)} after {study.ranked[problem][0].final[0].trial.steps:,} steps; "
+    caption += "lower is better. The budget is in tuning trials."
+    if race:
+        costs = " / ".join(axes).capitalize()
+        caption += f" {costs} to a target of {number(race.target)}{' (derived)' if race.derived else ''}."
+    table.caption = f"{caption} {study.manifest.notes.get(problem, '')}".strip()
+
+
+def rankings(study: Study, all_races: dict[str, Race] | None = None) -> list[Ranking]:
+    all_races = races(study) if all_races is None else all_races
+    tables = {problem: Ranking(problem, lines) for problem, lines in warning_lines(study, all_races).items()}
+    for problem, rows in itertools.groupby(summary_rows(study, all_races), lambda row: row["problem"]):
+        _fill(tables[problem], study, list(rows), all_races.get(problem))
+    return list(tables.values())

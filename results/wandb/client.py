@@ -1,0 +1,59 @@
+"""Sending uploads through W&B's own client."""
+
+import re
+import shutil
+import threading
+from pathlib import Path
+from typing import Any
+
+from psgd_bench.results.wandb.runs import Upload
+
+
+class Uploader:
+    def __init__(self, settings: dict[str, Any]) -> None:
+        import wandb
+
+        self._wandb, self._settings = wandb, settings
+        # By id, each open run and the next step that it lacks.
+        self._open: dict[str, list[Any]] = {}
+        quiet = {"silent": True, "console": "off", "disable_git": True, "save_code": False, "x_disable_stats": True}
+        quiet |= {"x_disable_meta": True, "x_save_requirements": False, "x_disable_machine_info": True}
+        waits = dict.fromkeys(("init_timeout", "finish_timeout", "login_timeout"), settings["timeout"])
+        self._client = {**quiet, **waits, "finish_timeout_raises": True}
+        self._starting = threading.Lock()
+
+    def _start(self, init: dict[str, Any]) -> Any:
+        settings = self._settings
+        online = settings["mode"] == "online"
+        if not online:  # Offline, an id that is used again makes a second folder.
+            for folder in Path(settings["folder"]).glob(f"wandb/offline-run-*-{init['id']}"):
+                shutil.rmtree(folder)
+        where = {"project": settings["project"], "entity": settings["entity"], "mode": settings["mode"]}
+        with self._starting:
+            return self._wandb.init(
+                **init,
+                **where,
+                dir=settings["folder"],
+                resume="allow" if online else None,
+                reinit="create_new",
+                settings=self._wandb.Settings(**self._client),
+            )
+
+    def send(self, upload: Upload) -> None:
+        wandb, key = self._wandb, upload.init["id"]
+        if key not in self._open:
+            run = self._start(upload.init)
+            self._open[key] = [run, run.step]
+        run, next_step = self._open[key]
+        for row in upload.rows:
+            if row["step"] >= next_step:
+                values = {re.sub(r"\W", "_", name): value for name, value in row.items() if value is not None}
+                run.log(values, step=row["step"], commit=True)
+                self._open[key][1] = row["step"] + 1
+        media = {name: wandb.Table(**table) for name, table in upload.tables.items()}
+        media |= {f"figures/{Path(path).stem}": wandb.Image(path) for path in upload.images}
+        if upload.page:
+            media["report"] = wandb.Html(Path(upload.page).read_text("utf-8"), inject=False)
+        if upload.mark:
+            run.summary.update(upload.summary | media)
+            self._open.pop(key)[0].finish(exit_code=int(upload.failed))

@@ -1,0 +1,105 @@
+"""The optimizers that suites name: where each lives, its preset, and all else that the harness knows of it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+
+def _few_vectors(parameters: int, options: dict[str, Any]) -> int:
+    return 4 * parameters
+
+
+def _low_rank(parameters: int, options: dict[str, Any]) -> int:
+    return (4 + options.get("rank_of_approximation", 0)) * parameters
+
+
+def _square(parameters: int, options: dict[str, Any]) -> int:
+    return parameters * parameters
+
+
+@dataclass(frozen=True)
+class OptimizerRecord:
+    """Classes are named as in a suite, by `module:Name`, so that reading the registry imports no torch."""
+
+    reference: str
+    # Where its learning rate is sought. The default is for users' own optimizers.
+    lr_range: tuple[float, float] = (1e-3, 1e-1)
+    preset: dict[str, Any] = field(default_factory=dict)
+    # Overrides the suite's schedule.
+    schedule: str | None = None
+    # The extra of this package that installs it.
+    extra: str | None = None
+    # The class that runs a stack of its trials.
+    stacked: str | None = None
+    # Roughly how many numbers it keeps for a model of that many parameters, by which stacks are sized.
+    state_size: Callable[[int, dict[str, Any]], int] = _few_vectors
+    # Past this many parameters, its products outweigh the calls that a stack saves.
+    max_stacked_parameters: float = float("inf")
+
+    @property
+    def stacks_round_alike(self) -> bool:
+        """A stacked copy rounds differently from its original, and in half precision rounding decides the result."""
+        return self.stacked == self.reference
+
+
+def _ours(name: str, lr_range: tuple[float, float], **preset: Any) -> OptimizerRecord:
+    return OptimizerRecord(f"psgd:{name}", lr_range, preset, stacked=f"psgd:{name}")
+
+
+def _torch(name: str, lr_range: tuple[float, float], stacks: bool = False, **preset: Any) -> OptimizerRecord:
+    stacked = f"{__package__}.stacked:{name}" if stacks else None
+    return OptimizerRecord(f"torch.optim:{name}", lr_range, preset, stacked=stacked)
+
+
+def _extra(name: str, lr_range: tuple[float, float], schedule: str | None = None, **preset: Any) -> OptimizerRecord:
+    return OptimizerRecord(
+        f"pytorch_optimizer:{name}", lr_range, {"weight_decay": 0.0, **preset}, schedule, "baselines"
+    )
+
+
+_WHITEN = {"momentum": 0.9, "grad_clip_max_amp": 1.0, "lr_preconditioner": 0.3, "preconditioner_init_scale": 1.0}
+_NEWTON = {"momentum": 0.5, "grad_clip_max_norm": 1.0, "lr_preconditioner": 0.3}
+
+# No preset decays weights, so that comparisons are of the optimizers alone.
+OPTIMIZERS = {
+    "kron_whiten": _ours("KronWhiten", (1e-3, 1e-1), **_WHITEN),
+    "kron_newton": _ours("KronNewton", (0.1, 10.0), **_NEWTON),
+    "dense_newton": replace(
+        _ours("DenseNewton", (0.1, 10.0), **_NEWTON), state_size=_square, max_stacked_parameters=256
+    ),
+    "lra_whiten": replace(_ours("LRAWhiten", (1e-2, 1.0), **_WHITEN), state_size=_low_rank),
+    "lra_newton": replace(_ours("LRANewton", (0.1, 10.0), **_NEWTON), state_size=_low_rank),
+    "apollo": _ours("Apollo", (0.1, 10.0)),
+    "accsgd": _ours("AccSGD", (1e-2, 1.0)),
+    "sgd": _torch("SGD", (1e-2, 1.0), stacks=True, momentum=0.9, weight_decay=0.0),
+    "adam": _torch("Adam", (1e-3, 1e-1), stacks=True, weight_decay=0.0),
+    "adamw": _torch("AdamW", (1e-3, 1e-1), stacks=True, weight_decay=0.0),
+    "rmsprop": _torch("RMSprop", (3e-4, 3e-2), weight_decay=0.0),
+    "lbfgs": _torch(
+        "LBFGS",
+        (1e-2, 1.0),
+        max_iter=4,
+        max_eval=10,
+        history_size=20,
+        line_search_fn="strong_wolfe",
+        tolerance_grad=1e-20,
+        tolerance_change=1e-20,
+    ),
+    "muon": OptimizerRecord(f"{__package__}.muon:Muon", (1e-3, 1e-1)),
+    "soap": _extra("SOAP", (1e-3, 1e-1)),
+    "shampoo": _extra(
+        "ScalableShampoo",
+        (1e-3, 1e-1),
+        start_preconditioning_step=10,
+        preconditioning_compute_steps=10,
+        graft_type=3,  # RMSprop
+        betas=[0.9, 0.95],
+        moving_average_for_momentum=True,
+    ),
+    "schedule_free_adamw": _extra("ScheduleFreeAdamW", (3e-3, 0.3), schedule="constant"),
+}
+
+
+def record_of(name: str) -> OptimizerRecord:
+    """Of a built-in optimizer, or of a user's `file.py:Name`."""
+    return OPTIMIZERS.get(name) or OptimizerRecord(name)

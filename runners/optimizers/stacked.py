@@ -1,0 +1,60 @@
+"""torch's SGD, Adam and AdamW for a stack of trials. torch's own take one value of each setting."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from psgd._harness import StackedBaseline, is_on, spread
+
+
+def _refuse_variants(options: dict[str, Any]) -> None:
+    if options.get("maximize") or options.get("amsgrad"):
+        raise NotImplementedError("maximize and amsgrad are not stacked")
+
+
+class SGD(StackedBaseline, per_trial=("lr", "momentum", "dampening", "weight_decay")):
+    """m ← βm + (1 − dampening)·g, with m = g at first; p ← p − lr·m, or with Nesterov p − lr·(g + βm)."""
+
+    def __init__(self, params: list[Tensor], **options: Any) -> None:
+        _refuse_variants(options)
+        super().__init__(params, options)
+
+    def initial_state(self, param: Tensor) -> dict[str, Any]:
+        return {"step": 0} | ({"momentum": torch.zeros_like(param)} if is_on(self.defaults["momentum"]) else {})
+
+    def moved(self, p: Tensor, g: Tensor, state: dict[str, Any], group: dict[str, Any]) -> Tensor:
+        if "momentum" in state:
+            beta = spread(group["momentum"], p)
+            added = g * spread(1 - group["dampening"], p) if state["step"] else g
+            m = state["momentum"].view_as(p).mul_(beta).add_(added)
+            g = g + m * beta if group["nesterov"] else m
+        state["step"] += 1
+        return p - g * spread(group["lr"], p)
+
+
+class Adam(StackedBaseline, per_trial=("lr", "betas", "eps", "weight_decay")):
+    """p ← p − lr·m̂/(√v̂ + eps), for bias-corrected averages m̂ of g and v̂ of g²."""
+
+    def __init__(self, params: list[Tensor], **options: Any) -> None:
+        _refuse_variants(options)
+        if options.get("decoupled_weight_decay", True):  # The base class would add the decay to the gradient.
+            super().__init__(params, options | {"shrink": options["weight_decay"], "weight_decay": 0.0})
+        else:
+            super().__init__(params, options | {"shrink": None})
+
+    def initial_state(self, param: Tensor) -> dict[str, Any]:
+        return {"step": 0, "mean": torch.zeros_like(param), "square": torch.zeros_like(param)}
+
+    def moved(self, p: Tensor, g: Tensor, state: dict[str, Any], group: dict[str, Any]) -> Tensor:
+        state["step"] += 1
+        lr, (first, second), step = group["lr"], group["betas"], state["step"]
+        mean = state["mean"].view_as(p).lerp_(g, spread(1 - first, p))
+        square = state["square"].view_as(p).lerp_(g * g, spread(1 - second, p))
+        scale = square.sqrt().div_(spread((1 - second**step) ** 0.5, p)).add_(spread(group["eps"], p))
+        if group["shrink"] is not None and is_on(group["shrink"]):
+            p = p * spread(1 - lr * group["shrink"], p)
+        return p - (mean / scale).mul_(spread(lr / (1 - first**step), p))
+
+
+AdamW = Adam  # Its options have no decoupled_weight_decay, which then counts as true.

@@ -1,0 +1,104 @@
+"""Reading an item's options, sweeps and tuning ranges against the constructor that they are for."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+import psgd
+from psgd._harness import criterion, find_geometry
+from psgd_bench.common.names import match, unknown
+from psgd_bench.runners.planning.axes import Axis
+from psgd_bench.runners.training.building import lr_name
+from psgd_bench.suites.format.document import Node, respelled
+from psgd_bench.suites.format.options import Option, constructor_options, read
+from psgd_bench.suites.format.schema import Item, NonNegative
+
+DEFAULT_POINTS = 5
+Nodes = dict[str, Node]
+Known = dict[str, Option]
+
+
+def optimizer_options(cls: Any) -> Known:
+    if not callable(cls) or (isinstance(cls, type) and not hasattr(cls, "step")):
+        raise ValueError("this is not an optimizer class: it has no step()")
+    # `defaults` is what an optimizer hands to its base class.
+    hidden = ("lr", "lr_params", "defaults")
+    known = {name: option for name, option in constructor_options(cls, skip=1).items() if name not in hidden}
+    if criterion(cls) and "preconditioner_dtype" in known:
+        known["preconditioner_dtype"] = Option(Literal["bfloat16", "float32", "float64"] | None, None)
+    if criterion(cls) and "seed" in known:
+        known["seed"] = Option(int | None, None)
+    return ({"lr": Option(NonNegative, ...)} if lr_name(cls) else {}) | known
+
+
+def spelled(item: Item, known: Known) -> tuple[Nodes, Nodes, Nodes]:
+    """The fixed, swept and tuned options, under their proper names."""
+    blocks: list[Nodes] = []
+    for block in (item.options, item.sweep, item.tune):
+        nodes = respelled(block, [*known, *(["lr_params"] if "lr" in known and "lr_params" in block else [])], "option")
+        if "lr_params" in nodes and "lr" in nodes:
+            raise nodes["lr_params"].error("lr and lr_params are the same setting; give one")
+        nodes = {"lr" if key == "lr_params" else key: node for key, node in nodes.items()}
+        for key in (key for other in blocks for key in other if key in nodes):
+            raise nodes[key].error("an option is fixed, swept or tuned, but only one of those")
+        blocks.append(nodes)
+    return blocks[0], blocks[1], blocks[2]
+
+
+def read_option(name: str, node: Node, known: Known) -> Any:
+    value = read(node, known[name].kind)
+    if name != "dQ":
+        return value
+    if not match(value, names := [*psgd.geometries(), "Q0p5EQ1p5"]):
+        raise node.error(unknown("geometry", value, psgd.geometries()))
+    return find_geometry(match(value, names) or "").name
+
+
+def _range(name: str, node: Node, known: Known) -> Axis:
+    entries = node.mapping(["log", "linear", "points"])
+    scales = [scale for scale in ("log", "linear") if scale in entries]
+    if len(scales) != 1 or len(entries[scales[0]].items()) != 2:
+        raise node.error("a range is written {log: [low, high], points: N}, or with `linear` for `log`")
+    low, high = (read_option(name, end, known) for end in entries[scales[0]].items())
+    if not all(isinstance(x, int | float) and math.isfinite(x) for x in (low, high)) or low >= high:
+        raise node.error("a range needs two finite numbers, the lower one first")
+    if scales[0] == "log" and low <= 0:
+        raise node.error("a log range must start above 0")
+    if not math.isfinite(high / low if scales[0] == "log" else high - low):
+        raise node.error("this range is too wide")
+    points = read(entries["points"], Annotated[int, Field(ge=2, le=10_000)]) if "points" in entries else DEFAULT_POINTS
+    return Axis.spanning(low, high, points, scales[0], whole=isinstance(low, int) and isinstance(high, int))
+
+
+def _choices(name: str, node: Node, known: Known) -> list[Node]:
+    if isinstance(node.value, dict):
+        return [Node(repr(value), node.place) for value in _range(name, node, known).values]
+    if name == "dQ" and isinstance(node.value, str) and node.value.lower() == "all":
+        return [Node(geometry, node.place) for geometry in psgd.geometries()]
+    return node.items()
+
+
+def read_axis(name: str, node: Node, known: Known) -> Axis:
+    if isinstance(node.value, dict):
+        return _range(name, node, known)
+    return Axis([read_option(name, choice, known) for choice in _choices(name, node, known)])
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, float) and float(f"{value:g}") == value:
+        return f"{value:g}"
+    return f"({', '.join(map(_shown, value))})" if isinstance(value, list) else str(value)
+
+
+def swept(sweep: Nodes, known: Known, limit: int) -> Iterator[tuple[Nodes, dict[str, str]]]:
+    """Each combination of the swept options, as nodes and as text for a label."""
+    choices = []
+    for name, node in sweep.items():
+        choices.append([(choice, _shown(read_option(name, choice, known))) for choice in _choices(name, node, known)])
+        if math.prod(map(len, choices)) > limit:
+            raise node.error(f"this sweep has more than the limit of {limit:,} combinations")
+    for combination in itertools.product(*choices):
+        yield dict(zip(sweep, (node for node, _ in combination))), dict(zip(sweep, (text for _, text in combination)))

@@ -1,0 +1,125 @@
+"""Digests of files and folders. They leave out what a run writes itself, and what editors and Python scatter."""
+
+import contextlib
+import hashlib
+import os
+import stat
+from collections.abc import Iterator
+
+from psgd_bench.results.storage.folder import OUTPUTS, STORE
+from psgd_bench.results.storage.records import digest
+
+ABSENT = "absent"
+# Past this, sizes and times of change stand for the content: every worker would take seconds to read it all.
+MAX_HASHED_BYTES = 2**30
+# How deep a results folder may lie in a folder that holds nothing else, as in runs/NAME.
+_OUTPUT_DEPTH = 3
+
+# Whatever changes when a file does.
+Signature = tuple[int, int, int, int]
+_hashes: dict[str, tuple[Signature | None, str]] = {}
+
+
+def _mode(path: str) -> int:
+    try:
+        return os.stat(path).st_mode
+    except (OSError, ValueError):
+        return 0
+
+
+def presence(path: str) -> str:
+    mode = _mode(path)
+    return "folder" if stat.S_ISDIR(mode) else "file" if stat.S_ISREG(mode) else "other" if mode else ABSENT
+
+
+def signature(path: str) -> Signature | None:
+    """None for anything but a regular file."""
+    try:
+        found = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    return (found.st_size, found.st_mtime_ns, found.st_ctime_ns, found.st_ino) if stat.S_ISREG(found.st_mode) else None
+
+
+def file_digest(path: str) -> str:
+    now = signature(path)
+    if now is None:
+        return presence(path)
+    if now[0] > MAX_HASHED_BYTES:
+        return digest(now[:2])
+    if _hashes.get(path, (None,))[0] != now:
+        try:
+            with open(path, "rb") as file:
+                _hashes[path] = now, hashlib.file_digest(file, "sha256").hexdigest()[:20]
+        except OSError:
+            return "unreadable"
+    return _hashes[path][1]
+
+
+def _is_written_by_run(path: str) -> bool:
+    folder, name = os.path.split(path)
+    return name in OUTPUTS and os.path.isfile(os.path.join(folder, STORE))
+
+
+def _holds_only_outputs(folder: str, depth: int = _OUTPUT_DEPTH) -> bool:
+    found = False
+    with contextlib.suppress(OSError), os.scandir(folder) as entries:
+        for entry in entries:
+            if _is_written_by_run(entry.path) or (
+                depth and entry.is_dir() and _holds_only_outputs(entry.path, depth - 1)
+            ):
+                found = True
+            elif not entry.name.startswith("."):
+                return False
+    return found
+
+
+def is_output(path: str) -> bool:
+    """Whether this is, or lies in, something that a run writes, or is a folder with nothing else."""
+    inner = path
+    while inner != (outer := os.path.dirname(inner)):
+        if _is_written_by_run(inner):
+            return True
+        inner = outer
+    return _holds_only_outputs(path)
+
+
+def _entries(folder: str) -> list[os.DirEntry[str]]:
+    with os.scandir(folder) as found:
+        entries = [entry for entry in found if not entry.name.startswith(".") and entry.name != "__pycache__"]
+    entries = [entry for entry in entries if not _is_written_by_run(entry.path)]
+    return sorted((e for e in entries if not (e.is_dir() and _holds_only_outputs(e.path))), key=lambda e: e.name)
+
+
+def listing_digest(folder: str) -> str:
+    try:
+        return digest([entry.name for entry in _entries(folder)])
+    except OSError:
+        return presence(folder)
+
+
+def _files_below(folder: str, seen: set[str]) -> Iterator[str]:
+    if (real := os.path.realpath(folder)) in seen:  # Links may form a loop.
+        return
+    seen.add(real)
+    with contextlib.suppress(OSError):
+        for entry in _entries(folder):
+            if entry.is_dir():
+                yield from _files_below(entry.path, seen)
+            elif not entry.name.endswith(".py"):  # Code counts by what it does, where it is used.
+                yield entry.path
+
+
+def tree_signatures(folder: str) -> dict[str, Signature | None]:
+    return {path: signature(path) for path in _files_below(folder, set())}
+
+
+def tree_digest(folder: str, signatures: dict[str, Signature | None]) -> str:
+    """Of the names and contents of all the files below the folder."""
+    is_large = sum(found[0] for found in signatures.values() if found) > MAX_HASHED_BYTES
+    return digest(
+        [
+            (path.removeprefix(folder), found and found[:2] if is_large else file_digest(path))
+            for path, found in signatures.items()
+        ]
+    )

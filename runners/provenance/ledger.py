@@ -1,0 +1,95 @@
+"""What this process has seen users' code use.
+
+A worker runs many trials, and code may keep what it has read for the next. So a use is noted against the module
+that made it, and then counts for every trial that reaches that module, whether or not it reads again.
+"""
+
+import os
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from psgd_bench.runners.provenance import contents
+from psgd_bench.runners.provenance.contents import ABSENT, Signature
+from psgd_bench.runners.provenance.names import UNSTEADY, Kind
+
+# A user's file by its path, or an installed package that a suite names, by its top-level module.
+Reader = str
+# Paths in subjects are absolute here.
+Use = tuple[Kind, str]
+
+
+@dataclass
+class Ledger:
+    # With each use, the options that asked for it. None stands for "whatever the options".
+    uses: dict[Reader, dict[Use, set[str | None]]] = field(default_factory=lambda: defaultdict(dict))
+    # Readers that have run another program or a C library, whose reads can't be seen.
+    opaque: set[Reader] = field(default_factory=set)
+    # Logs and temporary files: what the code writes for itself is no input.
+    scratch: set[str] = field(default_factory=set)
+    # Files that the code looked for and then made. The next process would read them, so they count as made.
+    _caches: set[str] = field(default_factory=set)
+    _signatures: dict[str, Signature | None] = field(default_factory=dict)
+    _stamps: dict[Use, str] = field(default_factory=dict)
+    _trees: dict[str, dict[str, Signature | None]] = field(default_factory=dict)
+    _listed_at: dict[str, int] = field(default_factory=dict)
+
+    def note(self, readers: list[Reader], use: Use, option: str | None = None) -> None:
+        for reader in readers:
+            self.uses[reader].setdefault(use, set()).add(option)
+
+    def look(self, use: Use) -> None:
+        """Remember how a path is as the code reads it. A file is hashed later, outside the timed steps."""
+        kind, path = use
+        if path in self.scratch or path in self._caches:
+            return
+        if kind is Kind.FILE:
+            now = contents.signature(path)
+            if self._signatures.setdefault(path, now) != now and self._stamps.get(use) != contents.file_digest(path):
+                self._stamps[use] = UNSTEADY
+        elif kind is Kind.PATH:
+            self._settle(use, contents.presence(path))
+        else:
+            changed_at = os.stat(path).st_mtime_ns if os.path.isdir(path) else 0
+            if self._listed_at.get(path) != changed_at:
+                self._listed_at[path] = changed_at
+                self._settle(use, contents.listing_digest(path))
+
+    def _settle(self, use: Use, stamp: str) -> None:
+        if self._stamps.setdefault(use, stamp) != stamp:
+            self._stamps[use] = UNSTEADY
+
+    def wrote(self, path: str, keeps: bool) -> None:
+        """`keeps` is false where the code appends to the path or removes it."""
+        was_missed = self._stamps.get((Kind.PATH, path)) == ABSENT or self._signatures.get(path, ()) is None
+        is_being_made = path in self._caches and (Kind.FILE, path) not in self._stamps
+        if keeps and (was_missed or is_being_made) and path not in self.scratch:
+            self._caches.add(path)
+        else:
+            self.scratch.add(path)
+        self._signatures.pop(path, None)
+        folder = os.path.dirname(path)
+        self._listed_at.pop(folder, None)
+        for use in ((Kind.PATH, path), (Kind.FILE, path), (Kind.LISTING, folder)):
+            self._stamps.pop(use, None)
+        for tree in [tree for tree in self._trees if path.startswith(tree + os.sep)]:
+            del self._trees[tree], self._stamps[Kind.TREE, tree]
+
+    def stamp(self, use: Use) -> str:
+        """Of a path as the code saw it."""
+        kind, path = use
+        if kind is Kind.TREE:
+            now = contents.tree_signatures(path)
+            if self._trees.get(path) != now:
+                self._trees[path] = now
+                read_otherwise = any(self._signatures.get(file, found) != found for file, found in now.items())
+                self._settle(use, UNSTEADY if read_otherwise else contents.tree_digest(path, now))
+        elif use not in self._stamps:
+            if kind is Kind.FILE:
+                stamp, after = contents.file_digest(path), contents.signature(path)
+                self._stamps[use] = stamp if self._signatures.setdefault(path, after) == after else UNSTEADY
+            else:
+                self._stamps[use] = contents.presence(path) if kind is Kind.PATH else contents.listing_digest(path)
+        return self._stamps[use]
+
+
+LEDGER = Ledger()

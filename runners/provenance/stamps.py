@@ -1,0 +1,98 @@
+"""The present stamp of each kind of input, and which stored stamps no longer hold."""
+
+import hashlib
+import os
+from functools import cache
+from pathlib import Path
+
+from psgd_bench.results.storage.records import Inputs, digest
+from psgd_bench.runners.provenance import contents, libraries
+from psgd_bench.runners.provenance.contents import ABSENT
+from psgd_bench.runners.provenance.names import Kind, meaning, split
+from psgd_bench.runners.provenance.source import summarise
+from psgd_bench.suites.plugins import homes
+
+# As the worker was given them: what its code sets later follows from that code.
+_VARIABLES = dict(os.environ)
+# The harness sets this for each worker, and the machine is recorded anyway.
+PER_WORKER_VARIABLE = "CUDA_VISIBLE_DEVICES"
+
+
+def _bytes_digest(source: bytes) -> str:
+    return hashlib.sha256(source).hexdigest()[:12]
+
+
+@cache
+def code_stamp(source: bytes | None) -> str:
+    return ABSENT if source is None else f"{summarise(source).digest[:20]}/{_bytes_digest(source)}"
+
+
+def variable_stamp(name: str) -> str:
+    """A digest, as the value may be a secret."""
+    if not name:
+        return digest(sorted(_VARIABLES.keys() - {PER_WORKER_VARIABLE}))
+    return digest(_VARIABLES[name]) if name in _VARIABLES else ABSENT
+
+
+def import_stamp(name: str, home: str | None, suite_folder: str) -> str:
+    """Where the import leads from that home, apart from what code does to sys.path: that code has its own stamp."""
+    top, near = name.partition(".")[0], [home] if home else []
+    spec = homes.find_from(top, near, [suite_folder])
+    if spec and not homes.is_users(homes.origin(spec)):
+        return "installed"
+    path = homes.origin(libraries.descend(spec, name))
+    if path is None:
+        return ABSENT
+    is_installed = homes.origin(homes.find_installed(top)) == homes.origin(spec)
+    return digest(path if is_installed else os.path.relpath(path, suite_folder))
+
+
+def _source(path: str) -> bytes | None:
+    try:
+        return Path(path).read_bytes()
+    except OSError:
+        return None
+
+
+def _holds(name: str, stamp: str, folder: str, code: str) -> bool:
+    kind, subject = split(name)
+    path = os.path.normpath(os.path.join(code if kind is Kind.CODE else folder, subject))
+    match kind:
+        case Kind.CODE | Kind.MODULE:
+            source = _source(path) if kind is Kind.CODE else libraries.content(subject)
+            is_untouched = source is not None and stamp.endswith(f"/{_bytes_digest(source)}")
+            return is_untouched or meaning(code_stamp(source)) == meaning(stamp)
+        case Kind.IMPORT:
+            module, _, home = subject.partition("@")
+            return stamp == import_stamp(module, os.path.normpath(os.path.join(code, home)) if home else None, code)
+        case Kind.PACKAGE:
+            return stamp == libraries.package_stamp(subject)
+        case Kind.FILE:
+            return stamp == contents.file_digest(path)
+        case Kind.PATH:
+            return stamp == contents.presence(path)
+        case Kind.LISTING:
+            return stamp == contents.listing_digest(path)
+        case Kind.TREE:
+            return stamp == contents.tree_digest(path, contents.tree_signatures(path))
+        case Kind.VARIABLE:
+            return stamp == variable_stamp(subject)
+
+
+def changes(records: list[Inputs], folder: Path, code: Path) -> list[dict[str, list[str]]]:
+    """For each record, by cause, the inputs that have changed. `code` is `folder` unless a cluster has moved it."""
+    bases = os.path.realpath(folder), os.path.realpath(code)
+    stamps = {item for inputs in records for by_name in inputs.values() for item in by_name.items()}
+    stale = {item for item in stamps if not _holds(*item, *bases)}
+    return [
+        {
+            cause: names
+            for cause, by_name in inputs.items()
+            if (names := [name for name, stamp in by_name.items() if (name, stamp) in stale])
+        }
+        for inputs in records
+    ]
+
+
+# An import is resolved once in a process, so the place that it led to then is what a trial used.
+first_import_stamp = cache(import_stamp)

@@ -1,0 +1,269 @@
+"""The parts of a trial, and from the ledger, the inputs of each."""
+
+import os
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from psgd_bench.results.storage.records import Inputs
+from psgd_bench.runners.provenance import contents, libraries, observer, stamps
+from psgd_bench.runners.provenance.ledger import LEDGER, Reader, Use
+from psgd_bench.runners.provenance.names import UNSTEADY, Kind
+from psgd_bench.runners.provenance.source import summarise
+from psgd_bench.suites import plugins
+from psgd_bench.suites.plugins import homes
+from psgd_bench.suites.plugins.importing import user_files
+
+# Inputs of these kinds have a cause of their own. Code has that of its part.
+_CAUSES = dict.fromkeys((Kind.FILE, Kind.PATH, Kind.LISTING, Kind.TREE), "data")
+_CAUSES |= {Kind.VARIABLE: "environment", Kind.PACKAGE: "library version"}
+# These open files through Python, where it can be seen. torch's `from_file` is looked for by name.
+_TRANSPARENT_PACKAGES = (*homes.OURS, "numpy")
+# A folder from which more files than this were read counts whole, which keeps a trial's record small.
+_MAX_FILES_OF_FOLDER = 200
+_MAX_PATH_LENGTH = 1000
+# Our modules that only carry or store a result.
+_NO_EFFECT = tuple(f"psgd_bench.{name}" for name in ("common", "results", "suites.errors", "suites.data.downloads"))
+
+
+@dataclass(frozen=True)
+class Part:
+    """A problem, an optimizer, or a module of `imports`. `cause` is how a change to its code is reported."""
+
+    cause: str
+    # `file.py` or `package.module`, and a class in it, if any.
+    source: str
+    member: str = ""
+    options: dict[str, Any] = field(default_factory=dict)
+    # A built-in part reads nothing but the data that its fingerprint stands for.
+    built_in: bool = False
+
+    @property
+    def top(self) -> str:
+        return "" if self.source.endswith(".py") else self.source.partition(".")[0]
+
+    @property
+    def reader(self) -> Reader:
+        """Stands in the ledger for the suite's mention of it."""
+        return f"<{self.source}>"
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _texts(item)
+
+
+def _is_below(path: str, folder: str) -> bool:
+    return path == folder or path.startswith(os.path.join(folder, ""))
+
+
+def _may_matter(module: str) -> bool:
+    return not module.startswith(_NO_EFFECT)
+
+
+def _is_in_loop(module: str) -> bool:
+    return module.startswith(("psgd_bench.runners.training", "psgd_bench.suites.problem"))
+
+
+@cache
+def loop_inputs(loop: str) -> Inputs:
+    """Of psgd, only what the loop runs for any optimizer counts here: an edit to PSGD leaves baselines alone."""
+    modules = [*libraries.reached_from(loop, _is_in_loop), "psgd._harness", "psgd._linalg.numerics"]
+    return {"training loop source": {f"{Kind.MODULE}:{m}": stamps.code_stamp(libraries.content(m)) for m in modules}}
+
+
+class Watch:
+    """Observes the parts of one trial. `code` stands for the suite's `folder` where a cluster has moved the code."""
+
+    def __init__(self, parts: Sequence[Part], folder: Path, code: Path) -> None:
+        self._parts, self._given_code = parts, code
+        self._folder, self._code = os.path.realpath(folder), os.path.realpath(code)
+        texts = [text for part in parts if not part.built_in for text in _texts(part.options)]
+        self._texts = frozenset(texts)
+        self._paths = frozenset(self._as_paths(texts, self._folder))
+        self._absolute_paths = list(self._as_paths((t for t in texts if t.startswith((os.sep, "~"))), self._folder))
+
+    def _as_paths(self, texts: Iterable[str], base: str) -> Iterator[str]:
+        """The folders that hold the suite or the code are full of other things, so they stand for nothing."""
+        for text in texts:
+            if text and len(text) < _MAX_PATH_LENGTH and "\0" not in text:
+                path = os.path.normpath(os.path.join(base, os.path.expanduser(text)))
+                if not self._is_workplace(path):
+                    yield path
+
+    def _is_workplace(self, folder: str) -> bool:
+        return any(_is_below(place, folder) for place in (self._folder, self._code, *homes.folders()))
+
+    @contextmanager
+    def observing(self) -> Iterator[None]:
+        """Load and run the parts within this."""
+        for part in self._parts:
+            if not part.built_in:
+                observer.install()
+                if self._is_installed(part):
+                    observer.watch_package(part.top)
+        with observer.within(observer.Scope(self._texts, self._paths, self._readers)):
+            try:
+                yield
+            finally:
+                libraries.remember_loaded(*homes.OURS, *(p.top for p in self._parts if self._is_installed(p)))
+
+    @staticmethod
+    def _is_installed(part: Part) -> bool:
+        """Whether it is in a package other than torch and ours."""
+        if part.top in ("", "torch", *homes.OURS):
+            return False
+        spec = homes.NOWHERE.find(part.top)
+        return spec is not None and not homes.is_users(homes.origin(spec))
+
+    def _readers(self) -> list[Reader]:
+        roots = [part.top for part in self._parts if not part.built_in and self._is_installed(part)]
+        return [*roots, *user_files]
+
+    def _roots(self, part: Part) -> set[Use]:
+        """The part's own code."""
+        module = plugins.load_module(part.source, self._given_code)
+        defining = getattr(getattr(module, part.member, None), "__module__", None) or part.source
+        if part.top == "torch":
+            return set()
+        if part.top in homes.OURS or self._is_installed(part):
+            return {(Kind.MODULE, defining if defining.partition(".")[0] == part.top else part.source)}
+        observer.note_module(part.reader, module)
+        if not part.top:  # As it is written too, in case that is a link which later leads elsewhere.
+            written = os.path.normpath(os.path.join(self._code, os.path.expanduser(part.source)))
+            return {(Kind.CODE, written)}
+        packages = Path(module.__file__ or "").parents[: part.source.count(".") + 1]
+        fronts = {(Kind.CODE, path) for folder in packages if (path := str(folder / "__init__.py")) in user_files}
+        return {(Kind.IMPORT, f"{part.source}@"), *fronts}
+
+    def _observed(self, part: Part) -> tuple[set[Use], set[Reader]]:
+        """All that the part's code reaches in the ledger, and the readers on the way."""
+        uses, asked = self._roots(part), {None, *self._texts, *self._paths}
+        readers = {part.reader, part.top, *(path for kind, path in uses if kind is Kind.CODE)}
+        waiting = list(readers)
+        while waiting:
+            for use, options in list(LEDGER.uses.get(waiting.pop(), {}).items()):
+                if use not in uses and options & asked:
+                    uses.add(use)
+                    reader = use[1].partition(".")[0] if use[0] is Kind.MODULE else use[1]
+                    if use[0] in (Kind.CODE, Kind.MODULE):
+                        readers.add(reader)
+                        waiting.append(reader)
+        return uses, readers
+
+    @staticmethod
+    def _libraries(part: Part, uses: set[Use]) -> set[Use]:
+        """Ours and the part's own package count module by module; others by the modules named, and by version."""
+        found: set[Use] = set()
+        for module in [subject for kind, subject in uses if kind is Kind.MODULE]:
+            top = module.partition(".")[0]
+            if top in (*homes.OURS, part.top):
+                found |= {(Kind.MODULE, name) for name in libraries.reached_from(module, _may_matter)}
+            if top not in homes.OURS:
+                found |= {(Kind.PACKAGE, name) for name in libraries.packages_behind(top)}
+        return found
+
+    def _guessed(self, part: Part, uses: set[Use], readers: set[Reader]) -> set[Use]:
+        """C code and other programs read unseen. So files that options name always count; and where the part
+        has such means, so do the files and folders that its options and its code name, and those that it lists."""
+        named = set(self._as_paths(_texts(part.options), self._folder))
+        files = [user_files[reader] for reader in readers if reader in user_files]
+        packages = {subject.partition(".")[0] for kind, subject in uses if kind is Kind.MODULE}
+        is_opaque = readers & LEDGER.opaque or packages.difference(_TRANSPARENT_PACKAGES)
+        if not (is_opaque or any(b"from_file" in (file.source or b"") for file in files)):
+            return {(Kind.FILE, path) for path in named if os.path.isfile(path)}
+        for file in files:
+            for base in {self._folder, os.path.dirname(file.path)}:
+                paths = self._as_paths(summarise(file.source or b"").strings, base)
+                # A literal such as "/tmp" is rarely meant as all that is in it.
+                named |= {path for path in paths if _is_below(path, base) or os.path.isfile(path)}
+        named |= {path for kind, path in uses if kind is Kind.LISTING and not self._is_workplace(path)}
+        named = {path for path in named if homes.is_users(path) and path not in user_files}
+        kinds = {"file": Kind.FILE, "folder": Kind.TREE}
+        found = {(kinds[presence], path) for path in named if (presence := contents.presence(path)) in kinds}
+        return {(kind, path) for kind, path in found if not contents.is_output(path)}
+
+    def _condensed(self, uses: set[Use]) -> set[Use]:
+        """Without scratch files, and with whole folders in the place of very many of their files."""
+        scratch = LEDGER.scratch
+        on_disk = {use: _folders_above(use[1]) for use in uses if _CAUSES.get(use[0]) == "data"}
+        dropped = {use for use, above in on_disk.items() if use[1] in scratch or not scratch.isdisjoint(above)}
+        written_in = {folder for path in list(scratch) for folder in _folders_above(path)}
+        dropped |= {use for use in on_disk if use[0] is Kind.TREE and use[1] in written_in}
+        # A tree leaves out hidden files and Python source.
+        covered = {
+            use: above
+            for use, above in on_disk.items()
+            if use not in dropped and not use[1].endswith(".py") and not os.path.basename(use[1]).startswith(".")
+        }
+        counts = Counter(folder for above in covered.values() for folder in above[:2])
+        crowded = {folder for folder, count in counts.items() if count > _MAX_FILES_OF_FOLDER}
+        # The folder above a crowded one is as crowded, but counts only if it has that many files besides.
+        spread = Counter(above[1] for above in covered.values() if len(above) > 1 and above[0] not in crowded)
+        direct = Counter(above[0] for above in covered.values() if above)
+        trees = {folder for folder in crowded if direct[folder] + spread[folder] > _MAX_FILES_OF_FOLDER}
+        trees = {folder for folder in trees if folder not in written_in and not self._is_workplace(folder)}
+        dropped |= {use for use, above in covered.items() if not trees.isdisjoint(above[:2])}
+        return (uses - dropped) | {(Kind.TREE, folder) for folder in trees}
+
+    def _relative(self, path: str) -> str:
+        if any(_is_below(path, named) for named in self._absolute_paths):
+            return path
+        is_shipped = len(os.path.commonpath([path, self._code])) > len(os.path.commonpath([path, self._folder]))
+        return os.path.relpath(path, self._code if is_shipped else self._folder)
+
+    def _stamped(self, use: Use) -> tuple[str, str]:
+        kind, subject = use
+        if kind is Kind.CODE:
+            source = (user_files.get(subject) or user_files[os.path.realpath(subject)]).source
+            subject, stamp = self._relative(subject), UNSTEADY if source is None else stamps.code_stamp(source)
+        elif kind is Kind.MODULE:
+            stamp = stamps.code_stamp(libraries.content(subject))
+        elif kind is Kind.IMPORT:
+            module, _, home = subject.partition("@")
+            stamp = stamps.first_import_stamp(module, home or None, self._code)
+            subject = f"{module}@{home and os.path.relpath(home, self._code)}"
+        elif kind is Kind.PACKAGE:
+            stamp = libraries.package_stamp(subject) or contents.ABSENT
+        elif kind is Kind.VARIABLE:
+            stamp = stamps.variable_stamp(subject)
+        else:
+            subject, stamp = self._relative(subject), LEDGER.stamp(use)
+        return f"{kind}:{subject}", stamp
+
+    def inputs(self, guesses: bool = True) -> Inputs:
+        """What the parts have used so far. They must have been loaded."""
+        inputs: Inputs = {}
+        with observer.paused():
+            for part in self._parts:
+                uses, readers = self._observed(part)
+                if guesses and not part.built_in:
+                    uses |= self._guessed(part, uses, readers)
+                for use in self._condensed(uses | self._libraries(part, uses)):
+                    name, stamp = self._stamped(use)
+                    inputs.setdefault(_CAUSES.get(use[0], part.cause), {})[name] = stamp
+        return inputs
+
+    def read_from_named_folders(self) -> dict[str, str]:
+        """The stamps of the files that were read from the folders that options name."""
+        bases = [os.path.join(self._folder, os.path.expanduser(text)) for text in self._texts if text]
+        named = [os.path.normpath(base) for base in bases if os.path.isdir(base)]
+        with observer.paused():
+            uses = {use for part in self._parts for use in self._condensed(self._observed(part)[0])}
+            files = [use for use in uses if use[0] in (Kind.FILE, Kind.TREE)]
+            return dict(self._stamped(use) for use in files if any(_is_below(use[1], base) for base in named))
+
+
+def _folders_above(path: str) -> list[str]:
+    """Innermost first."""
+    folders = []
+    while path != (folder := os.path.dirname(path)):
+        folders.append(path := folder)
+    return folders

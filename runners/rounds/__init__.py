@@ -1,0 +1,1 @@
+"""From a plan to trials: searches, reuse and stacks. No torch."""

@@ -1,0 +1,145 @@
+"""Which trials can be taken from the store, and why each of the others has to run."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from psgd_bench.results.formatting import listed
+from psgd_bench.results.storage.errors import DamagedStore
+from psgd_bench.results.storage.records import Inputs, Outcome, Trial, key_of, trial_id
+from psgd_bench.results.storage.store import Store, StoredTrial
+from psgd_bench.runners.provenance import names
+
+# By cause, the names of the inputs that have changed.
+Changes = dict[str, list[str]]
+NEW = "new"
+UNPROVABLE = "stored by an earlier release, which didn't record what they used"
+
+
+@dataclass
+class Decision:
+    """`outcome` is the stored one if that can be reused. If not, the trial runs, and is stored under `id`."""
+
+    id: str
+    outcome: Outcome | None = None
+    reason: str = NEW
+    changed: list[str] = field(default_factory=list)
+
+
+def describe(title: str, decisions: Iterable[Decision]) -> str:
+    decisions = list(decisions)
+    reasons = Counter(decision.reason for decision in decisions if decision.outcome is None)
+    causes = ", ".join(f"{count}{'' if why == NEW else ':'} {why}" for why, count in reasons.most_common())
+    to_run = reasons.total()
+    return f"{title}: {to_run} to run{f' ({causes})' if causes else ''}, {len(decisions) - to_run} stored"
+
+
+def changed_inputs(decisions: Iterable[Decision]) -> list[str]:
+    """A line that names what changed, if anything did."""
+    changed = dict.fromkeys(name for decision in decisions for name in decision.changed)
+    return [f"  changed: {listed(list(dict.fromkeys(map(names.in_words, changed))))}"] if changed else []
+
+
+class Freshness:
+    """Compares stored inputs with the present ones. `find_changes` asks a worker, as that is where trials look."""
+
+    def __init__(self, find_changes: Callable[[list[Inputs]], list[Changes]]) -> None:
+        self._find_changes = find_changes
+        self._inputs: dict[str, Inputs] = {}
+        self._changes: dict[str, Changes] = {}
+
+    def look_at(self, records: dict[str, Inputs]) -> None:
+        if records:
+            self._inputs |= records
+            self._changes.update(zip(records, self._find_changes(list(records.values()))))
+
+    def knows(self, inputs_digest: str) -> bool:
+        return inputs_digest in self._changes
+
+    def inputs(self, inputs_digest: str) -> Inputs:
+        return self._inputs[inputs_digest]
+
+    def changes(self, inputs_digest: str) -> Changes:
+        return self._changes[inputs_digest]
+
+
+class Reuse:
+    """The decisions of one run. Without a store, every trial is new."""
+
+    def __init__(self, store: Store | None, freshness: Freshness, timed_finals: bool, rerun: bool) -> None:
+        self._store, self._freshness, self._timed_finals, self._rerun = store, freshness, timed_finals, rerun
+        self._decisions: dict[str, Decision] = {}
+        self._stamps: dict[str, str] = {}
+        self._reused_inputs: set[str] = set()
+        self._unsteady: dict[str, None] = {}
+
+    @property
+    def unsteady(self) -> list[str]:
+        """The inputs that weren't the same for all the trials so far, in words."""
+        return list(dict.fromkeys(map(names.in_words, self._unsteady)))
+
+    def hear(self, inputs: Inputs) -> None:
+        for name, stamp in names.flattened(inputs).items():
+            if self._stamps.setdefault(name, stamp) != stamp or stamp == names.UNSTEADY:
+                self._unsteady[name] = None
+
+    def decide(self, trials: Iterable[Trial]) -> dict[str, Decision]:
+        """By key. A decision holds for the whole run."""
+        by_key = {trial.key: trial for trial in trials}
+        undecided = [trial for key, trial in by_key.items() if key not in self._decisions]
+        earlier: dict[str, list[StoredTrial]] = defaultdict(list)
+        if self._store and undecided:
+            for stored in self._store.with_identities(trial.identity for trial in undecided):
+                earlier[stored.identity].append(stored)
+            self._check_inputs(self._store, [stored for found in earlier.values() for stored in found], set(by_key))
+        for trial in undecided:
+            self._decisions[trial.key] = self._decision(trial, earlier[trial.identity])
+        return {key: self._decisions[key] for key in by_key}
+
+    def _check_inputs(self, store: Store, candidates: list[StoredTrial], keys: set[str]) -> None:
+        records = {}
+        for name in {stored.inputs_digest for stored in candidates if key_of(stored.id) in keys}:
+            if name and not self._freshness.knows(name):
+                try:
+                    records[name] = store.inputs(name)
+                except DamagedStore:
+                    if not self._rerun:
+                        raise
+        self._freshness.look_at(records)
+
+    def _changes(self, stored: StoredTrial) -> Changes:
+        """A failed trial has no inputs, and under --rerun a damaged record counts as none."""
+        name = stored.inputs_digest
+        return self._freshness.changes(name) if name and self._freshness.knows(name) else {}
+
+    def _decision(self, trial: Trial, earlier: list[StoredTrial]) -> Decision:
+        """A trial whose inputs have changed stays in the store, and serves again if they change back."""
+        same_key = [stored for stored in reversed(earlier) if key_of(stored.id) == trial.key]
+        unchanged = [stored for stored in same_key if not self._changes(stored)]
+        new_id = trial_id(trial.key, len(same_key))
+        if self._rerun:
+            return Decision(unchanged[0].id if unchanged else new_id, reason="asked for by --rerun")
+        for stored in unchanged:
+            if stored.outcome.finished:
+                return self._reused(trial, stored)
+        if unchanged:
+            return Decision(unchanged[0].id, reason="failed before")
+        if same_key:
+            changes = self._changes(same_key[0])
+            changed = [name for found in changes.values() for name in found]
+            return Decision(new_id, reason=f"{' and '.join(changes)} changed", changed=changed)
+        return Decision(new_id, reason=_other_context(trial, earlier[-1]) if earlier else NEW)
+
+    def _reused(self, trial: Trial, stored: StoredTrial) -> Decision:
+        if self._timed_finals and trial.phase == "final" and stored.outcome.seconds is None:
+            return Decision(stored.id, reason="stored without seconds")
+        if stored.inputs_digest and stored.inputs_digest not in self._reused_inputs:
+            self._reused_inputs.add(stored.inputs_digest)
+            self.hear(self._freshness.inputs(stored.inputs_digest))
+        return Decision(stored.id, stored.outcome)
+
+
+def _other_context(trial: Trial, latest: StoredTrial) -> str:
+    before, now = latest.trial.context, trial.context
+    changed = [name for name in now | before if before.get(name) != now.get(name)]
+    return f"{' and '.join(changed)} changed" if changed and latest.inputs_digest else UNPROVABLE

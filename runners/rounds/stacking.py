@@ -1,0 +1,66 @@
+"""Which trials run together."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from psgd_bench.results.storage.records import Trial
+from psgd_bench.runners.optimizers.registry import record_of
+from psgd_bench.runners.planning.plan import PlannedEntry, PlannedProblem, StackBudget
+
+# A larger stack saves little more, and leaves other workers idle.
+MAX_MEMBERS = 128
+# For fewer trials than this, vmap costs more than it saves.
+MIN_MEMBERS = 3
+# Both are generous, for second derivatives, evaluation and the optimizers' temporaries.
+_ACTIVATION_COPIES = 4
+_STATE_BYTES = 16  # for each number of state
+
+
+def _role(value: Any) -> Any:
+    """Numbers may differ within a stack, unless they switch a feature off."""
+    if isinstance(value, list):
+        return [_role(item) for item in value]
+    return "number" if isinstance(value, int | float) and 0 < value < math.inf else value
+
+
+def _kinship(entry: PlannedEntry, trial: Trial) -> str:
+    free = entry.per_trial or frozenset()
+    options = {name: _role(value) if name in free else value for name, value in sorted(trial.options.items())}
+    return repr([entry.problem.label, trial.optimizer, options, trial.phase, trial.schedule, trial.context])
+
+
+def _capacity(entry: PlannedEntry, budget: StackBudget) -> int:
+    record = record_of(entry.name)
+    if not budget.limit or budget.parameters > record.max_stacked_parameters:
+        return 1
+    if entry.problem.dtype in ("bfloat16", "float16") and not record.stacks_round_alike:
+        return 1
+    state = record.state_size(budget.parameters, entry.options)
+    return max(1, min(MAX_MEMBERS, budget.limit // (_ACTIVATION_COPIES * budget.activations + _STATE_BYTES * state)))
+
+
+def partition(
+    trials: list[tuple[PlannedEntry, Trial]],
+    is_needed: Callable[[Trial], bool],
+    budget: Callable[[PlannedProblem], StackBudget],
+) -> Iterator[tuple[PlannedEntry, list[Trial]]]:
+    """The needed trials, as stacks and singles.
+
+    Stacks are cut before stored trials are left out, so a resumed run forms the stacks of an unbroken one.
+    """
+    families: dict[str, tuple[PlannedEntry, dict[str, Trial]]] = {}
+    for entry, trial in trials:
+        kinship = trial.key if entry.per_trial is None else _kinship(entry, trial)
+        families.setdefault(kinship, (entry, {}))[1][trial.key] = trial
+    for entry, family in families.values():
+        if not any(map(is_needed, family.values())):
+            continue
+        members = sorted(family.values(), key=lambda trial: trial.seed)  # Trials of one seed share their draws.
+        capacity = _capacity(entry, budget(entry.problem)) if len(members) >= MIN_MEMBERS else 1
+        stacks = math.ceil(len(members) / capacity)
+        size = math.ceil(len(members) / stacks)  # All of about one size.
+        for start in range(0, len(members), size):
+            needed = list(filter(is_needed, members[start : start + size]))
+            for stack in [needed] if len(needed) >= MIN_MEMBERS else [[trial] for trial in needed]:
+                yield entry, stack

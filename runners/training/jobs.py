@@ -1,0 +1,99 @@
+"""What is sent to a worker, and the news that comes back. This imports no torch."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from psgd_bench.common.files import remove_unfinished
+from psgd_bench.results.storage.records import Outcome, Point, Result, Trial, digest
+
+
+@dataclass
+class Job:
+    """One trial, or several to be run as a stack."""
+
+    trials: list[Trial]
+    # The suite's folder, from which data is found, and the one with the user's code. A cluster moves the latter.
+    folder: Path
+    code: Path
+    # Modules to import first, for the geometries that they register.
+    imports: list[str] = field(default_factory=list)
+    timeout: float | None = None
+    checkpoints: Path | None = None
+    checkpoint_every: float = 60.0
+    # Also time the step against the problem's plain gradient.
+    yardstick: bool = False
+    # The stamps of the user's code and data as the run was planned. A worker that finds others refuses the job.
+    expected: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def key(self) -> str:
+        return digest([trial.key for trial in self.trials])
+
+    @property
+    def checkpoint(self) -> Path | None:
+        return self.checkpoints / f"{self.key}.pt" if self.checkpoints else None
+
+    def ended(self, partial: Result) -> list[Result | None]:
+        """The results of a job that broke off. A solo trial keeps what it had; a stack's trials run again alone."""
+        return [partial] if len(self.trials) == 1 else [None] * len(self.trials)
+
+    def discard_checkpoint(self) -> None:
+        if (path := self.checkpoint) and path.parent.is_dir():
+            path.unlink(missing_ok=True)
+            remove_unfinished(path)
+
+
+class TrialFailed(Exception):
+    """The problem or the optimizer raised. The message is the traceback."""
+
+
+@dataclass
+class Started:
+    """Loading is done, and the timeout counts from here. It comes again if the job starts over."""
+
+
+@dataclass
+class Resumed:
+    step: int
+
+
+@dataclass
+class DroppedCheckpoint:
+    cause: str
+
+
+@dataclass
+class Checkpointed:
+    pass
+
+
+@dataclass
+class Stepped:
+    steps: int
+
+
+@dataclass
+class Evaluated:
+    """A solo trial's latest point, and its outcome so far."""
+
+    outcome: Outcome
+    point: Point
+
+
+@dataclass
+class Finished:
+    """A result for each trial, or None for one that must be run again alone."""
+
+    results: list[Result | None]
+
+
+@dataclass
+class Aborted:
+    """The whole run must stop with this error."""
+
+    error: BaseException
+
+
+Event = Started | Resumed | DroppedCheckpoint | Checkpointed | Stepped | Evaluated | Finished | Aborted
+Emit = Callable[[Event], None]

@@ -1,0 +1,127 @@
+"""The training loop, for one trial or a stack."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from psgd._harness import hvps
+from psgd_bench.results.storage.records import Outcome, Point, Result, Trial, finite_or_none
+from psgd_bench.runners.training.trainee import Trainee
+
+
+def lr_factor(trial: Trial, step: int) -> float:
+    """A linear warm-up, and then the schedule over the remaining steps."""
+    if step < trial.warmup:
+        return (step + 1) / trial.warmup
+    done = (step - trial.warmup) / (trial.steps - trial.warmup)
+    return {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[trial.schedule]
+
+
+@dataclass
+class _Member:
+    """One trial's record so far. Its status is "running" until it ends, or "evicted" from a stack."""
+
+    outcome: Outcome
+    curve: list[Point] = field(default_factory=list)
+    loss_sum: float = 0.0
+
+
+class Training:
+    def __init__(
+        self, trainee: Trainee, on_point: Callable[[Outcome, Point], None], machine: str, revision: str
+    ) -> None:
+        self.trainee, self._on_point, self._machine = trainee, on_point, machine
+        self.step = 0
+        self._trial = trainee.trials[0]  # Trials of a stack share their steps and schedule.
+        self._members = [_Member(Outcome("running", machine=machine, revision=revision)) for _ in trainee.trials]
+
+    def _running(self) -> list[tuple[int, _Member]]:
+        return [(i, member) for i, member in enumerate(self._members) if member.outcome.status == "running"]
+
+    def _count(self, outcome: Outcome) -> None:
+        trainee, optimizer = self.trainee, self.trainee.adapter.optimizer
+        outcome.steps, outcome.gradients, outcome.hvps = self.step, trainee.adapter.gradients, hvps(optimizer)
+        outcome.seconds = trainee.seconds if trainee.timed else None
+        outcome.skipped_steps = getattr(optimizer, "skipped_steps", 0)
+
+    def _evaluate(self) -> None:
+        last = self.step == self._trial.steps
+        metrics = self.trainee.evaluate(self.step, test=last and self._trial.phase == "final")
+        if not metrics:
+            raise ValueError("the problem's evaluate() returned no metrics")
+        name, finite = self.trainee.problem.score or next(iter(metrics)), self.trainee.finite()
+        for i, member in self._running():
+            outcome, score = member.outcome, metrics[name][i]
+            self._count(outcome)
+            point = {
+                "step": self.step,
+                "gradients": outcome.gradients,
+                "hvps": outcome.hvps,
+                "seconds": outcome.seconds,
+            }
+            point |= {metric: values[i] for metric, values in metrics.items()}
+            if member.curve:
+                point["train_loss"] = member.loss_sum / (self.step - member.curve[-1]["step"])
+            else:
+                outcome.metric, outcome.initial_score = name, finite_or_none(score)
+            member.curve.append(finite_or_none(point))
+            member.loss_sum = 0.0
+            if not (finite[i] and math.isfinite(score)):
+                outcome.status = "diverged"
+            elif last:
+                outcome.status, outcome.score = "ok", score
+            self._on_point(outcome, member.curve[-1])
+
+    def _retire(self, losses: list[float], unsound: list[bool] | None) -> list[tuple[int, _Member]]:
+        for i, member in self._running():
+            if not math.isfinite(losses[i]):
+                self._count(member.outcome)
+                member.outcome.status = "diverged"
+            elif unsound and unsound[i]:
+                member.outcome.status = "evicted"
+        return self._running()
+
+    def steps(self) -> Iterator[int]:
+        """Train to the end, and yield the number of steps taken after each but the last."""
+        trial, trainee = self._trial, self.trainee
+        if self.step == 0:
+            self._evaluate()
+        scheduled = trial.schedule != "constant" or trial.warmup > 0
+        running = self._running()
+        while running:
+            if scheduled:
+                trainee.adapter.scale_lr(lr_factor(trial, self.step))
+            losses, unsound = trainee.step(self.step), trainee.unsound()
+            self.step += 1
+            for i, member in running:
+                member.loss_sum += losses[i]
+            if unsound or not math.isfinite(sum(losses)):
+                running = self._retire(losses, unsound)
+            if self.step % trial.eval_every == 0 or self.step == trial.steps:
+                self._evaluate()
+                running = self._running()
+            if running:
+                yield self.step
+
+    def results(self) -> list[Result | None]:
+        """None stands for a trial that has to be run again alone."""
+        trainee = self.trainee
+        state_bytes = trainee.adapter.state_bytes() // len(trainee.trials)
+        for member in self._members:
+            member.outcome.state_bytes = state_bytes
+        pairs = zip(trainee.trials, self._members)
+        return [None if m.outcome.status == "evicted" else Result(t, m.outcome, m.curve) for t, m in pairs]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"step": self.step, "members": [*map(asdict, self._members)], "trainee": self.trainee.state_dict()}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self.trainee.load_state_dict(saved["trainee"])
+        self.step = saved["step"]
+        self._members = [_Member(Outcome(**m["outcome"]), m["curve"], m["loss_sum"]) for m in saved["members"]]
+        for member in self._members:
+            earlier = member.outcome.machine or self._machine
+            member.outcome.machine = earlier if earlier.endswith(self._machine) else f"{earlier}, then {self._machine}"
+            for point in member.curve:
+                self._on_point(member.outcome, point)

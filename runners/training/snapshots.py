@@ -1,0 +1,182 @@
+"""What a `state_dict` leaves out or its loader changes, so that a resumed trial equals the unbroken one."""
+
+import inspect
+import random
+import sys
+import zlib
+from collections import deque
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from psgd._harness import DERIVED_ATTRIBUTES, BaseOptimizer
+
+_SCALARS = (bool, int, float, complex, str, bytes, type(None), torch.dtype)
+_MAX_DEPTH = 8  # Deep enough for the state of an optimizer within a wrapper.
+# A key this large is an `id()`, which means nothing in another process.
+_SMALLEST_ADDRESS = 2**32
+
+
+class NotResumable(Exception):
+    pass
+
+
+def _as_saved(saved: Any, loaded: Any, device: torch.device) -> Any:
+    """The saved value, with its tensors where the loader has put them."""
+    if isinstance(saved, Tensor):
+        return saved.to(loaded.device if isinstance(loaded, Tensor) else device)
+    if type(saved) is dict and isinstance(loaded, dict):
+        return loaded | {key: _as_saved(item, loaded.get(key), device) for key, item in saved.items()}
+    if type(saved) in (list, tuple) and isinstance(loaded, list | tuple) and len(saved) == len(loaded):
+        return type(saved)(_as_saved(*both, device) for both in zip(saved, loaded))
+    return saved
+
+
+@contextmanager
+def exact_optimizer_loading() -> Iterator[None]:
+    """torch's loader casts all state to its parameter's dtype, and garbles strings. This undoes both, also for
+    an optimizer that another one holds."""
+    plain = Optimizer.load_state_dict
+
+    def load_state_dict(self: Optimizer, state_dict: dict[str, Any]) -> None:
+        plain(self, state_dict)
+        for saved, own in zip(state_dict["param_groups"], self.param_groups):
+            for index, param in zip(saved["params"], own["params"]):
+                if index in state_dict["state"]:
+                    self.state[param] = _as_saved(state_dict["state"][index], self.state[param], param.device)
+
+    load_state_dict.__wrapped__ = inspect.unwrap(plain)  # type: ignore[attr-defined]  # Ours restore it themselves.
+    Optimizer.load_state_dict = load_state_dict  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        Optimizer.load_state_dict = plain  # type: ignore[method-assign]
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether a checkpoint can hold this value."""
+    if type(value) is dict:
+        keys_hold = all(type(k) is str or (type(k) is int and abs(k) < _SMALLEST_ADDRESS) for k in value)
+        return keys_hold and all(map(_is_plain, value.values()))
+    if type(value) in (list, tuple):
+        return all(map(_is_plain, value))
+    return type(value) in (*_SCALARS, Tensor, torch.nn.Parameter)
+
+
+def _bytes_of(x: Tensor) -> Any:
+    x = x.detach().to_dense().cpu().resolve_conj().contiguous()
+    return x.reshape(-1).view(torch.uint8).numpy().data if x.numel() else b""
+
+
+def _leaves(value: Any, path: str, depth: int = 0) -> Iterator[tuple[str, str]]:
+    """By its path, a short text for each number, tensor and generator that can be reached."""
+    if isinstance(value, torch.Generator):
+        value = value.get_state()
+    elif isinstance(value, random.Random):
+        value = str(value.getstate())
+    elif isinstance(value, np.random.Generator | np.random.RandomState):
+        value = value.bit_generator.state if isinstance(value, np.random.Generator) else value.get_state()
+    if isinstance(value, Tensor):
+        yield path, f"{value.dtype} {zlib.crc32(_bytes_of(value))}"
+    elif isinstance(value, np.ndarray | np.generic):
+        yield path, f"{value.dtype} {zlib.crc32(value.tobytes())}"
+    elif isinstance(value, _SCALARS):
+        yield path, repr(value)
+    elif depth < _MAX_DEPTH:
+        for name, child in _children(value):
+            yield from _leaves(child, f"{path}{name}", depth + 1)
+
+
+def _children(value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, Optimizer):
+        # `state` is in the order of first use, which loading doesn't keep.
+        params = [p for group in value.param_groups for p in group["params"]]
+        yield ".state", [value.state.get(p) for p in params]
+        skipped = {"state", *(DERIVED_ATTRIBUTES if isinstance(value, BaseOptimizer) else ())}
+        yield from ((f".{name}", item) for name, item in vars(value).items() if name not in skipped)
+    elif isinstance(value, dict):
+        for index, (key, item) in enumerate(value.items()):
+            yield f"[{key!r}]" if isinstance(key, str) else f"[{index}]", item
+    elif isinstance(value, list | tuple | deque):
+        yield from ((f"[{index}]", item) for index, item in enumerate(value))
+    elif isinstance(value, set | frozenset):
+        yield ".size", len(value)
+    elif not inspect.isclass(value) and not isinstance(value, torch.nn.Module):
+        is_pythons_own = type(value).__module__.partition(".")[0] in sys.stdlib_module_names - {"types"}
+        attributes = {} if is_pythons_own else getattr(value, "__dict__", {})
+        yield from ((f".{name}", item) for name, item in attributes.items())
+
+
+def _attributes(owner: Any, skipped: Collection[str]) -> dict[str, Any]:
+    return {name: value for name, value in getattr(owner, "__dict__", {}).items() if name not in skipped}
+
+
+def _groups(owner: Any) -> list[dict[str, Any]]:
+    return owner.param_groups if isinstance(owner, Optimizer) else []
+
+
+def capture(owner: Any, skipped: Collection[str]) -> dict[str, Any]:
+    """The attributes that a checkpoint can hold, and a description of all, by which to tell if they came back."""
+    attributes = _attributes(owner, skipped)
+    return {
+        "plain": {name: value for name, value in attributes.items() if _is_plain(value)},
+        "generators": {name: x.get_state() for name, x in attributes.items() if isinstance(x, torch.Generator)},
+        "groups": [
+            {name: value for name, value in group.items() if name != "params" and isinstance(value, _SCALARS)}
+            for group in _groups(owner)
+        ],
+        "on_cpu": [name for name, value in attributes.items() if isinstance(value, Tensor) and value.is_cpu],
+        "leaves": _described(owner, skipped),
+    }
+
+
+def _described(owner: Any, skipped: Collection[str]) -> dict[str, str]:
+    if isinstance(owner, Optimizer):
+        return dict(_leaves(owner, ""))
+    return dict(leaf for name, value in _attributes(owner, skipped).items() for leaf in _leaves(value, f".{name}"))
+
+
+def _moved(value: Any, device: torch.device) -> Any:
+    if isinstance(value, dict):
+        return {key: _moved(item, device) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(_moved(item, device) for item in value)
+    return value.to(device) if isinstance(value, Tensor) else value
+
+
+def restore(owner: Any, skipped: Collection[str], saved: dict[str, Any], device: torch.device) -> None:
+    """Raises NotResumable unless the owner is then as it was captured."""
+    present = _attributes(owner, skipped)
+    for name, value in saved["plain"].items():
+        # One that is right already stays, as it may be a parameter or a view of one.
+        if name not in present or dict(_leaves(present[name], "")) != dict(_leaves(value, "")):
+            place = torch.device("cpu") if name in saved["on_cpu"] else device
+            vars(owner)[name] = _moved(value, place)
+    for name, state in saved["generators"].items():
+        if name in present:
+            present[name].set_state(state)
+    for group, values in zip(_groups(owner), saved["groups"]):
+        group.update(values)
+    now = _described(owner, skipped)
+    if lost := next((path for path, text in saved["leaves"].items() if now.get(path) != text), None):
+        raise NotResumable(f"{type(owner).__name__}{lost} can't be restored")
+
+
+def global_generators(device: torch.device) -> dict[str, Any]:
+    kind, words, *rest = np.random.get_state()
+    states = {"torch": torch.get_rng_state(), "python": random.getstate()}
+    states["numpy"] = (kind, np.asarray(words).tolist(), *rest)
+    return states | ({"cuda": torch.cuda.get_rng_state()} if device.type == "cuda" else {})
+
+
+def restore_global_generators(saved: dict[str, Any]) -> None:
+    torch.set_rng_state(saved["torch"])
+    random.setstate(saved["python"])
+    np.random.set_state(saved["numpy"])
+    if "cuda" in saved:
+        torch.cuda.set_rng_state(saved["cuda"])

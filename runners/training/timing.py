@@ -1,0 +1,84 @@
+"""What makes a solo trial's seconds mean something: a warm-up, a yardstick, and a note of the load."""
+
+import statistics
+import time
+from functools import cache
+from typing import Any
+
+import torch
+
+from psgd._harness import BaseOptimizer
+from psgd_bench.results.storage.records import Trial
+from psgd_bench.runners.provenance import machine
+from psgd_bench.runners.training.building import make_model
+from psgd_bench.runners.training.solo import Solo
+from psgd_bench.runners.training.trainee import Trainee
+from psgd_bench.suites.problem import Problem
+
+# The first step makes the state, and the second is like all that follow.
+_WARM_UP_STEPS = 2
+# Timing the gradient after every step would triple the cost of a check.
+_STEPS_FOR_A_GRADIENT = 4
+_warmed: set[tuple[Any, ...]] = set()
+
+
+@cache
+def _import_torch_fully() -> None:
+    torch.optim.SGD([torch.zeros(1)])  # The first of torch's optimizers imports its compiler.
+
+
+def finish_imports(cls: Any) -> None:
+    """So that they don't count against the timeout."""
+    if not (isinstance(cls, type) and issubclass(cls, BaseOptimizer)):
+        _import_torch_fully()
+
+
+def warm_up(problem: Problem, trial: Trial, cls: Any) -> None:
+    """Throwaway steps, once for each kind of trial, keep lazy set-up out of the seconds."""
+    kind = (trial.problem, str(trial.problem_options), trial.dtype, trial.optimizer, trial.options.get("dQ"))
+    if kind not in _warmed:
+        trainee = Solo(problem, trial, cls)
+        for step in range(min(_WARM_UP_STEPS, trial.steps)):
+            trainee.step(step)
+        _warmed.add(kind)
+
+
+class Yardstick:
+    """Times the problem's plain gradient between a trial's steps, so that both feel the same machine."""
+
+    def __init__(self, solo: Solo) -> None:
+        self._solo, self._model = solo, make_model(solo.problem, 0)
+        self._params = [p for p in self._model.parameters() if p.requires_grad]
+        self._before = solo.seconds
+        self._steps: list[float] = []
+        self._gradients: list[float] = []
+
+    def measure(self) -> None:
+        solo = self._solo
+        self._steps.append(solo.seconds - self._before)
+        self._before = solo.seconds
+        if len(self._steps) % _STEPS_FOR_A_GRADIENT == 1:
+            for _ in range(2):  # The first refills the caches that the optimizer has emptied.
+                start = solo.now()
+                torch.autograd.grad(solo.problem.loss(self._model, solo.batch), self._params, allow_unused=True)
+            self._gradients.append(solo.now() - start)
+
+    def ratio(self) -> float | None:
+        """The median step over the median gradient."""
+        return statistics.median(self._steps) / statistics.median(self._gradients) if self._steps else None
+
+
+class LoadMeter:
+    """How much of a trainee's seconds went on waiting for a core. `earlier` is that of a checkpoint."""
+
+    def __init__(self, trainee: Trainee, earlier: float | None) -> None:
+        self._trainee, self._earlier = trainee, earlier or 0.0
+        self._seconds, self._clock, self._waiting = trainee.seconds, time.perf_counter(), machine.seconds_waiting()
+
+    def seconds_waiting(self) -> float | None:
+        waiting = machine.seconds_waiting()
+        if waiting is None or self._waiting is None or not self._trainee.timed:
+            return None
+        # Asking at every step would slow it, so the steps get the share of the whole, evaluation included.
+        share = (waiting - self._waiting) / (time.perf_counter() - self._clock)
+        return self._earlier + min(share, 1.0) * (self._trainee.seconds - self._seconds)

@@ -1,0 +1,83 @@
+"""Everything that runs in a worker starts here.
+
+The main process names these functions, and must not import torch. So each imports what it needs when it is called.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from psgd_bench.results.storage.records import Inputs, Result
+from psgd_bench.runners.planning.plan import Plan, PlannedEntry, PlannedProblem, StackBudget
+from psgd_bench.runners.training.jobs import Emit, Job
+from psgd_bench.suites.format.schema import Suite
+
+
+@dataclass
+class Returned:
+    value: Any
+
+
+@dataclass
+class Raised:
+    error: BaseException
+
+
+class HarnessCrash(RuntimeError):
+    """A fault of our own in a worker. The message is the traceback."""
+
+
+# A worker's main function points this at its parent.
+emit: Emit = lambda event: None  # noqa: E731
+
+
+def import_everything() -> None:
+    import psgd_bench.runners.training.execution  # noqa: F401
+
+
+def make_plan(suite: Suite, device: str, remote: bool) -> Plan:
+    from psgd_bench.runners.planning import planner
+
+    return planner.make_plan(suite, device, remote)
+
+
+def find_skips(entries: list[PlannedEntry], folder: Path, imports: list[str]) -> list[str | None]:
+    from psgd_bench.runners.planning import preflight
+
+    return preflight.find_skips(entries, folder, imports)
+
+
+def stack_budget(problem: PlannedProblem, folder: Path) -> StackBudget:
+    from psgd_bench.runners.planning import preflight
+
+    return preflight.stack_budget(problem, folder)
+
+
+def data_digest(problem: PlannedProblem, folder: Path, frozen: str | None) -> str:
+    from psgd_bench.runners.planning import data
+
+    return data.data_digest(problem, folder, frozen)
+
+
+def files_to_ship(suite: Suite) -> list[Path]:
+    from psgd_bench.runners.planning import shipping
+
+    return shipping.files_to_ship(suite)
+
+
+def changes(records: list[Inputs], folder: Path) -> list[dict[str, list[str]]]:
+    from psgd_bench.runners.provenance import stamps
+
+    return stamps.changes(records, folder, folder)
+
+
+def gpu_count() -> int:
+    import torch
+
+    return torch.cuda.device_count()
+
+
+def execute(job: Job) -> list[Result | None]:
+    from psgd_bench.runners.training import execution
+
+    return execution.execute(job, emit)

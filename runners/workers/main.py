@@ -1,0 +1,40 @@
+"""A worker process: it answers its parent's calls, one at a time."""
+
+import gc
+import traceback
+import warnings
+from functools import cache
+
+from psgd_bench.results.storage.errors import StoreError, WriteError
+from psgd_bench.runners.training.jobs import TrialFailed
+from psgd_bench.runners.workers import calls
+from psgd_bench.runners.workers.process import Parent
+from psgd_bench.suites.errors import SuiteError
+
+
+@cache
+def _start_up() -> None:
+    gc.disable()  # Collecting during the import of torch is a sixth of the start-up time.
+    calls.import_everything()
+    gc.freeze()
+    gc.enable()
+    warnings.filterwarnings("ignore", module="psgd")  # Skipped steps are counted in the results instead.
+
+
+def main() -> None:
+    parent = Parent(dies_at_once=True)
+    calls.emit = parent.send
+    while True:
+        try:
+            _start_up()
+            function, arguments, options = parent.receive()
+            parent.send(calls.Returned(function(*arguments, **options)))
+        except (SuiteError, StoreError, WriteError, TrialFailed) as error:
+            parent.send(calls.Raised(error))
+        except Exception:
+            parent.send(calls.Raised(calls.HarnessCrash(traceback.format_exc())))
+            return
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,127 @@
+"""The handle on a worker process. Trials run in one, so that a crash or a hang costs only that trial."""
+
+import os
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, ParamSpec, TypeVar
+
+from psgd_bench.results.storage.records import Outcome, Result
+from psgd_bench.runners.training import jobs
+from psgd_bench.runners.training.jobs import Emit, Event, Job, TrialFailed
+from psgd_bench.runners.workers import calls
+from psgd_bench.runners.workers.process import Child, ProcessLost
+
+Arguments = ParamSpec("Arguments")
+Value = TypeVar("Value")
+
+_DEFAULT_ENVIRONMENT = {
+    # One thread a trial makes results independent of the number of workers.
+    "OMP_NUM_THREADS": "1",
+    # glibc would return a step's activations to the system, and the next step would fault them in again.
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(512 << 20),
+}
+
+
+class _Attempt:
+    """What a job has reported so far, which is all that is left of it if it fails."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._partial = Result(job.trials[0], Outcome("failed"))
+        self._deadline: float | None = None
+        self.is_at_old_checkpoint = False
+
+    def hear(self, event: Event) -> None:
+        if isinstance(event, jobs.Started):
+            self._partial = Result(self._job.trials[0], Outcome("failed"))
+            self._deadline = time.monotonic() + self._job.timeout if self._job.timeout else None
+        elif isinstance(event, jobs.Evaluated):
+            self._partial.outcome = event.outcome
+            self._partial.curve.append(event.point)
+        elif isinstance(event, jobs.Resumed | jobs.Checkpointed | jobs.DroppedCheckpoint):
+            self.is_at_old_checkpoint = isinstance(event, jobs.Resumed)
+
+    def seconds_left(self) -> float | None:
+        left = None if self._deadline is None else self._deadline - time.monotonic()
+        if left is not None and left <= 0:
+            raise TimeoutError
+        return left
+
+    def ended(self, status: str, error: str) -> list[Result | None]:
+        outcome = replace(self._partial.outcome, status=status, score=None, error=error)
+        return self._job.ended(replace(self._partial, outcome=outcome))
+
+
+class Worker:
+    """Starts its process when first called, and again after losing it."""
+
+    def __init__(self, gpu: str | None = None) -> None:
+        self.gpu = gpu
+        self._child: Child | None = None
+        self._lock = threading.Lock()
+        self._closed = False
+
+    def start(self) -> Child:
+        with self._lock:
+            if self._closed:
+                raise ProcessLost("was closed")
+            if self._child and not self._child.alive:
+                self._child.stop()
+                self._child = None
+            if self._child is None:
+                environment = {**_DEFAULT_ENVIRONMENT, **os.environ, "PYTHONHASHSEED": "0"}
+                if self.gpu is not None:
+                    environment["CUDA_VISIBLE_DEVICES"] = self.gpu
+                self._child = Child(f"{__package__}.main", environment)
+            return self._child
+
+    def stop(self) -> None:
+        with self._lock:
+            child, self._child = self._child, None
+        if child:
+            child.stop()
+
+    def close(self) -> None:
+        self._closed = True
+        self.stop()
+
+    def _answer(self, request: Any, hear: Emit, seconds_left: Callable[[], float | None]) -> Any:
+        child = self.start()
+        child.send(request)
+        while True:
+            message = child.receive(seconds_left())
+            if isinstance(message, calls.Returned):
+                return message.value
+            if isinstance(message, calls.Raised):
+                raise message.error
+            hear(message)
+
+    def call(
+        self, function: Callable[Arguments, Value], *arguments: Arguments.args, **options: Arguments.kwargs
+    ) -> Value:
+        """Run one of `calls` in the worker. Raises ProcessLost if that dies."""
+        return self._answer((function, arguments, options), lambda event: None, lambda: None)
+
+    def run(self, job: Job, emit: Emit) -> list[Result | None]:
+        """An error, a death or a timeout becomes the job's result."""
+        attempt = _Attempt(job)
+
+        def hear(event: Event) -> None:
+            attempt.hear(event)
+            emit(event)
+
+        try:
+            return self._answer((calls.execute, (job,), {}), hear, attempt.seconds_left)
+        except TrialFailed as error:
+            return attempt.ended("failed", str(error))
+        except TimeoutError:
+            self.stop()
+            return attempt.ended("timeout", f"stopped at the timeout of {job.timeout:g} s")
+        except ProcessLost as lost:
+            # Unless we stopped it, the checkpoint may be what killed it, and would at every retry.
+            if attempt.is_at_old_checkpoint and self._child is not None:
+                job.discard_checkpoint()
+            return attempt.ended("failed", f"the worker {lost}")

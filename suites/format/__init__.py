@@ -1,0 +1,1 @@
+"""The suite file: from YAML to checked settings."""

@@ -1,0 +1,144 @@
+"""Reading a node as the type that a setting or a constructor's argument has."""
+
+import inspect
+import math
+import re
+import types
+import typing
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BaseModel, TypeAdapter, ValidationError
+
+from psgd_bench.common.names import match, unknown
+from psgd_bench.suites.format.document import Node
+
+Model = TypeVar("Model", bound=BaseModel)
+REQUIRED = inspect.Parameter.empty
+_SCALARS = (bool, int, float, str, type(None))
+_ADAPTERS: dict[str, TypeAdapter] = {}
+
+
+def _alternatives(kind: Any) -> list[Any]:
+    """The members of a union, without their constraints."""
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin is Annotated:
+        return _alternatives(arguments[0])
+    if origin in (typing.Union, types.UnionType):
+        return [member for argument in arguments for member in _alternatives(argument)]
+    return [kind]
+
+
+def _takes_list(kind: Any) -> bool:
+    return any((typing.get_origin(member) or member) in (list, tuple, Any) for member in _alternatives(kind))
+
+
+def read(node: Node, kind: Any) -> Any:
+    """The node's value as `kind`, in the plain types of JSON."""
+    members, value = _alternatives(kind), node.plain()
+    if isinstance(value, list) and not _takes_list(kind):
+        raise node.error("takes one value; to try several, put the list under `sweep` or `tune`")
+    if isinstance(node.value, str):
+        words = [word for member in members if typing.get_origin(member) is Literal for word in typing.get_args(member)]
+        if value is None and (type(None) in members or Any in members):
+            return None
+        if words:
+            value = match(node.text(), words)
+            if value is None:
+                raise node.error(unknown("value", node.text(), words))
+        elif str in members and not {int, float, bool} & set(members):
+            value = node.text()
+        elif re.fullmatch(r"[-+]?[0-9]+,[0-9]+", node.value.strip()):
+            raise node.error(f"{node.value!r}: write numbers with a decimal point and no commas")
+        elif isinstance(value, bool) and not {bool, Any} & set(members):
+            raise node.error(f"expected a number, got {node.value!r}")
+        elif isinstance(value, float) and math.isnan(value):
+            raise node.error("nan is not a setting")
+    if repr(kind) not in _ADAPTERS:
+        _ADAPTERS[repr(kind)] = TypeAdapter(kind)
+    try:
+        return as_json(_ADAPTERS[repr(kind)].validate_python(value))
+    except ValidationError as error:
+        cause = error.errors()[0]["msg"].replace("Input should be", "expected").split(", unable")[0]
+        raise node.error(f"{cause}, got {str(value)[:80]!r}") from None
+
+
+def read_model(model: type[Model], entries: dict[str, Node]) -> Model:
+    """Take the model's fields out of `entries`, and leave the rest there."""
+    values = {}
+    for key in list(entries):
+        if name := match(key, model.model_fields):
+            node = entries.pop(key)
+            if name in values:
+                raise node.error(f"{name!r} is given twice")
+            values[name] = read(node, model.model_fields[name].rebuild_annotation())
+    return model(**values)
+
+
+def read_block(model: type[Model], node: Node | None) -> Model:
+    return read_model(model, node.mapping(model.model_fields) if node else {})
+
+
+def as_json(value: Any) -> Any:
+    return [as_json(item) for item in value] if isinstance(value, tuple | list) else value
+
+
+def _is_plain(value: Any) -> bool:
+    return all(map(_is_plain, value)) if isinstance(value, tuple | list) else type(value) in _SCALARS
+
+
+@dataclass(frozen=True)
+class Option:
+    """An argument of a constructor. A default of `...` exists, but is not for the harness to pass."""
+
+    kind: Any
+    default: Any
+
+    @property
+    def has_plain_default(self) -> bool:
+        return _is_plain(self.default)
+
+
+def _writable(kind: Any) -> Any:
+    """The part of an annotation that a suite file can express, or None."""
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin in (typing.Union, types.UnionType):
+        kept = [member for member in map(_writable, arguments) if member is not None]
+        return typing.Union[tuple(kept)] if set(kept) - {type(None)} else None  # noqa: UP007
+    if origin in (tuple, list):
+        inner = [argument if argument is ... else _writable(argument) for argument in arguments]
+        return None if None in inner else origin[tuple(inner)]
+    return kind if kind in _SCALARS or origin in (Literal, Annotated) else None
+
+
+def _kind(annotation: Any, default: Any) -> Any:
+    kind = _writable(annotation)
+    if kind is None:
+        # An unannotated default of 0 or 1 may well stand for a real number.
+        guesses: dict[type, Any] = {bool: bool, int: int | float, float: float, str: str, tuple: list, list: list}
+        return guesses.get(type(default), Any)
+    return kind | None if default is None else kind
+
+
+def constructor_options(cls: Any, skip: int = 0) -> dict[str, Option]:
+    """The keyword options of `cls`, after `skip` positional ones, with those that `**kwargs` hands to a base."""
+    options: dict[str, Option] = {}
+    functions = (
+        [vars(base)["__init__"] for base in cls.__mro__ if "__init__" in vars(base)] if inspect.isclass(cls) else [cls]
+    )
+    for function in functions:
+        if function is object.__init__ or function.__qualname__ == "Optimizer.__init__":
+            break
+        try:
+            hints = typing.get_type_hints(function, include_extras=True)
+        except Exception:  # Annotations that name things imported only for type checkers.
+            hints = {}
+        parameters = list(inspect.signature(function).parameters.values())[skip + inspect.isclass(cls) :]
+        for p in parameters:
+            if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY) and p.name not in options:
+                # A subclass may set a base's option itself, so that one's default is not ours to pass.
+                default = p.default if function is functions[0] else ...
+                options[p.name] = Option(_kind(hints.get(p.name), p.default), default)
+        if not any(p.kind is p.VAR_KEYWORD for p in inspect.signature(function).parameters.values()):
+            break
+    return options

@@ -1,0 +1,172 @@
+"""The suite format. Options of problems and optimizers stay nodes here: the planner knows their types."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, Field
+
+from psgd_bench.common.names import match, unknown
+from psgd_bench.suites.errors import Place, SuiteError
+from psgd_bench.suites.format.document import MAX_BYTES, Node, parse
+from psgd_bench.suites.format.options import read, read_block, read_model
+from psgd_bench.suites.text import decode
+
+SHIPPED = Path(__file__).parents[1] / "shipped"
+TEMPLATE = Path(__file__).parents[1] / "template.yaml"
+MAX_TRIALS = 100_000
+MAX_SEEDS = 10_000
+
+Count = Annotated[int, Field(ge=1, le=10**9)]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Label = Annotated[str, Field(max_length=200)]
+Schedule = Literal["constant", "cosine", "linear"]
+
+
+class Settings(BaseModel):
+    name: Label | None = None
+    steps: Count = 300
+    seeds: Annotated[int, Field(ge=1, le=MAX_SEEDS)] = 3
+    schedule: Schedule = "constant"
+    warmup: Annotated[int, Field(ge=0, le=10**9)] = 0
+    timed: bool = True
+    margin: Annotated[float, Field(ge=0, lt=1)] = 0.01
+    checkpoint_every: Positive = 60.0
+
+
+class Tuning(BaseModel):
+    seeds: Annotated[int, Field(ge=1, le=MAX_SEEDS)] = 2
+    extend: bool = True
+    trials: Annotated[int, Field(ge=1, le=MAX_TRIALS)] | None = None
+
+
+class Wandb(BaseModel):
+    project: Annotated[str, Field(max_length=128, pattern=r"^[^/\\#?%:]+$")] = "psgd-bench"
+    entity: Label | None = None
+    mode: Literal["online", "offline", "disabled", "off"] | None = None
+    timeout: Positive = 30.0
+
+
+class Tolerances(BaseModel):
+    """How much worse than its baseline a contestant may get, as fractions."""
+
+    score: NonNegative = 0.02
+    evaluations: NonNegative = 0.1
+    memory: NonNegative = 0.1
+    speed: Annotated[float, Field(ge=0)] = 0.5
+
+
+class ProblemSettings(BaseModel):
+    label: Label | None = None
+    steps: Count | None = None
+    dtype: Literal["float32", "float64", "bfloat16", "float16"] = "float32"
+    target: Annotated[float, Field(allow_inf_nan=False)] | None = None
+    eval_every: Count | None = None
+    timeout: Annotated[float, Field(gt=0)] | None = None
+    note: Annotated[str, Field(max_length=500)] | None = None
+
+
+class OptimizerSettings(BaseModel):
+    label: Label | None = None
+    schedule: Schedule | None = None
+
+
+@dataclass
+class Item:
+    """One item of `problems` or `optimizers`, or a problem's override of an optimizer."""
+
+    name: str
+    place: Place
+    options: dict[str, Node] = field(default_factory=dict)
+    sweep: dict[str, Node] = field(default_factory=dict)
+    tune: dict[str, Node] = field(default_factory=dict)
+    overrides: list["Item"] = field(default_factory=list)
+
+
+@dataclass
+class Suite:
+    """A suite file that has been read. Get one from `load_suite`; of its fields, `name` and `path` are public."""
+
+    name: str
+    path: Path
+    text: str
+    settings: Settings
+    tuning: Tuning
+    wandb: Wandb | None
+    tolerances: Tolerances
+    problems: list[Item]
+    optimizers: list[Item]
+    imports: list[Node]
+
+
+def _item(node: Node, blocks: tuple[str, ...], name: str | None = None) -> Item:
+    if isinstance(node.value, str) and name is None:
+        return Item(node.text(), node.place)
+    options = node.mapping()
+    found = {known: options.pop(key) for key in list(options) if (known := match(key, blocks))}
+    if name is None and "name" not in found:
+        raise node.error("this entry needs a `name`, as in {name: adamw, lr: 0.01}")
+    item = Item(name, node.place, options) if name else Item(found["name"].text(), found["name"].place, options)
+
+    def block(key: str) -> dict[str, Node]:
+        return found[key].mapping() if key in found else {}
+
+    item.sweep, item.tune = block("sweep"), block("tune")
+    item.overrides = [_item(node, ("tune",), key or "?") for key, node in block("optimizers").items()]
+    return item
+
+
+def shipped_suites() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(SHIPPED.glob("*.yaml"))}
+
+
+def _locate(source: str) -> Path:
+    path = Path(os.path.expanduser(source))
+    if os.path.isfile(path):
+        return path
+    shipped = shipped_suites()
+    if name := match(source, shipped):
+        return shipped[name]
+    raise SuiteError(f"{source}: no such file, and {unknown('shipped suite', source, shipped)}")
+
+
+def load_suite(source: str | os.PathLike[str]) -> Suite:
+    """Read a suite from a path, or by the name of a shipped one. Raises SuiteError."""
+    path = _locate(os.fspath(source))
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_BYTES + 1)
+        if len(raw) > MAX_BYTES:
+            raise ValueError(f"larger than the limit of {MAX_BYTES // 1024} KiB")
+        text = decode(raw).replace("\u00a0", " ")  # Pasting from a web page brings no-break spaces.
+    except (OSError, ValueError) as error:
+        raise Place(str(path), 1).error(str(error)) from None
+    root = parse(text, str(path))
+    # Keys that start with "x-" or "." only hold anchors.
+    root.value = {key: node for key, node in root.mapping().items() if not key.startswith(("x-", "."))}
+    entries = root.mapping(
+        [*Settings.model_fields, "problems", "optimizers", "tuning", "wandb", "tolerances", "imports"]
+    )
+    settings = read_model(Settings, entries)
+    for key in ("problems", "optimizers"):
+        if key not in entries:
+            raise root.error(f"the suite has no `{key}`")
+    wandb, tracking = entries.get("wandb"), None
+    if wandb and isinstance(wandb.value, str) and wandb.value:
+        tracking = Wandb(mode=read(wandb, Wandb.model_fields["mode"].annotation))
+    elif wandb:
+        tracking = read_block(Wandb, wandb)
+    return Suite(
+        name=settings.name or path.stem,
+        path=path.absolute(),
+        text=text,
+        settings=settings,
+        tuning=read_block(Tuning, entries.get("tuning")),
+        wandb=tracking,
+        tolerances=read_block(Tolerances, entries.get("tolerances")),
+        problems=[_item(node, ("name", "sweep", "optimizers")) for node in entries["problems"].items()],
+        optimizers=[_item(node, ("name", "sweep", "tune")) for node in entries["optimizers"].items()],
+        imports=entries["imports"].items() if "imports" in entries else [],
+    )

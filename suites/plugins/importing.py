@@ -1,0 +1,197 @@
+"""Imports by users' code: each home gets its own modules, and a listener hears of every one.
+
+Python has one table of modules, and two homes may each have a `helpers.py`. So before an import, the importer's
+module of that name is put in the table, and any other is set aside.
+"""
+
+import builtins
+import importlib
+import importlib.util
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from types import FrameType, ModuleType
+from typing import Any
+
+from psgd_bench.suites.plugins import homes
+from psgd_bench.suites.plugins.homes import Home
+
+
+@dataclass(eq=False)
+class UserFile:
+    """A user's module. `source` is what ran, or None if it ran twice with different content."""
+
+    path: str
+    source: bytes | None
+    home: Home
+
+
+class Listener:
+    """`caller` is the frame that asked."""
+
+    def compiled(self, file: UserFile, caller: FrameType) -> None:
+        """A user's file is about to run, by whatever route."""
+
+    def imported(self, importer: UserFile, name: str, members: Sequence[str], caller: FrameType | None) -> None:
+        """An import has ended, well or not. `caller` is None for an import statement."""
+
+
+user_files: dict[str, UserFile] = {}
+listener = Listener()
+# The homes whose imports are under way, innermost last.
+_acting: list[Home] = []
+# Top-level names that some home has a module of its own for, and whether a library has that name too.
+_claimed: dict[str, bool] = {}
+# By top-level name and origin, the modules that are set aside.
+_aside: dict[tuple[str, str | None], dict[str, ModuleType]] = {}
+
+
+def _origin_of(module: ModuleType | None) -> str | None:
+    return homes.origin(getattr(module, "__spec__", None))
+
+
+def _bring_forward(top: str, wanted: str | None) -> None:
+    present = _origin_of(sys.modules.get(top))
+    if top in sys.modules and present != wanted:
+        names = [name for name in list(sys.modules) if name == top or name.startswith(f"{top}.")]
+        _aside[top, present] = {name: sys.modules.pop(name) for name in names}
+    if top not in sys.modules:
+        sys.modules.update(_aside.pop((top, wanted), {}))
+
+
+def _run(top: str, spec: ModuleSpec) -> None:
+    sys.modules[top] = module = importlib.util.module_from_spec(spec)
+    try:
+        if spec.loader:
+            spec.loader.exec_module(module)
+    except BaseException:
+        sys.modules.pop(top, None)
+        raise
+
+
+@contextmanager
+def as_seen_from(home: Home, top: str) -> Iterator[None]:
+    """Within this, importing `top` gives the home's module of that name."""
+    homes.note_path_changes(home)
+    spec = home.find(top)
+    wanted = homes.origin(spec)
+    is_own = top not in ("__main__", "psgd_bench") and homes.is_users(wanted)
+    if spec is None and (top in _claimed or (top not in sys.modules and homes.find_in(top, homes.folders()))):
+        raise ModuleNotFoundError(f"No module named {top!r}", name=top)  # Only another home has it.
+    if not is_own and top not in _claimed:
+        yield
+        return
+    if top not in _claimed:
+        installed = homes.find_installed(top)
+        _claimed[top] = installed is not None and not homes.is_users(homes.origin(installed))
+    _bring_forward(top, wanted)
+    try:
+        if spec and is_own and top not in sys.modules:
+            _run(top, spec)
+        yield
+    finally:
+        if is_own and _claimed[top]:  # The harness and other libraries go on with the installed one.
+            _bring_forward(top, homes.origin(homes.NOWHERE.find(top)))
+
+
+def _nearest_user(frame: FrameType | None) -> UserFile | None:
+    """The user's file that a library is working for, unless that library is only being imported."""
+    while frame and frame.f_code.co_filename not in user_files and frame.f_code.co_name != "<module>":
+        frame = frame.f_back
+    return user_files.get(frame.f_code.co_filename) if frame else None
+
+
+def _importer(caller: FrameType, top: str) -> UserFile | None:
+    """Whose import this is. Libraries such as pickle import users' modules for them, but keep their own."""
+    if file := user_files.get(caller.f_code.co_filename):
+        return file
+    may_be_users = not _claimed[top] if top in _claimed else top not in sys.modules
+    return _nearest_user(caller) if may_be_users else None
+
+
+def _import_for(
+    file: UserFile, name: str, members: Sequence[str], caller: FrameType | None, do_import: Callable[[], ModuleType]
+) -> ModuleType:
+    heard = False
+    _acting.append(file.home)
+    try:
+        with as_seen_from(file.home, name.partition(".")[0]):
+            try:
+                return do_import()
+            finally:
+                heard = True
+                listener.imported(file, name, members, caller)
+    finally:
+        _acting.pop()
+        if not heard:  # Its absence may decide what the code does.
+            listener.imported(file, name, (), caller)
+
+
+def _absolute(name: str, package: str | None) -> str:
+    return importlib.util.resolve_name(name, package) if name.startswith(".") else name
+
+
+@cache
+def _install() -> None:
+    plain_import, plain_import_module = builtins.__import__, importlib.import_module
+    plain_get_code = SourceFileLoader.get_code
+
+    def __import__(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
+        caller = sys._getframe(1)
+        if level and caller.f_code.co_filename not in user_files:
+            return plain_import(name, globals, locals, fromlist, level)
+        absolute = _absolute("." * level + name, (globals or {}).get("__package__")) if level else name
+        file = _importer(caller, absolute.partition(".")[0])
+        if file is None:
+            return plain_import(name, globals, locals, fromlist, level)
+        is_statement = globals is not None and caller.f_code.co_filename == file.path
+        return _import_for(
+            file,
+            absolute,
+            fromlist or (),
+            None if is_statement else caller,
+            lambda: plain_import(name, globals, locals, fromlist, level),
+        )
+
+    def import_module(name: str, package: str | None = None) -> ModuleType:
+        caller = sys._getframe(1)
+        if name.startswith(".") and not package:  # Python's own error says what is missing.
+            return plain_import_module(name, package)
+        absolute = _absolute(name, package)
+        file = _importer(caller, absolute.partition(".")[0])
+        if file is None:
+            return plain_import_module(absolute)
+        return _import_for(file, absolute, (), caller, lambda: plain_import_module(absolute))
+
+    def get_code(loader: SourceFileLoader, fullname: str) -> Any:
+        """Users' files skip the bytecode cache, which misses an edit that keeps the size and the second."""
+        if not homes.is_users(loader.path):
+            return plain_get_code(loader, fullname)
+        source, caller = loader.get_data(loader.path), sys._getframe(1)
+        asker = _nearest_user(caller)
+        home = _acting[-1] if _acting else asker.home if asker else homes.NOWHERE
+        file = user_files.setdefault(loader.path, UserFile(loader.path, source, home))
+        if file.source != source:
+            file.source = None
+        listener.compiled(file, caller)
+        return loader.source_to_code(source, loader.path)
+
+    builtins.__import__ = __import__
+    importlib.import_module = import_module
+    SourceFileLoader.get_code = get_code  # type: ignore[method-assign, assignment]
+
+
+@contextmanager
+def on_behalf_of(home: Home) -> Iterator[None]:
+    """Users' modules that first run within this belong to that home."""
+    _install()
+    homes.note_path_changes(homes.NOWHERE)
+    _acting.append(home)
+    try:
+        yield
+    finally:
+        _acting.pop()
+        homes.note_path_changes(home)

@@ -1,0 +1,67 @@
+import io
+import re
+
+from harness_tools import cli, invent_store
+
+from psgd_bench.results import load_results
+from psgd_bench.results.analysis.study import Study
+from psgd_bench.results.report.styles import styles_for
+from psgd_bench.results.storage.store import Store
+from psgd_bench.results.text.export import export
+
+
+def test_a_note_goes_wherever_its_problem_is_scored(tmp_path, monkeypatch):
+    from matplotlib.figure import Figure
+    from matplotlib.text import Text
+
+    noted = {}
+
+    def spying(figure, path, **_):
+        noted[path.stem] = any("JPEG" in text.get_text() for text in figure.findobj(Text))
+        path.write_bytes(b"")
+
+    monkeypatch.setattr(Figure, "savefig", spying)
+    scores = {"p": {"a": [1.0, 2.0], "b": [3.0, None]}}
+    results = load_results(invent_store(tmp_path, scores, tuning={"a": 1}, notes={"p": "JPEG"}))
+    assert "JPEG" in results.report().read_text("utf-8").partition("<h2>Warnings")[0]
+    assert noted["scores"] and noted["p-finals"] and noted["p-curves"]
+    assert set(results.summary().note) == {"JPEG"}
+    assert "JPEG" in cli("compare", ".", "a", "b", cwd=tmp_path).stdout
+
+
+HOSTILE = ["../../up", "<script>alert(1)</script>", "$\\x$", "_hidden", "=1+1", "a|b", "優化器"]
+
+
+def test_labels_stay_text_everywhere(tmp_path, monkeypatch):
+    from matplotlib.figure import Figure
+    from matplotlib.legend import Legend
+
+    legends, savefig = set(), Figure.savefig
+
+    def spying(figure, *arguments, **options):
+        legends.update(entry.get_text() for legend in figure.findobj(Legend) for entry in legend.get_texts())
+        savefig(figure, *arguments, **options)
+
+    monkeypatch.setattr(Figure, "savefig", spying)
+    scores = {label: [10.0 ** (5 - 4 * i), 0.0] for i, label in enumerate(HOSTILE)}
+    folder = invent_store(tmp_path / "a/out", {HOSTILE[0]: scores, HOSTILE[1]: {"lost": [None]}})
+    page = load_results(folder).report().read_text("utf-8")
+    assert "<script" not in page and "&lt;script&gt;" in page and "優化器" in page
+    assert not re.findall(r'(?:src|href)="(?!data:|#)', page)
+    assert {"_hidden", "\\$\\x\\$"} <= legends
+    assert {path.parent for path in tmp_path.rglob("*.p[nd][gf]")} == {folder / "figures"}
+    texts = {}
+    with Store(folder) as store:
+        for format in ("csv", "markdown", "latex"):
+            export(Study(store), "summary", format, out := io.StringIO())
+            texts[format] = out.getvalue()
+    assert ",'=1+1," in texts["csv"]
+    assert "a\\|b" in texts["markdown"] and "<script" not in texts["markdown"] and "\\_hidden" in texts["markdown"]
+    assert "\\$\\textbackslash{}x\\$" in texts["latex"]
+
+
+def test_twenty_five_contestants_get_distinct_styles_and_small_panels():
+    labels = [f"{family}[dQ={i}]" for family in "abc" for i in range(7)] + list("wxyz")
+    styles = styles_for(labels)
+    assert len({(s["color"], str(s["linestyle"])) for s in styles.line.values()}) == 25
+    assert [len(panel) for panel in styles.panels] == [7, 7, 7, 4]

@@ -1,0 +1,208 @@
+"""Whole runs through the command line."""
+
+import itertools
+import resource
+import signal
+
+import psutil
+from harness_tools import COMMAND, cli, eventually, gone, running, table, without_seconds, write
+
+from psgd_bench.runners import run_suite
+from psgd_bench.suites import load_suite
+
+RUN = ("run", "suite.yaml", "--out", "out", "--no-report", "--workers", "1")
+
+
+def test_tune_then_confirm_from_python(tmp_path):
+    path = write(tmp_path / "suite.yaml", """
+        steps: 30
+        seeds: 3
+        problems: [logistic_regression]
+        optimizers: [{name: apollo, tune: {lr: [0.003, 0.01, 0.03]}}]
+    """)  # fmt: skip
+    results = run_suite(load_suite(path), tmp_path / "out", workers=1, report=False)
+    trials, curves, summary = results.trials(), results.curves(), results.summary()
+    trials["lr"] = [params["lr"] for params in trials.params]
+    tune, final = trials[trials.phase == "tune"], trials[trials.phase == "final"]
+    assert set(final.lr) == {tune.groupby("lr").score.mean().idxmin()} and final.lr.min() > 0.03
+    assert not set(tune.seed) & set(final.seed)
+    assert final.seconds.notna().all() and tune.seconds[:6].isna().all()
+    assert summary.score[0] == final.score.median() and summary.tuning_trials[0] == len(tune)
+    assert set(curves[curves.metric == "test_accuracy"].trial) == set(final.trial)
+
+
+FAULTY = """
+    import os, signal, time, psgd
+    class Faulty(psgd.AccSGD):
+        def __init__(self, params, lr=1e-5, fault="none"):
+            super().__init__(params, lr)
+            self.fault = fault
+        def step(self):
+            if self._progress["steps"] == 5 and self.fault != "no" and not os.path.exists("mended"):
+                if self.fault == "raise":
+                    raise KeyError("planted")
+                if self.fault == "die":
+                    os.kill(os.getpid(), signal.SIGKILL)
+                if self.fault == "memory":
+                    bytearray(2**60)
+                if self.fault == "hang":
+                    time.sleep(1000)
+            print("chatter")
+            super().step()
+"""
+
+
+def test_each_fault_costs_only_its_own_trial(tmp_path):
+    write(tmp_path / "faulty.py", FAULTY)
+    write(tmp_path / "suite.yaml", """
+        steps: 10
+        seeds: 1
+        problems: [{name: rosenbrock, timeout: 8}]
+        optimizers:
+          - {name: ./faulty.py:Faulty, lr: 1e-5, sweep: {fault: [raise, die, memory, hang, "no"]}}
+          - {name: accsgd, lr: 10}
+    """)  # fmt: skip
+    assert "chatter" not in cli(*RUN, cwd=tmp_path, code=3).stdout
+    rows = table(tmp_path / "out", "trials")
+    assert [row["status"] for row in rows] == ["failed", "failed", "failed", "timeout", "ok", "diverged"]
+    for row, cause in zip(rows, ["faulty.py", "SIGKILL", "MemoryError", "timeout of 8 s"]):
+        assert cause in row["error"] and row["steps"] == 5
+    assert {row["trial"] for row in table(tmp_path / "out", "curves")} == {row["trial"] for row in rows}
+    assert table(tmp_path / "out", "summary")[0]["optimizer"] == "Faulty[fault=no]"
+    (tmp_path / "mended").touch()
+    assert "4 to run (4: failed before), 2 stored" in cli(*RUN, cwd=tmp_path).stderr
+
+
+def test_trials_are_reused_exactly_when_nothing_changed(tmp_path):
+    write(tmp_path / "helpers/__init__.py", "")
+    write(tmp_path / "helpers/gain.py", "GAIN = 1")
+    write(tmp_path / "data.txt", "3")
+    write(tmp_path / "mine.py", """
+        import psgd
+        class Mine(psgd.AccSGD):
+            def step(self):
+                from helpers.gain import GAIN
+                self.param_groups[0]["params"][0].grad *= GAIN
+                super().step()
+    """)  # fmt: skip
+    write(tmp_path / "bowl.py", """
+        import torch
+        from psgd_bench.suites import Problem
+        class Bowl(Problem):
+            def __init__(self, file):
+                self.centre = float(open(file).read())
+            def model(self):
+                return torch.nn.ParameterList([torch.randn(2)])
+            def loss(self, model, batch):
+                return (model[0] - self.centre).square().sum()
+    """)  # fmt: skip
+
+    def run(optimizers, *more):
+        write(
+            tmp_path / "suite.yaml",
+            f"{{steps: 5, seeds: 1, problems: [{{name: 'bowl:Bowl', file: data.txt}}], optimizers: [{optimizers}]}}",
+        )
+        output = cli(*RUN, *more, cwd=tmp_path)
+        return output.stderr + output.stdout
+
+    mine, other = "{name: 'mine.py:Mine', lr: 0.01}", "{name: apollo, lr: 0.1}"
+    run(f"{mine}, {other}")
+    before = table(tmp_path / "out", "trials")[0]["score"]
+    assert "0 to run, 2 stored" in run(f"{{name: apollo, lr: 1e-1, label: Renamed, beta: 0.9}}, {mine}")
+    assert [row["optimizer"] for row in table(tmp_path / "out", "trials")] == ["Renamed", "Mine"]
+    write(tmp_path / "helpers/gain.py", "GAIN = 2")
+    assert "1 to run (1: optimizer source changed), 1 stored" in run(f"{mine}, {other}")
+    assert table(tmp_path / "out", "trials")[0]["score"] != before
+    write(tmp_path / "data.txt", "4")
+    assert "in all: 2 to run (2: data changed)" in run(f"{mine}, {other}", "--dry-run")
+
+
+LONG = """
+    steps: 400
+    seeds: 2
+    checkpoint_every: 0.02
+    schedule: cosine
+    problems: [logistic_regression]
+    optimizers: [{name: kron_whiten, tune: {lr: [0.003, 0.01, 0.1]}}]
+    tuning: {seeds: 1}
+"""
+
+
+def test_signals_lose_nothing_and_leave_no_workers(tmp_path):
+    write(tmp_path / "suite.yaml", LONG)
+    cli(*RUN[:2], "--out", "unbroken", "--no-report", "--workers", "2", cwd=tmp_path)
+    for stop, code in ((signal.SIGKILL, -9), (signal.SIGINT, 130), (signal.SIGTERM, 130)):
+        old = {path: path.stat().st_mtime_ns for path in tmp_path.glob("out/checkpoints/*.pt")}
+        with running(COMMAND, *RUN, cwd=tmp_path) as process:
+            eventually(
+                lambda old=old: any(old.get(path) != modified(path) for path in tmp_path.glob("out/checkpoints/*.pt"))
+            )
+            workers = psutil.Process(process.pid).children(recursive=True)
+            process.send_signal(stop)
+            assert process.wait(60) == code
+        assert workers
+        eventually(lambda workers=workers: all(map(gone, workers)), 30)
+    assert "resumes from its checkpoint" in (tmp_path / "log").read_text()
+    cli(*RUN, cwd=tmp_path)
+    for name in ("trials", "curves"):
+        assert without_seconds(table(tmp_path / "out", name)) == without_seconds(table(tmp_path / "unbroken", name))
+    assert not list(tmp_path.glob("out/checkpoints/*"))
+
+
+def modified(path):
+    try:
+        return path.stat().st_mtime_ns
+    except FileNotFoundError:
+        return None
+
+
+def test_a_second_run_in_the_same_folder_is_refused(tmp_path):
+    write(tmp_path / "suite.yaml", LONG.replace("400", "1e8"))
+    with running(COMMAND, *RUN, cwd=tmp_path):
+        eventually(lambda: "to run" in (tmp_path / "log").read_text())
+        assert "another psgd-bench is running" in cli(*RUN, cwd=tmp_path, code=2).stderr
+
+
+def test_a_full_disk_gives_a_clear_error_and_an_intact_store(tmp_path):
+    write(
+        tmp_path / "suite.yaml",
+        "{steps: 50, seeds: 20, problems: [rosenbrock], optimizers: [{name: apollo, lr: 1e-3}]}",
+    )
+    output = cli(
+        *RUN, cwd=tmp_path, code=4, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (90_000, 90_000))
+    )
+    assert "disk full" in output.stderr and "Traceback" not in output.stderr
+    stored = len(table(tmp_path / "out", "trials"))
+    assert 0 < stored < 20 and "unfinished" in table(tmp_path / "out", "summary")[0]["warnings"][0]
+    assert f"{stored} stored" in cli(*RUN, cwd=tmp_path).stderr
+
+
+def test_timed_contestants_take_turns(tmp_path):
+    write(
+        tmp_path / "logged.py",
+        f"""
+        import torch
+
+        class Logged(torch.optim.SGD):
+            def __init__(self, params, lr, tag: str):
+                super().__init__(params, lr)
+                self.tag = tag
+
+            def step(self):
+                with open({str(tmp_path / "order")!r}, "a") as file:
+                    file.write(self.tag)
+                super().step()
+        """,
+    )
+    write(
+        tmp_path / "suite.yaml",
+        """
+        steps: 5
+        seeds: 3
+        problems: [rosenbrock]
+        optimizers: [{name: logged.py:Logged, lr: 1e-4, sweep: {tag: [a, b]}}]
+        """,
+    )
+    cli(*RUN, cwd=tmp_path)
+    turns = "".join(tag for tag, _ in itertools.groupby((tmp_path / "order").read_text()))
+    assert turns.endswith("ababab")

@@ -1,0 +1,98 @@
+from dataclasses import replace
+
+import pytest
+from harness_tools import PROBLEMS, without_seconds, write
+
+from psgd_bench.runners.optimizers.registry import OPTIMIZERS
+
+
+def assert_stack_matches_solo(run, trials):
+    for trial, stacked in zip(trials, run(*trials), strict=True):
+        (solo,) = run(trial)
+        assert stacked is not None and stacked.outcome.seconds is None
+        assert replace(stacked.outcome, score=0, initial_score=0) == replace(
+            solo.outcome,
+            score=0,
+            initial_score=0,
+            seconds=None,
+            seconds_waiting=None,
+            revision=stacked.outcome.revision,
+        )
+        for ours, theirs in zip(without_seconds(stacked.curve), without_seconds(solo.curve), strict=True):
+            assert ours == pytest.approx(theirs, rel=1e-6)
+
+
+STACKED = [
+    f"{name}, dQ: {dQ}"
+    for name in ("kron_whiten", "kron_newton")
+    for dQ in ("EQ", "QEQ", "QEP", "QUAD", "QUAD4P", "PRO4P")
+]
+STACKED += [name for name, record in OPTIMIZERS.items() if record.stacked]
+STACKED += [
+    "dense_newton, dQ: EQ",
+    "dense_newton, dQ: PRO4P",
+    "lra_whiten, rank_of_approximation: 0",
+    "sgd, nesterov: true",
+]
+STACKED += ["kron_newton, exact_hessian_vector_product: false", "lra_newton, preconditioner_update_probability: 0.5"]
+STACKED += ["kron_whiten, preconditioner_init_scale: null, whiten_grad: false"]
+
+
+@pytest.mark.parametrize("optimizer", STACKED)
+def test_members_with_their_own_settings_match_their_solo_runs(entry, run, optimizer):
+    made = entry("tensor_decomposition", optimizer, "dtype: float64", top="steps: 12\nschedule: cosine\nwarmup: 2")
+
+    def setting(scale):
+        numbers = {key: made.options[key] for key in made.per_trial if isinstance(made.options.get(key), float)}
+        betas = {"betas": [0.9 * scale, 0.99 * scale]} if "betas" in made.options else {}
+        return {key: value * scale for key, value in (numbers | {"lr": 0.02, "weight_decay": 0.1}).items()} | betas
+
+    assert_stack_matches_solo(
+        run, [made.trial(setting(scale), seed, "final") for scale, seed in [(1, 0), (0.9, 1), (0.8, 0)]]
+    )
+
+
+@pytest.mark.parametrize("optimizer", ["kron_whiten", "kron_newton", "adamw"])
+@pytest.mark.parametrize("problem", PROBLEMS)
+def test_every_problem_stacks(entry, run, problem, optimizer):
+    made = entry(problem, optimizer, "dtype: float64, eval_every: 3", top="steps: 6")
+    assert_stack_matches_solo(
+        run, [made.trial({"lr": lr}, seed, "final") for lr, seed in [(1e-3, 0), (2e-3, 1), (3e-3, 0)]]
+    )
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [name for name, record in OPTIMIZERS.items() if record.stacked] + ["kron_whiten, dQ: EQ", "kron_newton, dQ: PRO4P"],
+)
+def test_a_diverging_neighbour_changes_nothing(entry, run, optimizer):
+    made = entry("tensor_decomposition", optimizer)
+    calm, wild = (run(*(made.trial({"lr": x}, 0, "final") for x in (0.01, lr, 0.02))) for lr in (0.03, 1e30))
+    assert (calm[1].outcome.status, wild[1].outcome.status, wild[1].outcome.score) == ("ok", "diverged", None)
+    assert wild[1].curve[0]["objective"] == wild[1].outcome.initial_score
+    assert [wild[i].curve for i in (0, 2)] == [calm[i].curve for i in (0, 2)]
+
+
+@pytest.mark.parametrize("optimizer", ["kron_whiten", "kron_newton, dQ: EQ", "lra_newton", "apollo"])
+def test_bfloat16_stacks_follow_their_solo_runs(entry, run, optimizer):
+    made = entry("logistic_regression", optimizer, "dtype: bfloat16", top="steps: 20")
+    trials = [made.trial({"lr": lr}, 0, "tune") for lr in made.axes["lr"].values[:3]]
+    for trial, stacked in zip(trials, run(*trials)):
+        assert stacked.outcome.score == pytest.approx(run(trial)[0].outcome.score, rel=0.05)
+
+
+def test_a_member_that_would_skip_a_step_is_handed_back(entry, run, tmp_path):
+    write(tmp_path / "kink.py", """
+        import torch
+        from psgd_bench.suites import Problem
+        class Kink(Problem):
+            stackable = True
+            def model(self):
+                return torch.nn.ParameterList([torch.ones(2)])
+            def loss(self, model, batch):
+                return (model[0] * (model[0] > 0)).sqrt().sum()
+    """)  # fmt: skip
+    made = entry("kink.py:Kink", "kron_whiten")
+    trials = [made.trial({"lr": lr}, 0, "final") for lr in (0.01, 10.0, 0.02)]
+    assert [result is None for result in run(*trials)] == [False, True, False]
+    assert run(trials[1])[0].outcome.skipped_steps == 7
