@@ -46,9 +46,10 @@ from psgd._preconditioners.geometry import Geometry, geometries, register_geomet
 from psgd._preconditioners.moves import Step
 from psgd._step.driver import Diagnostics
 
-# Pickles from earlier releases look for Diagnostics and Geometry under these names.
+# Pickles from earlier releases look for these classes under these names.
 sys.modules["psgd._psgd"] = sys.modules[Diagnostics.__module__]
 sys.modules["psgd._geometry"] = sys.modules[Geometry.__module__]
+sys.modules["psgd._steps"] = sys.modules[Step.__module__]
 
 __all__ = [
     "AccSGD",

@@ -1,7 +1,10 @@
 import os
 import shutil
+import subprocess
+import sys
 
-from harness_tools import FIXTURES, cli, write
+import pytest
+from harness_tools import COMMAND, FIXTURES, cli, write
 
 
 def test_help_and_exports_import_no_torch(tmp_path):
@@ -30,3 +33,35 @@ def test_init_and_list(tmp_path):
     assert "0.9 (preset)" in cli("list", "optimizers", "KronWhiten", cwd=tmp_path).stdout
     assert "depth" in cli("list", "problems", "cifar_resnet", cwd=tmp_path).stdout
     assert "Did you mean 'adam'" in cli("list", "optimizers", "adan", cwd=tmp_path, code=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("planted", "arguments"),
+    [
+        ("psgd_bench.results.text.export.export = lambda *_: 1 / 0", ["export", "."]),
+        ("psgd_bench.results.text.export.export = lambda *_: sys.exit(1)", ["export", "."]),
+        ("sys.modules['pydantic'] = None", ["run", "smoke"]),
+    ],
+)
+def test_a_crash_exits_4(tmp_path, planted, arguments):
+    shutil.copy(FIXTURES / "results.sqlite", tmp_path)
+    loaded = "import psgd_bench.results.text.export\n" * ("export" in planted)
+    script = f"import sys\n{loaded}{planted}\nfrom psgd_bench.cli import main\nmain()"
+    assert subprocess.run([sys.executable, "-c", script, *arguments], cwd=tmp_path, capture_output=True).returncode == 4
+
+
+def test_a_crash_in_a_worker_exits_4(tmp_path):
+    write(tmp_path / "broken/torch.py", "raise RuntimeError('planted')")
+    output = cli("run", "smoke", cwd=tmp_path, code=4, env={**os.environ, "PYTHONPATH": str(tmp_path / "broken")})
+    assert "planted" in output.stderr and "psgd-bench crashed" in output.stderr
+
+
+def test_a_closed_pipe_ends_quietly(tmp_path):
+    shutil.copy(FIXTURES / "results.sqlite", tmp_path)
+    reader, writer = os.pipe()
+    os.close(reader)
+    done = subprocess.run(
+        [COMMAND, "export", ".", "--table", "curves"], cwd=tmp_path, stdout=writer, stderr=subprocess.PIPE
+    )
+    os.close(writer)
+    assert (done.returncode, done.stderr) == (0, b"")

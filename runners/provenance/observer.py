@@ -42,7 +42,7 @@ class Scope:
 
     texts: frozenset[str] = frozenset()
     paths: frozenset[str] = frozenset()
-    roots: Callable[[], list[Reader]] = list
+    roots: tuple[Reader, ...] = ()
 
 
 @dataclass
@@ -89,7 +89,7 @@ def _is_import_machinery(frame: FrameType) -> bool:
     return frame.f_code.co_filename.startswith("<frozen importlib") and frame.f_code.co_name != "get_data"
 
 
-def _callers(frame: FrameType | None, through_imports: bool = False) -> _Callers:
+def _callers(frame: FrameType | None, through_imports: bool = False, of_thread: bool = True) -> _Callers:
     """The readers on the stack, out to the harness or to a module that is being imported."""
     found = _Callers()
     while frame:
@@ -109,8 +109,11 @@ def _callers(frame: FrameType | None, through_imports: bool = False) -> _Callers
             found.functions.add(code.co_name)
             found.through_package |= top not in sys.stdlib_module_names and module != __name__
         frame = frame.f_back
-    if not found.readers and threading.current_thread() is not threading.main_thread():
-        found.readers = _scope.roots()  # A library's thread: any of the trial's code may have started it.
+    main = threading.main_thread()
+    if not found.readers and of_thread and threading.current_thread() is not main:
+        # A library's thread works for whoever is waiting for it, or else for any part of the trial.
+        waiting = _callers(sys._current_frames().get(main.ident or 0), through_imports=True, of_thread=False)
+        found.readers = waiting.readers or list(_scope.roots)
     return found
 
 
@@ -295,7 +298,7 @@ class _ImportListener(importing.Listener):
         option = _option_naming(name, _callers(caller, through_imports=True)) if caller else None
         reader, parts = importer.path, name.split(".")
         LEDGER.note([reader], (Kind.IMPORT, f"{name}@{importer.home.folder or ''}"), option)
-        if homes.is_users(homes.origin(getattr(sys.modules.get(parts[0]), "__spec__", None))):
+        if homes.is_users_module(getattr(sys.modules.get(parts[0]), "__spec__", None)):
             listed = getattr(sys.modules.get(name), "__all__", ()) if "*" in members else members
             inner = [f"{name}.{member}" for member in listed] if hasattr(sys.modules.get(name), "__path__") else []
             for module in inner:  # One that is absent now may be there next time.

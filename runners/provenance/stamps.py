@@ -38,7 +38,7 @@ def import_stamp(name: str, home: str | None, suite_folder: str) -> str:
     """Where the import leads from that home, apart from what code does to sys.path: that code has its own stamp."""
     top, near = name.partition(".")[0], [home] if home else []
     spec = homes.find_from(top, near, [suite_folder])
-    if spec and not homes.is_users(homes.origin(spec)):
+    if spec and not homes.is_users_module(spec):
         return "installed"
     path = homes.origin(libraries.descend(spec, name))
     if path is None:

@@ -46,11 +46,6 @@ class Part:
     def top(self) -> str:
         return "" if self.source.endswith(".py") else self.source.partition(".")[0]
 
-    @property
-    def reader(self) -> Reader:
-        """Stands in the ledger for the suite's mention of it."""
-        return f"<{self.source}>"
-
 
 def _texts(value: Any) -> Iterator[str]:
     if isinstance(value, str):
@@ -109,7 +104,8 @@ class Watch:
                 observer.install()
                 if self._is_installed(part):
                     observer.watch_package(part.top)
-        with observer.within(observer.Scope(self._texts, self._paths, self._readers)):
+        roots = tuple(self._reader(part) for part in self._parts if not part.built_in)
+        with observer.within(observer.Scope(self._texts, self._paths, roots)):
             try:
                 yield
             finally:
@@ -121,11 +117,11 @@ class Watch:
         if part.top in ("", "torch", *homes.OURS):
             return False
         spec = homes.NOWHERE.find(part.top)
-        return spec is not None and not homes.is_users(homes.origin(spec))
+        return spec is not None and not homes.is_users_module(spec)
 
-    def _readers(self) -> list[Reader]:
-        roots = [part.top for part in self._parts if not part.built_in and self._is_installed(part)]
-        return [*roots, *user_files]
+    def _reader(self, part: Part) -> Reader:
+        """Stands in the ledger for the suite's mention of the part."""
+        return f"<{part.source} from {self._code}>"
 
     def _roots(self, part: Part) -> set[Use]:
         """The part's own code."""
@@ -135,7 +131,7 @@ class Watch:
             return set()
         if part.top in homes.OURS or self._is_installed(part):
             return {(Kind.MODULE, defining if defining.partition(".")[0] == part.top else part.source)}
-        observer.note_module(part.reader, module)
+        observer.note_module(self._reader(part), module)
         if not part.top:  # As it is written too, in case that is a link which later leads elsewhere.
             written = os.path.normpath(os.path.join(self._code, os.path.expanduser(part.source)))
             return {(Kind.CODE, written)}
@@ -146,7 +142,7 @@ class Watch:
     def _observed(self, part: Part) -> tuple[set[Use], set[Reader]]:
         """All that the part's code reaches in the ledger, and the readers on the way."""
         uses, asked = self._roots(part), {None, *self._texts, *self._paths}
-        readers = {part.reader, part.top, *(path for kind, path in uses if kind is Kind.CODE)}
+        readers = {self._reader(part), part.top, *(path for kind, path in uses if kind is Kind.CODE)}
         waiting = list(readers)
         while waiting:
             for use, options in list(LEDGER.uses.get(waiting.pop(), {}).items()):

@@ -1,10 +1,11 @@
 """Checkpoints of a job in the middle of training."""
 
+import hashlib
+import io
 import pickle
-import zipfile
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 
@@ -14,6 +15,9 @@ from psgd_bench.results.storage.records import Inputs
 from psgd_bench.runners.training.snapshots import NotResumable
 
 VERSION = 2
+# From format 2, the file ends with this and a SHA-256 of the rest: torch reads damaged tensors without complaint.
+_SEAL = b"sha256:"
+_SEAL_BYTES = len(_SEAL) + hashlib.sha256().digest_size
 
 
 @dataclass
@@ -25,11 +29,24 @@ class Checkpoint:
     seconds_waiting: float | None = None
 
 
+class _Hashing:
+    """A file for `torch.save` that hashes what passes."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self.flush, self.checksum = file, file.flush, hashlib.sha256()
+
+    def write(self, data: bytes) -> int:
+        self.checksum.update(data)
+        return self._file.write(data)
+
+
 def save(path: Path, checkpoint: Checkpoint) -> None:
     try:
         path.parent.mkdir(exist_ok=True)  # The docs call it safe to delete.
         with replacing(path) as file:
-            torch.save({"version": VERSION, **vars(checkpoint)}, file)
+            hashing: Any = _Hashing(file)
+            torch.save({"version": VERSION, **vars(checkpoint)}, hashing)
+            file.write(_SEAL + hashing.checksum.digest())
     except (OSError, RuntimeError) as error:
         # torch reports a failed write as an error of its own.
         cause = error.__context__ if isinstance(error.__context__, OSError) else error
@@ -39,14 +56,18 @@ def save(path: Path, checkpoint: Checkpoint) -> None:
 def load(path: Path) -> Checkpoint:
     """Raises NotResumable if the file is damaged, or would run code."""
     try:
-        with zipfile.ZipFile(path) as archive:  # torch writes checksums, but doesn't read them.
-            if archive.testzip() is not None:
-                raise zipfile.BadZipFile
-        saved = torch.load(path, map_location="cpu", weights_only=True)
+        content = path.read_bytes()
+        body, seal = memoryview(content)[:-_SEAL_BYTES], content[-_SEAL_BYTES:]
+        is_sealed = seal.startswith(_SEAL)
+        if is_sealed and seal != _SEAL + hashlib.sha256(body).digest():
+            raise ValueError("wrong checksum")
+        saved = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
         version = int(saved.pop("version"))
     except pickle.UnpicklingError:
         raise NotResumable("it holds more than tensors and plain values") from None
     except Exception:  # Damage can surface as any error.
         raise NotResumable("it is damaged") from None
     refuse_newer(path, version, VERSION)
+    if version > 1 and not is_sealed:
+        raise NotResumable("it is damaged")
     return Checkpoint(**saved)

@@ -46,6 +46,11 @@ def origin(spec: ModuleSpec | None) -> str | None:
     return spec.origin if spec.has_location else next(iter(spec.submodule_search_locations or []), None)
 
 
+def is_users_module(spec: ModuleSpec | None) -> bool:
+    """psgd_bench has no file of its own, and its folder may be a clone."""
+    return spec is not None and spec.name != "psgd_bench" and is_users(origin(spec))
+
+
 def find_in(name: str, folders: Sequence[str]) -> ModuleSpec | None:
     """The last part of `name`, in those folders. Nothing is imported."""
     spec = PathFinder.find_spec(name.rpartition(".")[2], list(folders))

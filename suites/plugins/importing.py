@@ -78,7 +78,7 @@ def as_seen_from(home: Home, top: str) -> Iterator[None]:
     homes.note_path_changes(home)
     spec = home.find(top)
     wanted = homes.origin(spec)
-    is_own = top not in ("__main__", "psgd_bench") and homes.is_users(wanted)
+    is_own = top != "__main__" and homes.is_users_module(spec)
     if spec is None and (top in _claimed or (top not in sys.modules and homes.find_in(top, homes.folders()))):
         raise ModuleNotFoundError(f"No module named {top!r}", name=top)  # Only another home has it.
     if not is_own and top not in _claimed:
@@ -86,7 +86,7 @@ def as_seen_from(home: Home, top: str) -> Iterator[None]:
         return
     if top not in _claimed:
         installed = homes.find_installed(top)
-        _claimed[top] = installed is not None and not homes.is_users(homes.origin(installed))
+        _claimed[top] = installed is not None and not homes.is_users_module(installed)
     _bring_forward(top, wanted)
     try:
         if spec and is_own and top not in sys.modules:

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from harness_tools import SPY, slowest, without_seconds, write
+from harness_tools import SPY, header, slowest, without_seconds, write
 
 from psgd_bench.results.storage.errors import StoreError
 from psgd_bench.runners.optimizers.registry import OPTIMIZERS
@@ -59,3 +59,121 @@ def test_checkpoints_run_no_code_and_newer_ones_are_left_alone(tmp_path):
     torch.save({"version": 99}, path)
     with pytest.raises(StoreError, match="newer"):
         checkpoints.load(path)
+
+
+STATEFUL = """
+    import random, numpy
+    class Base(torch.optim.Optimizer):
+        def __init__(self, params, lr=0.01):
+            super().__init__(params, {"lr": lr})
+            self.start()
+        def start(self):
+            pass
+        @torch.no_grad()
+        def step(self):
+            for p in self.param_groups[0]["params"]:
+                p -= (self.param_groups[0]["lr"] * self.direction(p)).to(p.dtype)
+    class Wide(Base):
+        def direction(self, p):
+            state = self.state[p]
+            state.setdefault("sums", [torch.zeros_like(p, dtype=torch.float32)])[0].add_(p.grad / 3)
+            return state["sums"][0] * len(state.setdefault("word", "ab"))
+    class Counting(Base):
+        def start(self):
+            self.count, self.noise = 0, torch.Generator().manual_seed(1)
+        def direction(self, p):
+            self.count += 1
+            return p.grad * torch.rand((), generator=self.noise) / self.count
+    class Drawing(Base):
+        def direction(self, p):
+            return p.grad * random.random() * numpy.random.rand()
+    class Unsaveable(Base):
+        def start(self):
+            self.sums = {}
+        def direction(self, p):
+            self.sums[p] = self.sums.get(p, 0) + p.grad
+            return self.sums[p]
+    class Unloadable(Drawing):
+        def load_state_dict(self, saved):
+            raise KeyError("planted")
+    class Spoiled(Drawing):
+        def load_state_dict(self, saved):
+            self.direction = None
+    class Annealed(torch.nn.Linear):
+        calls = 0
+        def forward(self, x):
+            self.calls += 1
+            return super().forward(x) / self.calls
+    class Line(Problem):
+        def model(self):
+            return Annealed(3, 1)
+        def batch(self, step, generator):
+            return (torch.randn(8, 3, generator=generator) + (float(open("early.txt").read()) if step == 3 else 0),)
+        def loss(self, model, batch):
+            return (model(batch[0]) - 1).square().mean()
+"""
+
+
+@pytest.fixture
+def interrupted(entry, run, tmp_path):
+    """A bfloat16 trial that has left a checkpoint at step 9."""
+
+    def interrupted(optimizer):
+        write(tmp_path / "s.py", header(STATEFUL))
+        write(tmp_path / "early.txt", "1")
+        made = entry("s.py:Line", f"'{optimizer}', lr: 0.01", "eval_every: 5, dtype: bfloat16", top="steps: 20")
+        trial = made.trial({}, 0, "final")
+        with pytest.raises(Stop):
+            run(trial, emit=interrupt_at(10), checkpoints=tmp_path / "kept", checkpoint_every=0)
+        return trial
+
+    return interrupted
+
+
+def dropped(events):
+    return " ".join(event.cause for event in events if isinstance(event, jobs.DroppedCheckpoint))
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "cause"),
+    [
+        ("s.py:Wide", ""),
+        ("s.py:Counting", ""),
+        ("s.py:Drawing", ""),
+        ("pytorch_optimizer:Kron", ""),
+        ("s.py:Unsaveable", "Unsaveable.sums[0] can't be restored"),
+        ("s.py:Unloadable", "KeyError: 'planted'"),
+        ("s.py:Spoiled", "TypeError: 'NoneType' object is not callable"),
+    ],
+)
+def test_a_trial_ends_as_the_unbroken_one_or_starts_over(interrupted, run, tmp_path, optimizer, cause):
+    trial, events = interrupted(optimizer), []
+    (resumed,) = run(trial, emit=events.append, checkpoints=tmp_path / "kept")
+    assert dropped(events) == cause and (cause or jobs.Resumed(9) in events)
+    assert without_seconds(resumed.curve) == without_seconds(run(trial)[0].curve)
+    assert "file:early.txt" in resumed.inputs["data"]
+
+
+def test_a_checkpoint_whose_inputs_changed_is_dropped(interrupted, run, tmp_path):
+    trial, events = interrupted("sgd"), []
+    write(tmp_path / "early.txt", "2")
+    run(trial, emit=events.append, checkpoints=tmp_path / "kept")
+    assert dropped(events) == "early.txt changed"
+
+
+def test_a_trial_that_moved_names_both_machines(interrupted, run, tmp_path, monkeypatch):
+    trial = interrupted("sgd")
+    monkeypatch.setattr("psgd_bench.runners.training.execution.describe_machine", lambda device: "another")
+    assert run(trial, checkpoints=tmp_path / "kept")[0].outcome.machine.endswith("1 thread, then another")
+
+
+def test_no_damaged_byte_gets_through(tmp_path):
+    path, state = tmp_path / "kept/c.pt", {"x": torch.arange(50.0), "step": 7}
+    checkpoints.save(path, checkpoints.Checkpoint(state))
+    whole = path.read_bytes()
+    assert torch.equal(checkpoints.load(path).state["x"], state["x"])
+    flipped = [whole[:at] + bytes([whole[at] ^ 0x10]) + whole[at + 1 :] for at in range(len(whole))]
+    for damaged in (*flipped, whole[:-30], whole[:100], b""):
+        path.write_bytes(damaged)
+        with pytest.raises(NotResumable, match="damaged"):
+            checkpoints.load(path)

@@ -1,0 +1,63 @@
+"""Each folder of users' code sees what `python file.py` would see there."""
+
+import os
+import subprocess
+import sys
+
+from harness_tools import cli, header, table, write
+
+# By name: how a problem finds its value, and the files beside it that hold the value.
+WAYS = {
+    "top": ("from helpers import X\ndef value(): return X", ["helpers.py"]),
+    "late": ("def value():\n    import late\n    return late.X", ["late.py"]),
+    "package": ("import kit.inner\ndef value(): return kit.inner.X", ["kit/__init__.py", "kit/inner.py"]),
+    "namespace": ("def value():\n    from bare import inner\n    return inner.X", ["bare/inner.py"]),
+    "computed": ("import importlib\ndef value(): return importlib.import_module('na' + 'med').X", ["named.py"]),
+    "own_psgd": ("import psgd\ndef value(): return psgd.X", ["psgd.py"]),
+    "like_pythons": ("import colorsys, statistics\ndef value(): return statistics.X", ["statistics.py"]),
+    "pickled": ("import pickle\ndef value(): return pickle.loads(b'cpickled\\nX\\n.')", ["pickled.py"]),
+    "inserted": (
+        "import sys\nsys.path.insert(0, os.path.dirname(__file__) + '/lib')\nimport tool\ndef value(): return tool.X",
+        ["lib/tool.py"],
+    ),
+    "optional": ("try:\n    from only_new import X\nexcept ImportError:\n    X = 1\ndef value(): return X", []),
+}
+PROBLEM = """
+class P(Problem):
+    def model(self):
+        return torch.nn.ParameterList([torch.zeros(1)])
+
+    def loss(self, model, batch):
+        return value() + 0 * model[0].sum()
+"""
+
+
+def test_folders_keep_their_own_modules(tmp_path):
+    expected, items = {}, []
+    for way, (code, files) in WAYS.items():
+        for folder, value in (("new", 2), ("old", 1)):
+            write(tmp_path / folder / f"p_{way}.py", header(code + PROBLEM))
+            for file in files:
+                write(tmp_path / folder / file, f"X = {value}")
+            items.append(f"{{name: '{folder}/p_{way}.py:P', label: {folder}_{way}}}")
+            expected[f"{folder}_{way}"] = value
+    write(tmp_path / "new/only_new.py", "X = 2")
+    # A folder without a psgd.py gets ours, also after the others have had theirs.
+    write(tmp_path / "p.py", header("def value():\n    import psgd\n    return len(psgd.geometries())" + PROBLEM))
+    items.append("{name: 'p.py:P', label: ours}")
+    problems = ", ".join(items)
+    write(tmp_path / "s.yaml", f"{{steps: 2, seeds: 2, problems: [{problems}], optimizers: [{{name: accsgd, lr: 1}}]}}")
+    cli("run", "s.yaml", "--out", "out", "--no-report", "--workers", "2", cwd=tmp_path)
+    found = {(row["problem"], row["score"]) for row in table(tmp_path / "out", "trials")}
+    assert found == {*expected.items(), ("ours", 7)}
+
+
+def test_a_suites_imports_lend_their_neighbours_to_all(tmp_path):
+    write(tmp_path / "shared/setup.py", "")
+    write(tmp_path / "shared/tools.py", "X = 3")
+    write(tmp_path / "mine/p.py", "from tools import X")
+    script = (
+        "from pathlib import Path; from psgd_bench.suites import plugins\n"
+        "plugins.load_shared('shared/setup.py', Path.cwd()); print(plugins.load('mine/p.py:X', Path.cwd()))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=os.environ, text=True) == "3\n"
