@@ -46,6 +46,20 @@ def interleaved(functions: dict[str, Callable[[], object]], rounds: int, burst: 
     return {name: statistics.median(values) for name, values in times.items()}
 
 
+def paired(first: Callable[[], float], second: Callable[[], float], rounds: int) -> tuple[float, float, float]:
+    """The medians of two measures, and the median of their ratio within a round, which a drifting machine
+    disturbs less. Their order swaps every round."""
+    pairs = [(second(), first())[::-1] if index % 2 else (first(), second()) for index in range(rounds)]
+    firsts, seconds = zip(*pairs)
+    return statistics.median(firsts), statistics.median(seconds), statistics.median(a / b for a, b in pairs)
+
+
+def seconds_of(function: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    function()
+    return time.perf_counter() - start
+
+
 def command(*arguments: object) -> list[str]:
     return [str(Path(sys.executable).with_name("psgd-bench")), *map(str, arguments)]
 

@@ -5,11 +5,14 @@ Everything is held to one core, where the system allows it.
 
 import argparse
 import contextlib
+import itertools
+import multiprocessing
 import os
 import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +20,7 @@ import torch
 from torch.nn.functional import cross_entropy
 
 import psgd
-from benchmarks.common import command, hardware, interleaved, load_reference, quietly, table
+from benchmarks.common import command, hardware, interleaved, load_reference, paired, quietly, seconds_of, table
 from psgd_bench.runners.optimizers.registry import OPTIMIZERS
 from psgd_bench.runners.planning.axes import Axis
 from psgd_bench.runners.planning.planner import make_plan
@@ -33,6 +36,13 @@ seeds: {SEEDS}
 timed: false
 problems: [logistic_regression]
 optimizers: [{{name: kron_whiten, sweep: {{dQ: all, lr: {RATES}}}}}]
+"""
+USERS_PROBLEM = """
+from psgd_bench.suites.problems.logistic_regression import LogisticRegression
+
+class Mine(LogisticRegression):
+    def __init__(self):
+        super().__init__(batch_size=int(open("batch.txt").read()))
 """
 PRESET = OPTIMIZERS["kron_whiten"].preset
 
@@ -92,29 +102,37 @@ def sweep(reference: Any, folder: Path) -> list[list[str]]:
     ]
 
 
+OPTIMIZERS_BY_HAND = {
+    "kron_whiten": lambda p: psgd.KronWhiten(p, lr=0.01, **PRESET),
+    "adamw": lambda p: torch.optim.AdamW(p, 0.01, weight_decay=0),
+}
+
+
+def _by_hand(name: str, evaluate_every: int) -> float:
+    return seconds_of(lambda: hand_written(OPTIMIZERS_BY_HAND[name], 0, evaluate_every))
+
+
 def solo(folder: Path) -> list[list[str]]:
+    """A user's problem brings hooks into this process, so its hand-written loop runs in a fork from before them."""
+    (folder / "mine.py").write_text(USERS_PROBLEM)
+    (folder / "batch.txt").write_text("64")
     rows = []
-    for name, make in [
-        ("kron_whiten", lambda p: psgd.KronWhiten(p, lr=0.01, **PRESET)),
-        ("adamw", lambda p: torch.optim.AdamW(p, 0.01, weight_decay=0)),
-    ]:
-        (folder / "solo.yaml").write_text(
-            f"{{steps: {STEPS}, problems: [logistic_regression], optimizers: [{{name: {name}, lr: 0.01}}]}}"
-        )
-        trial = make_plan(load_suite(folder / "solo.yaml"), "cpu", False).entries[0].trial({}, 0, "final")
-        loops = {
-            "ours": lambda trial=trial: execute(Job([trial], folder, folder), lambda _: None),
-            "by hand": lambda make=make, trial=trial: hand_written(make, 0, trial.eval_every),
-        }
-        times = interleaved(loops, 31)
-        cells = [f"{1000 * times[key]:.0f} ms" for key in loops]
-        rows.append(
-            [
-                f"A solo `{name}` trial, against a hand-written loop",
-                *cells,
-                f"{times['ours'] / times['by hand']:.2f}× the time",
-            ]
-        )
+    with multiprocessing.get_context("fork").Pool(1) as unobserved:
+        for is_users, name in itertools.product([False, True], OPTIMIZERS_BY_HAND):
+            problem = "mine.py:Mine" if is_users else "logistic_regression"
+            (folder / "solo.yaml").write_text(
+                f"{{steps: {STEPS}, problems: ['{problem}'], optimizers: [{{name: {name}, lr: 0.01}}]}}"
+            )
+            (entry,) = make_plan(load_suite(folder / "solo.yaml"), "cpu", False).entries
+            job = Job([entry.trial({}, 0, "final")], folder, folder, expected=entry.problem.expected)
+            by_hand = partial(_by_hand, name, job.trials[0].eval_every)
+            ours, theirs, ratio = paired(
+                partial(seconds_of, partial(execute, job, lambda _: None)),
+                partial(unobserved.apply, by_hand) if is_users else by_hand,
+                rounds=100,
+            )
+            title = f"A solo `{name}` trial{' on an observed problem' * is_users}, against a hand-written loop"
+            rows.append([title, f"{1000 * ours:.0f} ms", f"{1000 * theirs:.0f} ms", f"{ratio:.2f}× the time"])
     return rows
 
 

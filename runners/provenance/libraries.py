@@ -10,9 +10,6 @@ from functools import cache
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 
-from packaging.requirements import InvalidRequirement, Requirement
-from packaging.utils import canonicalize_name
-
 from psgd_bench.runners.provenance.source import summarise
 from psgd_bench.suites.plugins import homes
 
@@ -95,6 +92,8 @@ _providers = cache(importlib.metadata.packages_distributions)
 
 
 def _required_by(distribution: importlib.metadata.Distribution) -> Iterator[str]:
+    from packaging.requirements import InvalidRequirement, Requirement
+
     for text in distribution.requires or []:
         with contextlib.suppress(InvalidRequirement):
             requirement = Requirement(text)
@@ -105,6 +104,8 @@ def _required_by(distribution: importlib.metadata.Distribution) -> Iterator[str]
 @cache
 def packages_behind(top: str) -> frozenset[str]:
     """The distributions that provide this top-level module, and all that they require."""
+    from packaging.utils import canonicalize_name
+
     named = _distribution(top)
     # Asking which distributions provide a module reads every one's list of files, so the likely one comes first.
     is_provider = named is not None and f"\n{top}/" in "\n" + (named.read_text("RECORD") or "")

@@ -28,6 +28,20 @@ _BYSTANDERS = (
     *("torch._dynamo", "torch._inductor", "torch._functorch", "torch.cuda", "triton"),
     "psgd_bench.suites.plugins",
 )
+_BYSTANDER_PREFIXES = tuple(f"{name}." for name in _BYSTANDERS)
+# torch reads the second in every step of its optimizers.
+_OF_NO_INTEREST = {PER_WORKER_VARIABLE, "PYTORCH_NVML_BASED_CUDA_CHECK"}
+# Modules that read a variable on their caller's behalf.
+_ASKING_FOR_VARIABLES = {
+    "os",
+    "collections.abc",
+    "_collections_abc",
+    "posixpath",
+    "ntpath",
+    "pathlib",
+    "pathlib._local",
+    "string",
+}
 _HARNESS = "psgd_bench.runners"
 _WRITING = os.O_WRONLY | os.O_TRUNC | os.O_CREAT | os.O_APPEND
 # The functions through which a `stat` asks only whether something is there, and not for its size or age.
@@ -89,25 +103,31 @@ def _is_import_machinery(frame: FrameType) -> bool:
     return frame.f_code.co_filename.startswith("<frozen importlib") and frame.f_code.co_name != "get_data"
 
 
+def _reader_of(frame: FrameType) -> Reader | None:
+    if frame.f_code.co_filename in user_files:
+        return frame.f_code.co_filename
+    top = str(frame.f_globals.get("__name__")).partition(".")[0]
+    return top if top in _named_packages else None
+
+
 def _callers(frame: FrameType | None, through_imports: bool = False, of_thread: bool = True) -> _Callers:
     """The readers on the stack, out to the harness or to a module that is being imported."""
     found = _Callers()
     while frame:
         code, module = frame.f_code, str(frame.f_globals.get("__name__"))
-        top = module.partition(".")[0]
-        if code.co_filename in user_files or top in _named_packages:
-            found.readers.append(code.co_filename if code.co_filename in user_files else top)
+        if reader := _reader_of(frame):
+            found.readers.append(reader)
             if code.co_name == "<module>":
                 found.at_import = True
                 return found
         elif module.startswith(_HARNESS) and module != __name__:
             return found
         elif not found.readers:
-            is_bystander = any(module == name or module.startswith(f"{name}.") for name in _BYSTANDERS)
+            is_bystander = f"{module}.".startswith(_BYSTANDER_PREFIXES)
             if not through_imports and (is_bystander or _is_import_machinery(frame)):
                 return found
             found.functions.add(code.co_name)
-            found.through_package |= top not in sys.stdlib_module_names and module != __name__
+            found.through_package |= module.partition(".")[0] not in sys.stdlib_module_names and module != __name__
         frame = frame.f_back
     main = threading.main_thread()
     if not found.readers and of_thread and threading.current_thread() is not main:
@@ -237,9 +257,13 @@ def _wrap_probe(name: str) -> None:
 
 def _variable_read(name: str | bytes) -> None:
     """Libraries read many variables for their own ends, so only those count that the code asks for itself."""
-    callers = _callers(sys._getframe())
-    if not callers.through_package and name != PER_WORKER_VARIABLE and "_execute_child" not in callers.functions:
-        LEDGER.note(callers.readers, (Kind.VARIABLE, os.fsdecode(name)))
+    if name in _OF_NO_INTEREST:
+        return
+    frame: FrameType | None = sys._getframe(2)
+    while frame and frame.f_globals.get("__name__") in _ASKING_FOR_VARIABLES:
+        frame = frame.f_back
+    if frame and _reader_of(frame) and not _thread.paused:
+        LEDGER.note(_callers(frame).readers, (Kind.VARIABLE, os.fsdecode(name)))
 
 
 def _wrap_environment() -> None:
@@ -248,11 +272,11 @@ def _wrap_environment() -> None:
 
     def __getitem__(self: Any, name: Any) -> Any:
         if isinstance(name, str | bytes):
-            _unobserved(_variable_read, name)
+            _variable_read(name)
         return plain_get(self, name)
 
     def __iter__(self: Any) -> Any:
-        _unobserved(_variable_read, "")
+        _variable_read("")
         return plain_iterate(self)
 
     mapping.__getitem__, mapping.__iter__ = __getitem__, __iter__

@@ -31,8 +31,8 @@ class HarnessCrash(RuntimeError):
 emit: Emit = lambda event: None  # noqa: E731
 
 
-def import_everything() -> None:
-    import psgd_bench.runners.training.execution  # noqa: F401
+def import_torch() -> None:
+    import psgd_bench.runners.training.building  # noqa: F401
 
 
 def make_plan(suite: Suite, device: str, remote: bool) -> Plan:

@@ -15,7 +15,7 @@ from psgd_bench.suites.errors import SuiteError
 @cache
 def _start_up() -> None:
     gc.disable()  # Collecting during the import of torch is a sixth of the start-up time.
-    calls.import_everything()
+    calls.import_torch()
     gc.freeze()
     gc.enable()
     warnings.filterwarnings("ignore", module="psgd")  # Skipped steps are counted in the results instead.

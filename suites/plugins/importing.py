@@ -140,9 +140,11 @@ def _install() -> None:
     plain_get_code = SourceFileLoader.get_code
 
     def __import__(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
-        caller = sys._getframe(1)
-        if level and caller.f_code.co_filename not in user_files:
+        # torch imports within its steps, so the common case looks at no frames.
+        is_librarys = globals and globals.get("__file__") not in user_files
+        if is_librarys and (level or (name in sys.modules and name.partition(".")[0] not in _claimed)):
             return plain_import(name, globals, locals, fromlist, level)
+        caller = sys._getframe(1)
         absolute = _absolute("." * level + name, (globals or {}).get("__package__")) if level else name
         file = _importer(caller, absolute.partition(".")[0])
         if file is None:
