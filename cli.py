@@ -234,6 +234,7 @@ def history(folder: FolderArgument) -> None:
     """Tabulate and plot each score and cost over the checks recorded in DIR."""
     from psgd_bench.results.report.history import HEADER, history_tables, plot_history
     from psgd_bench.results.storage.errors import StoreError
+    from psgd_bench.results.storage.folder import FIGURES
     from psgd_bench.results.storage.store import Store
     from psgd_bench.results.text.terminal import print_table
 
@@ -243,7 +244,7 @@ def history(folder: FolderArgument) -> None:
         raise StoreError(f"{folder} has no recorded checks; `psgd-bench check --out {folder}` records them")
     for problem, rows in history_tables(checks):
         print_table(problem, "Step time is in plain gradients; + marks uncommitted changes.", HEADER, rows, range(4))
-    for path in plot_history(checks, folder / "figures"):
+    for path in plot_history(checks, folder / FIGURES):
         _say(f"figure: {path}")
 
 
@@ -275,6 +276,8 @@ class _Output(io.FileIO):
 
 
 def _reopened(stream: TextIO) -> TextIO:
+    if stream not in (sys.__stdout__, sys.__stderr__):  # A caller in this process has redirected it.
+        return stream
     raw = _Output(stream.fileno(), "w", closefd=False)
     by_line = stream is sys.stderr or stream.isatty() or bool(os.environ.get("PYTHONUNBUFFERED"))
     return io.TextIOWrapper(io.BufferedWriter(raw), "utf-8", "backslashreplace", line_buffering=by_line)

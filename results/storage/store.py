@@ -4,6 +4,7 @@ Values are JSON text, so loading a store runs no code from it. The column `key` 
 """
 
 import json
+import shutil
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -91,8 +92,8 @@ class Store:
         kept = self.folder / EARLIER_FORMAT
         with self._writing():
             kept.mkdir(exist_ok=True)
-            with replacing(kept / STORE) as file:
-                file.write(self._db.serialize())
+            with self.path.open("rb") as old, replacing(kept / STORE) as copy:
+                shutil.copyfileobj(old, copy)
             self._db.executescript(migrations.script_from(version))
         return kept
 

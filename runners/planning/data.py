@@ -13,6 +13,7 @@ from psgd_bench.runners.planning.preflight import load_problem
 from psgd_bench.runners.provenance.watch import Watch
 from psgd_bench.runners.training.building import data_context, make_model
 from psgd_bench.runners.training.parts import problem_part
+from psgd_bench.suites.problem import Problem
 
 
 def _content_digest(path: Path) -> str:
@@ -23,6 +24,14 @@ def _content_digest(path: Path) -> str:
             with file.open("rb") as stream:
                 found.update(os.fsencode(file.relative_to(path)) + hashlib.file_digest(stream, "sha256").digest())
     return found.hexdigest()
+
+
+def _try_out(problem: Problem) -> None:
+    """Data may be read only when it is needed. If this fails, the trials will show why."""
+    with contextlib.suppress(Exception), torch.no_grad():
+        model = make_model(problem, 0)
+        problem.batch(0, torch.Generator().manual_seed(0))
+        problem.evaluate(model.eval())
 
 
 def data_digest(planned: PlannedProblem, folder: Path, frozen: str | None) -> str:
@@ -36,13 +45,10 @@ def data_digest(planned: PlannedProblem, folder: Path, frozen: str | None) -> st
         problem = load_problem(planned, folder)
         if fingerprint := problem.fingerprint():
             return data_context(fingerprint)
-        with contextlib.suppress(Exception):  # Data may be read late. If this fails, the trials will show why.
-            model = make_model(problem, 0)
-            problem.batch(0, torch.Generator().manual_seed(0))
-            with torch.no_grad():
-                problem.evaluate(model.eval())
-    values = [x for value in planned.options.values() for x in (value if isinstance(value, list) else [value])]
-    named = [Path(x).absolute() for x in values if isinstance(x, str) and os.path.exists(x)]
+        values = [x for value in planned.options.values() for x in (value if isinstance(value, list) else [value])]
+        named = [Path(x).absolute() for x in values if isinstance(x, str) and os.path.exists(x)]
+        if any(path.is_dir() for path in named):
+            _try_out(problem)
     files = "".join(_content_digest(path) for path in named if path.is_file() and not part.built_in)
     read = watch.read_from_named_folders()
     present = data_context(files + (digest(read) if read else ""))

@@ -23,6 +23,9 @@ class Kind(StrEnum):
     VARIABLE = "variable"  # an environment variable; with no name, which ones are set
 
 
+ON_DISK = (Kind.FILE, Kind.PATH, Kind.LISTING, Kind.TREE)
+
+
 def split(name: str) -> tuple[Kind, str]:
     kind, _, subject = name.partition(":")
     return Kind(kind), subject

@@ -1,7 +1,6 @@
 """The parts of a trial, and from the ledger, the inputs of each."""
 
 import os
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -10,22 +9,21 @@ from pathlib import Path
 from typing import Any
 
 from psgd_bench.results.storage.records import Inputs
-from psgd_bench.runners.provenance import contents, libraries, observer, stamps
+from psgd_bench.runners.provenance import callers, contents, imports, libraries, observer, stamps
+from psgd_bench.runners.provenance.condensing import condensed
 from psgd_bench.runners.provenance.ledger import LEDGER, Reader, Use
-from psgd_bench.runners.provenance.names import UNSTEADY, Kind
+from psgd_bench.runners.provenance.names import ON_DISK, UNSTEADY, Kind
 from psgd_bench.runners.provenance.source import summarise
 from psgd_bench.suites import plugins
 from psgd_bench.suites.plugins import homes
 from psgd_bench.suites.plugins.importing import user_files
 
 # Inputs of these kinds have a cause of their own. Code has that of its part.
-_CAUSES = dict.fromkeys((Kind.FILE, Kind.PATH, Kind.LISTING, Kind.TREE), "data")
+_CAUSES = dict.fromkeys(ON_DISK, "data")
 _CAUSES |= {Kind.VARIABLE: "environment", Kind.PACKAGE: "library version"}
 # These open files through Python, where it can be seen. torch's `from_file` is looked for by name.
 _TRANSPARENT_PACKAGES = (*homes.OURS, "numpy")
-# A folder from which more files than this were read counts whole, which keeps a trial's record small.
-_MAX_FILES_OF_FOLDER = 200
-_MAX_PATH_LENGTH = 1000
+_MAX_PATH_LENGTH = 1000  # Longer text is prose or data.
 # Our modules that only carry or store a result.
 _NO_EFFECT = tuple(f"psgd_bench.{name}" for name in ("common", "results", "suites.errors", "suites.data.downloads"))
 
@@ -103,9 +101,9 @@ class Watch:
             if not part.built_in:
                 observer.install()
                 if self._is_installed(part):
-                    observer.watch_package(part.top)
+                    callers.watch_package(part.top)
         roots = tuple(self._reader(part) for part in self._parts if not part.built_in)
-        with observer.within(observer.Scope(self._texts, self._paths, roots)):
+        with callers.within(callers.Scope(self._texts, self._paths, roots)):
             try:
                 yield
             finally:
@@ -131,7 +129,7 @@ class Watch:
             return set()
         if part.top in homes.OURS or self._is_installed(part):
             return {(Kind.MODULE, defining if defining.partition(".")[0] == part.top else part.source)}
-        observer.note_module(self._reader(part), module)
+        imports.note_module(self._reader(part), module)
         if not part.top:  # As it is written too, in case that is a link which later leads elsewhere.
             written = os.path.normpath(os.path.join(self._code, os.path.expanduser(part.source)))
             return {(Kind.CODE, written)}
@@ -186,29 +184,6 @@ class Watch:
         found = {(kinds[presence], path) for path in named if (presence := contents.presence(path)) in kinds}
         return {(kind, path) for kind, path in found if not contents.is_output(path)}
 
-    def _condensed(self, uses: set[Use]) -> set[Use]:
-        """Without scratch files, and with whole folders in the place of very many of their files."""
-        scratch = LEDGER.scratch
-        on_disk = {use: _folders_above(use[1]) for use in uses if _CAUSES.get(use[0]) == "data"}
-        dropped = {use for use, above in on_disk.items() if use[1] in scratch or not scratch.isdisjoint(above)}
-        written_in = {folder for path in list(scratch) for folder in _folders_above(path)}
-        dropped |= {use for use in on_disk if use[0] is Kind.TREE and use[1] in written_in}
-        # A tree leaves out hidden files and Python source.
-        covered = {
-            use: above
-            for use, above in on_disk.items()
-            if use not in dropped and not use[1].endswith(".py") and not os.path.basename(use[1]).startswith(".")
-        }
-        counts = Counter(folder for above in covered.values() for folder in above[:2])
-        crowded = {folder for folder, count in counts.items() if count > _MAX_FILES_OF_FOLDER}
-        # The folder above a crowded one is as crowded, but counts only if it has that many files besides.
-        spread = Counter(above[1] for above in covered.values() if len(above) > 1 and above[0] not in crowded)
-        direct = Counter(above[0] for above in covered.values() if above)
-        trees = {folder for folder in crowded if direct[folder] + spread[folder] > _MAX_FILES_OF_FOLDER}
-        trees = {folder for folder in trees if folder not in written_in and not self._is_workplace(folder)}
-        dropped |= {use for use, above in covered.items() if not trees.isdisjoint(above[:2])}
-        return (uses - dropped) | {(Kind.TREE, folder) for folder in trees}
-
     def _relative(self, path: str) -> str:
         if any(_is_below(path, named) for named in self._absolute_paths):
             return path
@@ -242,7 +217,7 @@ class Watch:
                 uses, readers = self._observed(part)
                 if guesses and not part.built_in:
                     uses |= self._guessed(part, uses, readers)
-                for use in self._condensed(uses | self._libraries(part, uses)):
+                for use in condensed(uses | self._libraries(part, uses), self._is_workplace):
                     name, stamp = self._stamped(use)
                     inputs.setdefault(_CAUSES.get(use[0], part.cause), {})[name] = stamp
         return inputs
@@ -252,14 +227,6 @@ class Watch:
         bases = [os.path.join(self._folder, os.path.expanduser(text)) for text in self._texts if text]
         named = [os.path.normpath(base) for base in bases if os.path.isdir(base)]
         with observer.paused():
-            uses = {use for part in self._parts for use in self._condensed(self._observed(part)[0])}
+            uses = {use for part in self._parts for use in condensed(self._observed(part)[0], self._is_workplace)}
             files = [use for use in uses if use[0] in (Kind.FILE, Kind.TREE)]
             return dict(self._stamped(use) for use in files if any(_is_below(use[1], base) for base in named))
-
-
-def _folders_above(path: str) -> list[str]:
-    """Innermost first."""
-    folders = []
-    while path != (folder := os.path.dirname(path)):
-        folders.append(path := folder)
-    return folders

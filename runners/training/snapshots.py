@@ -5,8 +5,9 @@ import random
 import sys
 import zlib
 from collections import deque
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,8 @@ from torch.optim import Optimizer
 from psgd._harness import DERIVED_ATTRIBUTES, BaseOptimizer
 
 _SCALARS = (bool, int, float, complex, str, bytes, type(None), torch.dtype)
+# Loggers, locks and the like are no state of training, but a SimpleNamespace may be.
+_PYTHONS_OWN = sys.stdlib_module_names - {"types"}
 _MAX_DEPTH = 8  # Deep enough for the state of an optimizer within a wrapper.
 # A key this large is an `id()`, which means nothing in another process.
 _SMALLEST_ADDRESS = 2**32
@@ -68,12 +71,15 @@ def _is_plain(value: Any) -> bool:
     return type(value) in (*_SCALARS, Tensor, torch.nn.Parameter)
 
 
-def _bytes_of(x: Tensor) -> Any:
-    x = x.detach().to_dense().cpu().resolve_conj().contiguous()
-    return x.reshape(-1).view(torch.uint8).numpy().data if x.numel() else b""
+def _checksum(x: Tensor) -> str:
+    try:
+        dense = x.detach().to_dense().cpu().resolve_conj().contiguous()
+        return str(zlib.crc32(dense.reshape(-1).view(torch.uint8).numpy().data))
+    except (RuntimeError, TypeError, ValueError):  # It has no bytes to show, as on the meta device.
+        return "opaque"
 
 
-def _leaves(value: Any, path: str, depth: int = 0) -> Iterator[tuple[str, str]]:
+def _leaves(value: Any, path: str, within: tuple[Any, ...] = ()) -> Iterator[tuple[str, str]]:
     """By its path, a short text for each number, tensor and generator that can be reached."""
     if isinstance(value, torch.Generator):
         value = value.get_state()
@@ -82,14 +88,14 @@ def _leaves(value: Any, path: str, depth: int = 0) -> Iterator[tuple[str, str]]:
     elif isinstance(value, np.random.Generator | np.random.RandomState):
         value = value.bit_generator.state if isinstance(value, np.random.Generator) else value.get_state()
     if isinstance(value, Tensor):
-        yield path, f"{value.dtype} {zlib.crc32(_bytes_of(value))}"
+        yield path, f"{value.dtype} {_checksum(value)}"
     elif isinstance(value, np.ndarray | np.generic):
         yield path, f"{value.dtype} {zlib.crc32(value.tobytes())}"
     elif isinstance(value, _SCALARS):
         yield path, repr(value)
-    elif depth < _MAX_DEPTH:
+    elif len(within) < _MAX_DEPTH and not any(value is outer for outer in within):
         for name, child in _children(value):
-            yield from _leaves(child, f"{path}{name}", depth + 1)
+            yield from _leaves(child, f"{path}{name}", (*within, value))
 
 
 def _children(value: Any) -> Iterator[tuple[str, Any]]:
@@ -107,8 +113,9 @@ def _children(value: Any) -> Iterator[tuple[str, Any]]:
     elif isinstance(value, set | frozenset):
         yield ".size", len(value)
     elif not inspect.isclass(value) and not isinstance(value, torch.nn.Module):
-        is_pythons_own = type(value).__module__.partition(".")[0] in sys.stdlib_module_names - {"types"}
-        attributes = {} if is_pythons_own else getattr(value, "__dict__", {})
+        module = type(value).__module__
+        is_machinery = module.partition(".")[0] in _PYTHONS_OWN or module.startswith("torch._")
+        attributes = {} if is_machinery else getattr(value, "__dict__", {})
         yield from ((f".{name}", item) for name, item in attributes.items())
 
 
@@ -124,7 +131,7 @@ def capture(owner: Any, skipped: Collection[str]) -> dict[str, Any]:
     """The attributes that a checkpoint can hold, and a description of all, by which to tell if they came back."""
     attributes = _attributes(owner, skipped)
     return {
-        "plain": {name: value for name, value in attributes.items() if _is_plain(value)},
+        "plain": {name: _mapped(value, Tensor.detach) for name, value in attributes.items() if _is_plain(value)},
         "generators": {name: x.get_state() for name, x in attributes.items() if isinstance(x, torch.Generator)},
         "groups": [
             {name: value for name, value in group.items() if name != "params" and isinstance(value, _SCALARS)}
@@ -141,12 +148,12 @@ def _described(owner: Any, skipped: Collection[str]) -> dict[str, str]:
     return dict(leaf for name, value in _attributes(owner, skipped).items() for leaf in _leaves(value, f".{name}"))
 
 
-def _moved(value: Any, device: torch.device) -> Any:
+def _mapped(value: Any, function: Callable[[Tensor], Tensor]) -> Any:
     if isinstance(value, dict):
-        return {key: _moved(item, device) for key, item in value.items()}
+        return {key: _mapped(item, function) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return type(value)(_moved(item, device) for item in value)
-    return value.to(device) if isinstance(value, Tensor) else value
+        return type(value)(_mapped(item, function) for item in value)
+    return function(value) if isinstance(value, Tensor) else value
 
 
 def restore(owner: Any, skipped: Collection[str], saved: dict[str, Any], device: torch.device) -> None:
@@ -156,7 +163,7 @@ def restore(owner: Any, skipped: Collection[str], saved: dict[str, Any], device:
         # One that is right already stays, as it may be a parameter or a view of one.
         if name not in present or dict(_leaves(present[name], "")) != dict(_leaves(value, "")):
             place = torch.device("cpu") if name in saved["on_cpu"] else device
-            vars(owner)[name] = _moved(value, place)
+            vars(owner)[name] = _mapped(value, partial(Tensor.to, device=place))
     for name, state in saved["generators"].items():
         if name in present:
             present[name].set_state(state)

@@ -34,7 +34,13 @@ def library_folders() -> tuple[str, ...]:
 
 def is_users(path: str | None) -> bool:
     """Whether this is a file of the user's, rather than of ours, Python's or an installed package's."""
-    if not path or not os.path.isabs(path) or path.startswith(library_folders()):
+    if not path or not os.path.isabs(path):
+        return False
+    if os.path.dirname(path.rstrip(os.sep)) in _homes and not os.path.isdir(
+        path
+    ):  # A suite may name a file that lies among ours.
+        return True
+    if path.startswith(library_folders()):
         return False
     return not any(f"{os.sep}{name}{os.sep}" in path for name in ("site-packages", "dist-packages"))
 

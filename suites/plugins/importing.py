@@ -109,7 +109,9 @@ def _importer(caller: FrameType, top: str) -> UserFile | None:
     if file := user_files.get(caller.f_code.co_filename):
         return file
     may_be_users = not _claimed[top] if top in _claimed else top not in sys.modules
-    return _nearest_user(caller) if may_be_users else None
+    file = _nearest_user(caller) if may_be_users else None
+    installed = homes.find_installed(top) if file else None
+    return None if installed and not homes.is_users_module(installed) else file
 
 
 def _import_for(

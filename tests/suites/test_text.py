@@ -20,3 +20,9 @@ def test_text_as_editors_save_it(text, encoding, lines):
 def test_damaged_text_and_binary_data_are_refused(raw):
     with pytest.raises(ValueError, match="not text"):
         decode(raw)
+
+
+@pytest.mark.parametrize("label", ["lr−1", "√x", "é", "×"])
+def test_a_lone_symbol_in_utf_8_stays_itself(label):
+    text = f"steps: 5\nproblems: [rosenbrock]\noptimizers: [{{name: sgd, label: {label}}}]\n"
+    assert decode(text.encode()) == text

@@ -52,6 +52,18 @@ def test_folders_keep_their_own_modules(tmp_path):
     assert found == {*expected.items(), ("ours", 7)}
 
 
+def test_a_file_among_installed_packages_is_still_the_users(tmp_path):
+    write(tmp_path / "site-packages/p.py", header("def value():\n    import near\n    return near.X" + PROBLEM))
+    write(
+        tmp_path / "s.yaml",
+        "{steps: 2, seeds: 1, problems: [site-packages/p.py:P], optimizers: [{name: accsgd, lr: 1}]}",
+    )
+    for value in (1, 2):
+        write(tmp_path / "site-packages/near.py", f"X = {value}")
+        cli("run", "s.yaml", "--out", "out", "--no-report", "--workers", "1", cwd=tmp_path)
+        assert table(tmp_path / "out", "trials")[0]["score"] == value
+
+
 def test_a_suites_imports_lend_their_neighbours_to_all(tmp_path):
     write(tmp_path / "shared/setup.py", "")
     write(tmp_path / "shared/tools.py", "X = 3")
