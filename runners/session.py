@@ -149,7 +149,6 @@ def _manifest(session: Session, contest: Contest, reuse: Reuse, wandb: dict[str,
         notes={problem.label: problem.note for problem in plan.problems if problem.note},
         wandb=wandb,
         complete=complete,
-        unsteady=reuse.unsteady,
     )
 
 

@@ -26,6 +26,8 @@ class Caveat:
 def _own_warnings(entry: ScoredEntry) -> Iterator[str]:
     if entry.edge:
         yield entry.edge
+    if entry.unsteady:
+        yield f"{listed(entry.unsteady)} changed during the run, or differed between workers, so trials may disagree"
     for status, wording in (("diverged", "diverged"), ("failed", "failed"), ("timeout", "timed out")):
         if count := entry.count(status):
             yield f"{count} of {len(entry.final)} seeds {wording}"
@@ -72,8 +74,6 @@ def _other_loads(entries: list[ScoredEntry]) -> str | None:
 def _shared_warnings(study: Study, entries: list[ScoredEntry], race: Race | None) -> Iterator[str]:
     if not study.manifest.complete:
         yield "the run is unfinished; the same command continues it"
-    if unsteady := study.manifest.unsteady:
-        yield f"{listed(unsteady)} changed during the run, or differed between workers, so trials may disagree"
     yield from filter(None, (_other_machines(entries), _other_loads(entries)))
     budgets = [max(1, len(entry.tune)) for entry in entries]
     if max(budgets) > 2 * min(budgets):

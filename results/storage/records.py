@@ -162,6 +162,8 @@ class Entry:
     skipped: str | None = None
     # What a PSGD optimizer fits its preconditioner to.
     criterion: str | None = None
+    # Inputs that weren't the same throughout the run.
+    unsteady: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -177,5 +179,3 @@ class Manifest:
     notes: dict[str, str] = field(default_factory=dict)
     wandb: dict[str, Any] = field(default_factory=dict)
     complete: bool = False
-    # Inputs that weren't the same for all its trials.
-    unsteady: list[str] = field(default_factory=list)

@@ -107,7 +107,12 @@ class Store:
         try:
             return self._db.execute(query, arguments).fetchall()
         except sqlite3.Error as error:
-            cause = "another program has locked it; close that program" if is_locked(error) else error
+            if is_locked(error):
+                cause = "another program has locked it; close that program"
+            elif isinstance(error, sqlite3.OperationalError):
+                cause = str(error)
+            else:
+                cause = f"{error}. Restore it from a copy, or move it away to start afresh"
             raise StoreError(f"can't read {self.path}: {cause}") from None
 
     @contextmanager

@@ -68,7 +68,7 @@ def _watch(part: Part, folder: Path) -> Watch:
 
 def _expected(part: Part, folder: Path) -> dict[str, str]:
     """The user's code and data as they are now, which every worker must find too."""
-    stamps = {} if part.built_in else names.flattened(_watch(part, folder).inputs())
+    stamps = {} if part.built_in else names.flattened(_watch(part, folder).inputs(own_files=False))
     return {name: stamp for name, stamp in stamps.items() if names.split(name)[0] in (Kind.CODE, Kind.FILE, Kind.TREE)}
 
 

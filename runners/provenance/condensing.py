@@ -21,12 +21,12 @@ def _with_parents(folder: str) -> frozenset[str]:
 def _is_in_tree(use: Use) -> bool:
     """Whether the digest of a folder around it would cover it."""
     name = os.path.basename(use[1])
-    return not name.endswith(".py") and not name.startswith(".")
+    return use[0] is not Kind.LINK and not name.endswith(".py") and not name.startswith(".")
 
 
 def condensed(uses: set[Use], is_workplace: Callable[[str], bool]) -> set[Use]:
     """A workplace holds the suite or the code, and so never counts whole. Nor does a folder with scratch files."""
-    scratch = set(LEDGER.scratch)
+    scratch = LEDGER.outputs()
     written_in = {folder for path in scratch for folder in _with_parents(os.path.dirname(path))}
     kept: set[Use] = set()
     by_folder: dict[str, set[Use]] = defaultdict(set)

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from psgd_bench.results.storage.folder import OUTPUTS, STORE
 from psgd_bench.results.storage.records import digest
+from psgd_bench.runners.provenance.names import Kind
 
 ABSENT = "absent"
 # Past this, sizes and times of change stand for the content: every worker would take seconds to read it all.
@@ -96,6 +97,14 @@ def listing_digest(folder: str) -> str:
         return digest([entry.name for entry in _entries(folder)])
     except OSError:
         return presence(folder)
+
+
+def link_digest(path: str) -> str:
+    return digest(os.readlink(path)) if os.path.islink(path) else ABSENT
+
+
+# The kinds whose stamp needs no file to be read.
+QUICK_STAMPS = {Kind.PATH: presence, Kind.LINK: link_digest, Kind.LISTING: listing_digest}
 
 
 def _files_below(folder: str, seen: set[str]) -> Iterator[str]:

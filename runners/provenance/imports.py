@@ -23,7 +23,7 @@ def note_module(reader: Reader, module: ModuleType | None, option: str | None = 
         LEDGER.note([reader], (Kind.CODE, path), option)
     elif homes.is_users(path):  # A compiled extension.
         LEDGER.note([reader], (Kind.FILE, path), option)
-        LEDGER.opaque.add(reader)
+        LEDGER.note_opaque([reader])
 
 
 def _defining_module(name: str, member: str) -> str:
@@ -60,7 +60,7 @@ class ImportListener(importing.Listener):
             for module in [*(".".join(parts[:end]) for end in range(1, len(parts) + 1)), *inner]:
                 note_module(reader, sys.modules.get(module), option)
         elif parts[0] == "multiprocessing" or name.startswith("concurrent.futures.process"):
-            LEDGER.opaque.add(reader)
+            LEDGER.note_opaque([reader])
         elif name in sys.modules and parts[0] != "torch" and parts[0] not in sys.stdlib_module_names:
             for module in {_defining_module(name, member) for member in members} or {name}:
                 LEDGER.note([reader], (Kind.MODULE, module), option)

@@ -18,12 +18,13 @@ class Kind(StrEnum):
     PACKAGE = "package"  # an installed distribution
     FILE = "file"  # a file's content
     PATH = "path"  # whether there is a file or a folder
+    LINK = "link"  # where a symbolic link leads
     LISTING = "listing"  # the names in a folder
     TREE = "tree"  # all the files below a folder
     VARIABLE = "variable"  # an environment variable; with no name, which ones are set
 
 
-ON_DISK = (Kind.FILE, Kind.PATH, Kind.LISTING, Kind.TREE)
+ON_DISK = (Kind.FILE, Kind.PATH, Kind.LINK, Kind.LISTING, Kind.TREE)
 
 
 def split(name: str) -> tuple[Kind, str]:
@@ -52,6 +53,7 @@ def in_words(name: str) -> str:
     kind, subject = split(name)
     wordings = {
         Kind.IMPORT: f"where `import {subject.partition('@')[0]}` leads",
+        Kind.LINK: f"the link {subject}",
         Kind.PACKAGE: f"the package {subject}",
         Kind.LISTING: f"the list of files in {subject}/",
         Kind.TREE: f"the files in {subject}/",

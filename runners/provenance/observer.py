@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
-from psgd_bench.runners.provenance import contents
+from psgd_bench.runners.provenance import contents, forks
 from psgd_bench.runners.provenance.callers import Callers, callers_of, reader_of, scope
 from psgd_bench.runners.provenance.imports import ImportListener
 from psgd_bench.runners.provenance.ledger import LEDGER
@@ -71,25 +71,25 @@ def _absolute(path: Any) -> str | None:
     return absolute if not is_system and "\0" not in absolute and homes.is_users(absolute + os.sep) else None
 
 
-def _note_read(kind: Kind, path: str, callers: Callers) -> None:
+def _note_read(kind: Kind, path: str, callers: Callers, opens: bool = False) -> None:
     if not callers.readers or (kind is not Kind.FILE and contents.is_output(path)):
         return
     option = None
     if not callers.at_import:
         naming = [named for named in scope().paths if path == named or path.startswith(named + os.sep)]
         option = max(naming, key=len, default=None)
-    LEDGER.look((kind, path))
+    LEDGER.look((kind, path), opens)
     LEDGER.note(callers.readers, (kind, path), option)
 
 
 def _read(kind: Kind, path: Any) -> None:
     if absolute := _absolute(path):
-        _note_read(kind, absolute, callers_of(sys._getframe()))
+        _note_read(kind, absolute, callers_of(sys._getframe()), opens=kind is Kind.FILE)
 
 
-def _written(path: Any, keeps: bool = True) -> None:
+def _written(path: Any, keeps: bool = True, is_folder: bool = False) -> None:
     if (absolute := _absolute(path)) and callers_of(sys._getframe()).readers:
-        LEDGER.wrote(absolute, keeps)
+        LEDGER.wrote(absolute, keeps, is_folder)
 
 
 def _opened(path: Any, _mode: Any, flags: int) -> None:
@@ -106,21 +106,26 @@ def _renamed(source: Any, target: Any, *_: Any) -> None:
 
 def _made_folder(path: Any, *_: Any) -> None:
     if (absolute := _absolute(path)) and not os.path.isdir(absolute):
-        _written(absolute)
+        _written(absolute, is_folder=True)
+
+
+def _made_temporary(path: Any) -> None:
+    if absolute := _absolute(path):
+        LEDGER.wrote(absolute, keeps=False)
 
 
 def _handed_over(*arguments: Any) -> None:
     """Another program or a C library takes over. Any word that it is given may name a file that it reads."""
     callers = callers_of(sys._getframe())
-    LEDGER.opaque.update(callers.readers)
+    LEDGER.note_opaque(callers.readers)
     given = [item for value in arguments for item in (value if isinstance(value, list | tuple) else [value])]
     texts = [os.fsdecode(item) for item in given if isinstance(item, str | bytes | os.PathLike)]
     for word in {*texts, *(word.strip("'\"") for text in texts for word in text.split())}:
         if (path := _absolute(word)) and os.path.isfile(path) and not os.path.samefile(path, sys.executable):
-            _note_read(Kind.FILE, path, callers)
+            _note_read(Kind.FILE, path, callers, opens=True)
 
 
-def _probed(path: Any, asks_presence: bool) -> None:
+def _probed(path: Any, asks_presence: bool = False) -> None:
     absolute = _absolute(path)
     if absolute is None or absolute in user_files:
         return
@@ -137,13 +142,14 @@ _AUDITED: dict[str, Callable[..., None]] = {
     "os.scandir": lambda path: _read(Kind.LISTING, "." if path is None else path),
     "os.rename": _renamed,
     "os.mkdir": _made_folder,
+    "tempfile.mkdtemp": _made_temporary,
+    "tempfile.mkstemp": _made_temporary,
     "os.remove": lambda path, *_: _written(path, keeps=False),
     "os.rmdir": lambda path, *_: _written(path, keeps=False),
     "shutil.rmtree": lambda path, *_: _written(path, keeps=False),
     "subprocess.Popen": lambda _program, arguments, *_: _handed_over(arguments),
     "os.posix_spawn": lambda _program, arguments, *_: _handed_over(arguments),
     "os.system": _handed_over,
-    "os.fork": _handed_over,
     "ctypes.dlopen": _handed_over,
     "ctypes.dlsym": lambda *_: _handed_over(),
     "sqlite3.connect": _handed_over,
@@ -162,13 +168,27 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
         _unobserved(_AUDITED[event], *arguments)
 
 
-def _wrap_probe(name: str) -> None:
+def _wrap_save() -> None:
+    """torch.save writes from C."""
+    torch: Any = sys.modules["torch"]
+    plain = torch.save
+
+    @functools.wraps(plain)
+    def save(obj: Any, f: Any, *arguments: Any, **options: Any) -> None:
+        _unobserved(_written, f)
+        with paused():
+            plain(obj, f, *arguments, **options)
+
+    torch.save = torch.serialization.save = save
+
+
+def _wrap_probe(name: str, handler: Callable[[Any], None]) -> None:
     plain = getattr(os, name)
 
     @functools.wraps(plain)
     def probe(path: Any, *arguments: Any, **options: Any) -> Any:
         if options.get("dir_fd") is None:
-            _unobserved(_probed, path, name == "access")
+            _unobserved(handler, path)
         return plain(path, *arguments, **options)
 
     setattr(os, name, probe)
@@ -208,7 +228,11 @@ def _wrap_environment() -> None:
 def install() -> None:
     homes.library_folders()
     importing.listener = ImportListener()
-    for name in ("stat", "lstat", "access"):
-        _wrap_probe(name)
+    _wrap_probe("stat", _probed)
+    _wrap_probe("lstat", _probed)
+    _wrap_probe("access", functools.partial(_probed, asks_presence=True))
+    _wrap_probe("readlink", functools.partial(_read, Kind.LINK))
+    _wrap_save()
+    forks.install()
     _wrap_environment()
     sys.addaudithook(_audit)

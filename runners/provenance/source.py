@@ -71,6 +71,13 @@ def _messages(statement: ast.AST) -> list[ast.expr]:
     return call.args if call else []
 
 
+def _is_script_only(statement: ast.stmt) -> bool:
+    """Whether this is `if __name__ == "__main__":`, which an import skips."""
+    if not isinstance(statement, ast.If) or statement.orelse or not isinstance(statement.test, ast.Compare):
+        return False
+    return isinstance(statement.test.left, ast.Name) and ast.unparse(statement.test) == "__name__ == '__main__'"
+
+
 def _names(nodes: list[ast.expr] | list[ast.stmt]) -> Counter[str]:
     found = (part for node in nodes for part in ast.walk(node))
     return Counter(name.id for name in found if isinstance(name, ast.Name) and isinstance(name.ctx, ast.Load))
@@ -112,7 +119,7 @@ class _Stripper:
             setattr(owner, name, [kept for statement in block for kept in self._kept(statement, function)])
 
     def _kept(self, statement: ast.stmt, function: ast.FunctionDef | ast.AsyncFunctionDef | None) -> list[ast.stmt]:
-        if isinstance(statement, ast.Pass):
+        if isinstance(statement, ast.Pass) or _is_script_only(statement):
             return []
         if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant):
             return [statement] if self.keeps_docstrings else []

@@ -13,7 +13,7 @@ from psgd_bench.runners.provenance.source import summarise
 from psgd_bench.suites.plugins import homes
 
 # As the worker was given them: what its code sets later follows from that code.
-_VARIABLES = dict(os.environ)
+VARIABLES = dict(os.environ)
 # The harness sets this for each worker, and the machine is recorded anyway.
 PER_WORKER_VARIABLE = "CUDA_VISIBLE_DEVICES"
 
@@ -30,8 +30,8 @@ def code_stamp(source: bytes | None) -> str:
 def variable_stamp(name: str) -> str:
     """A digest, as the value may be a secret."""
     if not name:
-        return digest(sorted(_VARIABLES.keys() - {PER_WORKER_VARIABLE}))
-    return digest(_VARIABLES[name]) if name in _VARIABLES else ABSENT
+        return digest(sorted(VARIABLES.keys() - {PER_WORKER_VARIABLE}))
+    return digest(VARIABLES[name]) if name in VARIABLES else ABSENT
 
 
 def import_stamp(name: str, home: str | None, suite_folder: str) -> str:
@@ -69,10 +69,8 @@ def _holds(name: str, stamp: str, folder: str, code: str) -> bool:
             return stamp == libraries.package_stamp(subject)
         case Kind.FILE:
             return stamp == contents.file_digest(path)
-        case Kind.PATH:
-            return stamp == contents.presence(path)
-        case Kind.LISTING:
-            return stamp == contents.listing_digest(path)
+        case Kind.PATH | Kind.LINK | Kind.LISTING:
+            return stamp == contents.QUICK_STAMPS[kind](path)
         case Kind.TREE:
             return stamp == contents.tree_digest(path, contents.tree_signatures(path))
         case Kind.VARIABLE:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from psgd_bench.results.storage.records import Inputs
-from psgd_bench.runners.provenance import callers, contents, imports, libraries, observer, stamps
+from psgd_bench.runners.provenance import callers, contents, forks, imports, libraries, mentions, observer, stamps
 from psgd_bench.runners.provenance.condensing import condensed
 from psgd_bench.runners.provenance.ledger import LEDGER, Reader, Use
 from psgd_bench.runners.provenance.names import ON_DISK, UNSTEADY, Kind
@@ -23,7 +23,8 @@ _CAUSES = dict.fromkeys(ON_DISK, "data")
 _CAUSES |= {Kind.VARIABLE: "environment", Kind.PACKAGE: "library version"}
 # These open files through Python, where it can be seen. torch's `from_file` is looked for by name.
 _TRANSPARENT_PACKAGES = (*homes.OURS, "numpy")
-_MAX_PATH_LENGTH = 1000  # Longer text is prose or data.
+# Like the folders of the suite and the code, these hold much besides data.
+_CROWDED = (os.path.expanduser("~"), os.environ.get("TMPDIR", "/tmp"))
 # Our modules that only carry or store a result.
 _NO_EFFECT = tuple(f"psgd_bench.{name}" for name in ("common", "results", "suites.errors", "suites.data.downloads"))
 
@@ -85,14 +86,10 @@ class Watch:
 
     def _as_paths(self, texts: Iterable[str], base: str) -> Iterator[str]:
         """The folders that hold the suite or the code are full of other things, so they stand for nothing."""
-        for text in texts:
-            if text and len(text) < _MAX_PATH_LENGTH and "\0" not in text:
-                path = os.path.normpath(os.path.join(base, os.path.expanduser(text)))
-                if not self._is_workplace(path):
-                    yield path
+        return (path for path in mentions.as_paths(texts, base) if not self._is_workplace(path))
 
     def _is_workplace(self, folder: str) -> bool:
-        return any(_is_below(place, folder) for place in (self._folder, self._code, *homes.folders()))
+        return any(_is_below(place, folder) for place in (self._folder, self._code, *_CROWDED, *homes.folders()))
 
     @contextmanager
     def observing(self) -> Iterator[None]:
@@ -166,7 +163,7 @@ class Watch:
 
     def _guessed(self, part: Part, uses: set[Use], readers: set[Reader]) -> set[Use]:
         """C code and other programs read unseen. So files that options name always count; and where the part
-        has such means, so do the files and folders that its options and its code name, and those that it lists."""
+        has such means, so do the files and folders that its options, its code and its data name."""
         named = set(self._as_paths(_texts(part.options), self._folder))
         files = [user_files[reader] for reader in readers if reader in user_files]
         packages = {subject.partition(".")[0] for kind, subject in uses if kind is Kind.MODULE}
@@ -178,11 +175,25 @@ class Watch:
                 paths = self._as_paths(summarise(file.source or b"").strings, base)
                 # A literal such as "/tmp" is rarely meant as all that is in it.
                 named |= {path for path in paths if _is_below(path, base) or os.path.isfile(path)}
-        named |= {path for kind, path in uses if kind is Kind.LISTING and not self._is_workplace(path)}
+        named |= self._named_by_data(uses)
         named = {path for path in named if homes.is_users(path) and path not in user_files}
         kinds = {"file": Kind.FILE, "folder": Kind.TREE}
         found = {(kinds[presence], path) for path in named if (presence := contents.presence(path)) in kinds}
         return {(kind, path) for kind, path in found if not contents.is_output(path)}
+
+    def _named_by_data(self, uses: set[Use]) -> set[str]:
+        """The folders that were listed, and the paths in the variables and the text files that were read."""
+        named = {path for kind, path in uses if kind is Kind.LISTING}
+        values = [stamps.VARIABLES.get(name, "") for kind, name in uses if kind is Kind.VARIABLE]
+        if (Kind.VARIABLE, "") not in uses:  # A copy of the whole environment names much that is never read.
+            named.update(mentions.as_paths(values, self._folder))
+        files = [path for kind, path in condensed(uses, self._is_workplace) if kind is Kind.FILE]
+        for path in files:
+            if path.endswith(".py"):
+                named |= mentions.imported_by_script(path)
+            else:
+                named |= mentions.in_text_file(path, self._folder)
+        return {path for path in named if not self._is_workplace(path)}
 
     def _relative(self, path: str) -> str:
         if any(_is_below(path, named) for named in self._absolute_paths):
@@ -209,15 +220,18 @@ class Watch:
             subject, stamp = self._relative(subject), LEDGER.stamp(use)
         return f"{kind}:{subject}", stamp
 
-    def inputs(self, guesses: bool = True) -> Inputs:
-        """What the parts have used so far. They must have been loaded."""
+    def inputs(self, guesses: bool = True, own_files: bool = True) -> Inputs:
+        """What the parts have used so far. They must have been loaded. `own_files` are those that the code wrote."""
         inputs: Inputs = {}
         with observer.paused():
+            forks.collect()
             for part in self._parts:
                 uses, readers = self._observed(part)
                 if guesses and not part.built_in:
                     uses |= self._guessed(part, uses, readers)
                 for use in condensed(uses | self._libraries(part, uses), self._is_workplace):
+                    if not own_files and use[1] in LEDGER.written:
+                        continue
                     name, stamp = self._stamped(use)
                     inputs.setdefault(_CAUSES.get(use[0], part.cause), {})[name] = stamp
         return inputs
@@ -227,6 +241,7 @@ class Watch:
         bases = [os.path.join(self._folder, os.path.expanduser(text)) for text in self._texts if text]
         named = [os.path.normpath(base) for base in bases if os.path.isdir(base)]
         with observer.paused():
+            forks.collect()
             uses = {use for part in self._parts for use in condensed(self._observed(part)[0], self._is_workplace)}
             files = [use for use in uses if use[0] in (Kind.FILE, Kind.TREE)]
             return dict(self._stamped(use) for use in files if any(_is_below(use[1], base) for base in named))

@@ -42,7 +42,7 @@ class RunningEntry:
             self._search.record(setting, [outcomes[trial.key] for trial in trials])
         self._propose(self._search.further())
 
-    def as_stored(self, ids: Mapping[str, str]) -> Entry:
+    def as_stored(self, ids: Mapping[str, str], reuse: Reuse) -> Entry:
         planned = self.planned
         if self.skipped:
             return Entry(planned.problem.label, planned.label, skipped=self.skipped)
@@ -55,6 +55,7 @@ class RunningEntry:
             tuned=list(planned.axes),
             edge=self._search.edge_warning() if self.final else None,
             criterion=planned.criterion,
+            unsteady=reuse.unsteady(self.tune + self.final),
         )
 
 
@@ -91,7 +92,7 @@ class Contest:
     def as_stored(self, reuse: Reuse) -> list[Entry]:
         decisions = reuse.decide(trial for entry in self.entries for trial in entry.tune + entry.final)
         ids = {key: decision.id for key, decision in decisions.items()}
-        return [entry.as_stored(ids) for entry in self._everyone]
+        return [entry.as_stored(ids, reuse) for entry in self._everyone]
 
     def preview(self, reuse: Reuse) -> list[str]:
         """What would run, following each search as far as stored results take it."""
@@ -106,4 +107,8 @@ class Contest:
             lines.append(line if entry.final else f"{line}, then {seeds} final")
         later = seeds * sum(not entry.final for entry in self.entries)
         tail = f", then {later} final trials and any grid extensions" if later else ""
-        return [*lines, describe("in all", decisions.values()) + tail, *changed_inputs(decisions.values())]
+        return [
+            *lines,
+            describe("in all", decisions.values()) + tail,
+            *changed_inputs(decisions.values(), in_full=True),
+        ]

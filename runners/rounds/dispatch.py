@@ -133,9 +133,8 @@ class Dispatcher:
         # A lost worker or a timeout leaves the checkpoint, for the next attempt to continue from.
         if all(result.outcome.finished for _, result in results):
             job.discard_checkpoint()
-        for _, result in results[:1]:  # A stack's trials share their inputs.
-            self.reuse.hear(result.inputs)
         for trial_id, result in results:
+            self.reuse.hear(result.trial, result.inputs)
             self.outcomes[result.trial.key] = result.outcome
             self.on_progress(trial_id, result.trial, result.outcome, result.curve)
         bar.advance(problem.label, problem.steps * len(results) - item.steps_done * len(job.trials), len(results))

@@ -34,10 +34,10 @@ def describe(title: str, decisions: Iterable[Decision]) -> str:
     return f"{title}: {to_run} to run{f' ({causes})' if causes else ''}, {len(decisions) - to_run} stored"
 
 
-def changed_inputs(decisions: Iterable[Decision]) -> list[str]:
+def changed_inputs(decisions: Iterable[Decision], in_full: bool = False) -> list[str]:
     """A line that names what changed, if anything did."""
-    changed = dict.fromkeys(name for decision in decisions for name in decision.changed)
-    return [f"  changed: {listed(list(dict.fromkeys(map(names.in_words, changed))))}"] if changed else []
+    changed = list(dict.fromkeys(names.in_words(name) for decision in decisions for name in decision.changed))
+    return [f"  changed: {', '.join(changed) if in_full else listed(changed)}"] if changed else []
 
 
 class Freshness:
@@ -70,18 +70,27 @@ class Reuse:
         self._store, self._freshness, self._timed_finals, self._rerun = store, freshness, timed_finals, rerun
         self._decisions: dict[str, Decision] = {}
         self._stamps: dict[str, str] = {}
-        self._reused_inputs: set[str] = set()
         self._unsteady: dict[str, None] = {}
+        # By trial key, the names of its inputs. Trials with the same ones share a set.
+        self._used: dict[str, frozenset[str]] = {}
+        self._sets: dict[frozenset[str], frozenset[str]] = {}
+        self._last: tuple[Inputs | None, frozenset[str]] = (None, frozenset())
 
-    @property
-    def unsteady(self) -> list[str]:
-        """The inputs that weren't the same for all the trials so far, in words."""
-        return list(dict.fromkeys(map(names.in_words, self._unsteady)))
+    def hear(self, trial: Trial, inputs: Inputs) -> None:
+        if inputs is not self._last[0]:  # The trials of a stack or a stored entry have one record.
+            stamps = names.flattened(inputs)
+            self._last = inputs, self._sets.setdefault(frozenset(stamps), frozenset(stamps))
+            for name, stamp in stamps.items():
+                if self._stamps.setdefault(name, stamp) != stamp or stamp == names.UNSTEADY:
+                    self._unsteady[name] = None
+        self._used[trial.key] = self._last[1]
 
-    def hear(self, inputs: Inputs) -> None:
-        for name, stamp in names.flattened(inputs).items():
-            if self._stamps.setdefault(name, stamp) != stamp or stamp == names.UNSTEADY:
-                self._unsteady[name] = None
+    def unsteady(self, trials: Iterable[Trial]) -> list[str]:
+        """In words, those of the trials' inputs that weren't the same throughout the run."""
+        if not self._unsteady:
+            return []
+        used = {name for trial in trials for name in self._used.get(trial.key, ())}
+        return list(dict.fromkeys(names.in_words(name) for name in self._unsteady if name in used))
 
     def decide(self, trials: Iterable[Trial]) -> dict[str, Decision]:
         """By key. A decision holds for the whole run."""
@@ -133,9 +142,8 @@ class Reuse:
     def _reused(self, trial: Trial, stored: StoredTrial) -> Decision:
         if self._timed_finals and trial.phase == "final" and stored.outcome.seconds is None:
             return Decision(stored.id, reason="stored without seconds")
-        if stored.inputs_digest and stored.inputs_digest not in self._reused_inputs:
-            self._reused_inputs.add(stored.inputs_digest)
-            self.hear(self._freshness.inputs(stored.inputs_digest))
+        if stored.inputs_digest:
+            self.hear(trial, self._freshness.inputs(stored.inputs_digest))
         return Decision(stored.id, stored.outcome)
 
 

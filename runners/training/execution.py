@@ -82,7 +82,7 @@ class _Execution:
         other = [name for name, value in self._context.items() if self._trial.context[name] != value]
         if expected := self._job.expected:
             # Here, a file that an option names may be a log. On another machine it may be other data.
-            here = names.flattened(self._watch.inputs(guesses=self._job.code != self._job.folder))
+            here = names.flattened(self._watch.inputs(guesses=self._job.code != self._job.folder, own_files=False))
             other += [names.in_words(name) for name in expected if here.get(name, expected[name]) != expected[name]]
         if other:
             raise TrialFailed(f"this worker's {listed(other)} differs from what the run was planned with")

@@ -6,7 +6,7 @@ import sys
 import zlib
 from collections import deque
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -110,6 +110,10 @@ def _children(value: Any) -> Iterator[tuple[str, Any]]:
             yield f"[{key!r}]" if isinstance(key, str) else f"[{index}]", item
     elif isinstance(value, list | tuple | deque):
         yield from ((f"[{index}]", item) for index, item in enumerate(value))
+    elif inspect.isfunction(value):
+        for name, cell in zip(value.__code__.co_freevars, value.__closure__ or ()):
+            with suppress(ValueError):  # The cell is empty.
+                yield f".{name}", cell.cell_contents
     elif isinstance(value, set | frozenset):
         yield ".size", len(value)
     elif not inspect.isclass(value) and not isinstance(value, torch.nn.Module):

@@ -87,7 +87,7 @@ class Solo(Trainee):
         modules = [(module, _OF_ANY_MODULE) for module in self.model.modules()]
         optimizer = self.adapter.optimizer
         derived = DERIVED_ATTRIBUTES if isinstance(optimizer, BaseOptimizer) else frozenset()
-        return [(optimizer, _OF_ANY_OPTIMIZER | derived), *modules]
+        return [(optimizer, _OF_ANY_OPTIMIZER | derived), *modules, *((p, ()) for p in self.params)]
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"attributes": [snapshots.capture(*owner) for owner in self._owners()]}

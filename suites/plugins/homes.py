@@ -117,6 +117,12 @@ def home_at(folder: str) -> Home:
     return _homes[folder]
 
 
+def home_around(path: str) -> Home:
+    """The innermost home that holds this file."""
+    holding = [folder for folder in folders() if path.startswith(_on_path(folder))]
+    return _homes[max(holding, key=len, default=None)]
+
+
 def share(home: Home) -> None:
     """Let every home find this one's modules, after its own and the installed ones."""
     if home not in _shared:

@@ -72,10 +72,21 @@ def _run(top: str, spec: ModuleSpec) -> None:
         raise
 
 
+def _is_planted(top: str) -> bool:
+    """Whether code has put a module of its own making in the table, which Python would then give to any import."""
+    if top not in sys.modules:
+        return False
+    origin = _origin_of(sys.modules[top])
+    return origin is None or (top not in _claimed and homes.is_users(origin))
+
+
 @contextmanager
 def as_seen_from(home: Home, top: str) -> Iterator[None]:
     """Within this, importing `top` gives the home's module of that name."""
     homes.note_path_changes(home)
+    if _is_planted(top):
+        yield
+        return
     spec = home.find(top)
     wanted = homes.origin(spec)
     is_own = top != "__main__" and homes.is_users_module(spec)

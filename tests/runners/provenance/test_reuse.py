@@ -42,6 +42,10 @@ def sized(value):
     return lambda path: write(path, "x" * value)
 
 
+def link(value):
+    return lambda path: path.unlink(missing_ok=True) or path.symlink_to(f"v{value}")
+
+
 FROM_C = "torch.from_file({}, size=1).item()"
 # By name: code whose value is 1 and later 2, the file that decides it, how that is written, and any options.
 ROUTES = {
@@ -73,6 +77,18 @@ ROUTES = {
     # The second finds the value in the helper's cache, and reads nothing.
     "cached_1": ("importlib.import_module('cache').value()", "cached.txt", text),
     "cached_2": ("importlib.import_module('cache').value()", "cached.txt", text),
+    "loader": ("float(next(iter(DataLoader(Rows('loader.txt'), num_workers=1))))", "loader.txt", text),
+    "loader_module": ("float(next(iter(DataLoader(Rows(''), num_workers=1))))", "in_child.py", constant),
+    "link": ("float((Path(option).resolve() / 'x').read_text())", "current", link, "current"),
+    "c_config": (FROM_C.format("json.load(open('c.json'))['root'] + '/0'"), "c_root/0", floats),
+    "c_list": (FROM_C.format("open('lists/c.lst').read().split(',')[0]"), "c_listed/0.bin", floats),
+    "script": ("float(subprocess.check_output([sys.executable, 'tools/go.py']))", "tools/of_script.py", constant),
+    "saved_back": ("(x := Path('b.txt').read_text(), Path('b.txt').write_text(x), float(x))[2]", "b.txt", text),
+    "unpacked": (
+        "(os.path.exists('un') or shutil.copytree('v1', 'un')) and float(open('un/x').read())",
+        "un/x",
+        lambda value: lambda path: value > 1 and write(path, "2"),
+    ),
     "variable": ("float(os.getenv('GAIN'))", None, None),
 }
 # Code whose value stays 1, though things near it change.
@@ -84,12 +100,25 @@ UNMOVED = {
     "logs": ("1 + 0 * open(option, 'a').write(str(os.path.exists(option)))", "log.txt"),
     "temporary": ("1 + 0 * len(tempfile.NamedTemporaryFile().read())", None),
     "own_cache": ("(os.path.exists('own') or Path('own').write_text('1')) and float(Path('own').read_text())", None),
+    "torch_cache": ("(os.path.exists('t.pt') or torch.save(1, 't.pt'), torch.load('t.pt'))[1]", None),
+    "torch_output": ("torch.save(os.getpid(), option) or 1", "last.pt"),
+    "torch_temporary": ("(torch.save(1, path := tempfile.mkdtemp(dir='v1/..') + '/a'), torch.load(path))[1]", None),
     "traced": ("1 + 0 * len(traceback.format_stack())", None),
 }
 PROBLEM = """
-    import glob, importlib, numpy, runpy, sqlite3, subprocess, tempfile, traceback
+    import glob, importlib, json, numpy, runpy, shutil, sqlite3, subprocess, sys, tempfile, traceback
     from concurrent.futures import ThreadPoolExecutor
     from pathlib import Path
+
+    from torch.utils.data import DataLoader
+
+    class Rows(list):
+        def __init__(self, stem):
+            super().__init__([stem])
+
+        def __getitem__(self, index):
+            (name,) = self
+            return float(open(name).read()) if name else importlib.import_module("in_child").X
 
     def tries(name):
         try:
@@ -128,6 +157,14 @@ def project(folder, value):
     write(folder / "suite.yaml", f"{{steps: 2, seeds: 1, problems: [{', '.join(items)}], optimizers: [{optimizer}]}}")
     for name in ("listed/a", "tree/a.txt", "tree/deep/c.csv", "unread/kept.txt", *(f"many/a/{i}" for i in range(300))):
         write(folder / name, "1")
+    for name, content in {
+        "v1/x": "1",
+        "v2/x": "2",
+        "c.json": '{"root": "c_root"}',
+        "lists/c.lst": "c_listed/0.bin,7",
+        "tools/go.py": "if __name__ == '__main__':\n    import of_script\n    print(of_script.X)",
+    }.items():
+        write(folder / name, content)
     write(folder / "impl_b.py", "X = 1")
     floats(1)(folder / "twin.bin")
     write(folder / "cache.py", "import functools\nvalue = functools.cache(lambda: float(open('cached.txt').read()))")
@@ -164,7 +201,7 @@ def test_every_route_is_seen_and_nothing_else(tmp_path):
     assert scores(folder / "out") == before | dict.fromkeys(ROUTES, 2)
 
     # A copy keeps its results, follows its own files, and still has the earlier trials if those change back.
-    copy = shutil.copytree(folder, tmp_path / "copy")
+    copy = shutil.copytree(folder, tmp_path / "copy", symlinks=True)
     write(copy / "beside.txt", "3")
     write(copy / "literal.txt", "1")
     preview = cli(*RUN, "--dry-run", cwd=copy, env=environment).stdout
@@ -266,7 +303,7 @@ def test_a_file_that_changes_during_the_run_is_warned_of_and_never_trusted(tmp_p
     write(
         tmp_path / "suite.yaml", "{steps: 6, seeds: 1, problems: [p.py:Bowl], optimizers: [{name: accsgd, lr: 0.01}]}"
     )
-    assert "warning: gain.txt changed during the run" in cli(*RUN, cwd=tmp_path).stdout
+    assert "warning: accsgd: gain.txt changed during the run" in cli(*RUN, cwd=tmp_path).stdout
     output = cli(*RUN, cwd=tmp_path)
     assert "1 to run (1: data changed)" in output.stderr and "during the run" not in output.stdout
 

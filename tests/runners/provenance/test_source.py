@@ -18,6 +18,7 @@ def digest(source):
         ("class A:\n    pass", "class A:\n    'Doc.'"),
         ("raise ValueError('a')", "raise ValueError(f'b {x!r}' + y)"),
         ("raise ValueError('a %s' % x)", "raise ValueError('b {}'.format(x))"),
+        ("x = 1", "x = 1\nif __name__ == '__main__':\n    demo()"),
         ("assert x", "assert x, 'why'"),
         ("x = 1", "x = 1\nprint('x is', x)"),
         ("print('a', x.item(), file=sys.stderr)", "print(f'b {x.item():.2f}')"),

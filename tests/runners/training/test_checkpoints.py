@@ -93,6 +93,18 @@ STATEFUL = """
         def direction(self, p):
             self.sums[p] = self.sums.get(p, 0) + p.grad
             return self.sums[p]
+    class OnParameter(Base):
+        def direction(self, p):
+            p.total = getattr(p, "total", 0) + p.grad
+            return p.total
+    class Enclosed(Base):
+        def start(self):
+            count = 0
+            def direction(p):
+                nonlocal count
+                count += 1
+                return p.grad / count
+            self.direction = direction
     class Unloadable(Drawing):
         def load_state_dict(self, saved):
             raise KeyError("planted")
@@ -140,6 +152,8 @@ def dropped(events):
         ("s.py:Wide", ""),
         ("s.py:Counting", ""),
         ("s.py:Drawing", ""),
+        ("s.py:OnParameter", ""),
+        ("s.py:Enclosed", "Enclosed.direction.count can't be restored"),
         ("pytorch_optimizer:Kron", ""),
         ("s.py:Unsaveable", "Unsaveable.sums[0] can't be restored"),
         ("s.py:Unloadable", "KeyError: 'planted'"),

@@ -45,11 +45,16 @@ def test_folders_keep_their_own_modules(tmp_path):
     # A folder without a psgd.py gets ours, also after the others have had theirs.
     write(tmp_path / "p.py", header("def value():\n    import psgd\n    return len(psgd.geometries())" + PROBLEM))
     items.append("{name: 'p.py:P', label: ours}")
+    write(tmp_path / "heavy.py", "X = 1")
+    stub = "import sys, types\nsys.modules['heavy'] = types.SimpleNamespace(X=5)\n"
+    stub += "import heavy\ndef value(): return heavy.X"
+    write(tmp_path / "stub.py", header(stub + PROBLEM))
+    items.append("{name: 'stub.py:P', label: stub}")
     problems = ", ".join(items)
     write(tmp_path / "s.yaml", f"{{steps: 2, seeds: 2, problems: [{problems}], optimizers: [{{name: accsgd, lr: 1}}]}}")
     cli("run", "s.yaml", "--out", "out", "--no-report", "--workers", "2", cwd=tmp_path)
     found = {(row["problem"], row["score"]) for row in table(tmp_path / "out", "trials")}
-    assert found == {*expected.items(), ("ours", 7)}
+    assert found == {*expected.items(), ("ours", 7), ("stub", 5)}
 
 
 def test_a_file_among_installed_packages_is_still_the_users(tmp_path):
