@@ -1,6 +1,7 @@
 """The paths that some text names. Where reads can't be seen, these are what may have been read."""
 
 import contextlib
+import glob
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -17,6 +18,7 @@ _CONFIGURATION_BYTES = 2**16
 _LIST_BYTES = 2**25
 _WORD = re.compile(r"""[^\s"',;=:\[\]{}()]+""")
 _QUOTED_OR_LINE = re.compile(r""""([^"\n]+)"|'([^'\n]+)'|^(.+)$""", re.MULTILINE)
+_SUFFIXED = re.compile(r"^(\*/)?[^/\0]*\.[A-Za-z]\w*$")
 _IMPORTED = re.compile(r"(?:\bimport|\bfrom|,)\s+(\w+)")
 _LIKE_A_PATH = re.compile(r"/|\.[A-Za-z]\w*$")
 
@@ -49,6 +51,16 @@ def in_text_file(path: str, suite_folder: str) -> frozenset[str]:
         return frozenset()
     words = _words(path, signature)
     return _existing(words, suite_folder) | _existing(words, os.path.dirname(path))
+
+
+def matching(patterns: Iterable[str], base: str) -> Iterator[str]:
+    """The files directly in `base` that an f-string such as f"fold{k}.h5" could name."""
+    for pattern in patterns:
+        if _SUFFIXED.search(pattern):
+            name = os.path.basename(pattern)
+            yield from (
+                os.path.join(base, found) for found in glob.glob(name, root_dir=base) if not found.endswith(".py")
+            )
 
 
 def imported_by_script(path: str) -> set[str]:

@@ -1,6 +1,7 @@
 """What Python source does, apart from its comments, docstrings, messages and layout."""
 
 import ast
+import glob
 import hashlib
 import warnings
 from collections import Counter
@@ -15,11 +16,13 @@ _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
 @dataclass(frozen=True)
 class Summary:
-    """`imports` are (level, module, member) for every import statement, and `strings` the literals that count."""
+    """`imports` are (level, module, member) for every import statement, `strings` the literals that count, and
+    `patterns` its f-strings as globs."""
 
     digest: str
     imports: frozenset[tuple[int, str, str]] = frozenset()
     strings: frozenset[str] = frozenset()
+    patterns: frozenset[str] = frozenset()
 
 
 def _is_wording(node: ast.expr) -> bool:
@@ -147,6 +150,7 @@ class _Flattener:
         self.tokens: list[str] = []
         self.imports: set[tuple[int, str, str]] = set()
         self.strings: set[str] = set()
+        self.patterns: set[str] = set()
 
     def add(self, node: object) -> None:
         kind, tokens = type(node), self.tokens
@@ -161,6 +165,9 @@ class _Flattener:
                 self.imports.update((0, alias.name, "") for alias in node.names)
             elif isinstance(node, ast.ImportFrom):
                 self.imports.update((node.level, node.module or "", alias.name) for alias in node.names)
+            elif isinstance(node, ast.JoinedStr):
+                parts = (glob.escape(str(x.value)) if isinstance(x, ast.Constant) else "*" for x in node.values)
+                self.patterns.add("".join(parts))
             tokens.append(kind.__name__)
             for name in node._fields:
                 self.add(getattr(node, name, None))
@@ -184,4 +191,4 @@ def summarise(source: bytes) -> Summary:
     except (SyntaxError, ValueError, RecursionError):
         return Summary(hashlib.sha256(source).hexdigest())
     digest = hashlib.sha256("\n".join(flat.tokens).encode(errors="backslashreplace")).hexdigest()
-    return Summary(digest, frozenset(flat.imports), frozenset(flat.strings))
+    return Summary(digest, frozenset(flat.imports), frozenset(flat.strings), frozenset(flat.patterns))

@@ -172,7 +172,8 @@ class Watch:
             return {(Kind.FILE, path) for path in named if os.path.isfile(path)}
         for file in files:
             for base in {self._folder, os.path.dirname(file.path)}:
-                paths = self._as_paths(summarise(file.source or b"").strings, base)
+                summary = summarise(file.source or b"")
+                paths = [*self._as_paths(summary.strings, base), *mentions.matching(summary.patterns, base)]
                 # A literal such as "/tmp" is rarely meant as all that is in it.
                 named |= {path for path in paths if _is_below(path, base) or os.path.isfile(path)}
         named |= self._named_by_data(uses)
