@@ -39,6 +39,7 @@ class ImportListener(importing.Listener):
         self._heard: set[tuple[str, str, tuple[str, ...]]] = set()
 
     def compiled(self, file: UserFile, caller: FrameType) -> None:
+        LEDGER.version += file.source is None  # It has been edited since it last ran.
         callers = callers_of(caller, through_imports=True)
         stem = file.path.removesuffix(".py").removesuffix(f"{os.sep}__init__")
         option = _option_naming(stem, callers) or _option_naming(file.path, callers)

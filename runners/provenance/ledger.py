@@ -20,6 +20,8 @@ Use = tuple[Kind, str]
 
 @dataclass
 class Ledger:
+    # It rises with anything new, so that what was worked out from the ledger can be kept until then.
+    version: int = 0
     # With each use, the options that asked for it. None stands for "whatever the options".
     uses: dict[Reader, dict[Use, set[str | None]]] = field(default_factory=lambda: defaultdict(dict))
     # Readers that have run another program or a C library, whose reads can't be seen.
@@ -38,15 +40,19 @@ class Ledger:
 
     def note(self, readers: list[Reader], use: Use, option: str | None = None) -> None:
         for reader in readers:
-            self.uses[reader].setdefault(use, set()).add(option)
+            options = self.uses[reader].setdefault(use, set())
+            self.version += option not in options
+            options.add(option)
 
     def note_opaque(self, readers: list[Reader]) -> None:
+        self.version += not self.opaque.issuperset(readers)
         self.opaque.update(readers)
 
     def look(self, use: Use, opens: bool = False) -> None:
         """Remember how a path is as the code reads it. A file is hashed later, outside the timed steps."""
         kind, path = use
-        if opens:
+        if opens and path not in self._opened:
+            self.version += 1
             self._opened.add(path)
         if path in self.written:
             return
@@ -55,7 +61,7 @@ class Ledger:
             if opens and now:
                 self._opened_first.add(path)
             if self._signatures.setdefault(path, now) != now and self._stamps.get(use) != contents.file_digest(path):
-                self._stamps[use] = UNSTEADY
+                self._unsettle(use)
         elif kind is Kind.LISTING:
             changed_at = os.stat(path).st_mtime_ns if os.path.isdir(path) else 0
             if self._listed_at.get(path) != changed_at:
@@ -66,10 +72,15 @@ class Ledger:
 
     def _settle(self, use: Use, stamp: str) -> None:
         if self._stamps.setdefault(use, stamp) != stamp:
-            self._stamps[use] = UNSTEADY
+            self._unsettle(use)
+
+    def _unsettle(self, use: Use) -> None:
+        self.version += self._stamps.get(use) != UNSTEADY
+        self._stamps[use] = UNSTEADY
 
     def wrote(self, path: str, keeps: bool, is_folder: bool = False) -> None:
         """`keeps` is false where the code appends to the path or removes it."""
+        self.version += path not in self._scratch
         is_overwritten = path in self.written and path not in self._opened_first
         if not keeps or is_overwritten:
             self._scratch.add(path)

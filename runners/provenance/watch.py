@@ -27,6 +27,8 @@ _TRANSPARENT_PACKAGES = (*homes.OURS, "numpy")
 _CROWDED = (os.path.expanduser("~"), os.environ.get("TMPDIR", "/tmp"))
 # Our modules that only carry or store a result.
 _NO_EFFECT = tuple(f"psgd_bench.{name}" for name in ("common", "results", "suites.errors", "suites.data.downloads"))
+# The inputs that have been worked out, each with the ledger's version then.
+_answers: dict[tuple[Any, ...], tuple[int, Inputs]] = {}
 
 
 @dataclass(frozen=True)
@@ -223,16 +225,24 @@ class Watch:
 
     def inputs(self, guesses: bool = True, own_files: bool = True) -> Inputs:
         """What the parts have used so far. They must have been loaded. `own_files` are those that the code wrote."""
-        inputs: Inputs = {}
         with observer.paused():
             forks.collect()
-            for part in self._parts:
-                uses, readers = self._observed(part)
-                if guesses and not part.built_in:
-                    uses |= self._guessed(part, uses, readers)
-                for use in condensed(uses | self._libraries(part, uses), self._is_workplace):
-                    if not own_files and use[1] in LEDGER.written:
-                        continue
+            # Only an option's text can name an input, so trials that differ in numbers share the answer.
+            parts = tuple((p.cause, p.source, p.member, tuple(_texts(p.options))) for p in self._parts)
+            question = (parts, self._folder, self._code, guesses, own_files)
+            if question not in _answers or _answers[question][0] != LEDGER.version:
+                inputs = self._inputs(guesses, own_files)
+                _answers[question] = LEDGER.version, inputs
+        return _answers[question][1]
+
+    def _inputs(self, guesses: bool, own_files: bool) -> Inputs:
+        inputs: Inputs = {}
+        for part in self._parts:
+            uses, readers = self._observed(part)
+            if guesses and not part.built_in:
+                uses |= self._guessed(part, uses, readers)
+            for use in condensed(uses | self._libraries(part, uses), self._is_workplace):
+                if own_files or use[1] not in LEDGER.written:
                     name, stamp = self._stamped(use)
                     inputs.setdefault(_CAUSES.get(use[0], part.cause), {})[name] = stamp
         return inputs
