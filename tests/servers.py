@@ -12,8 +12,19 @@ KEY = "5ec2e7" * 6 + "abcd"
 
 
 @contextlib.contextmanager
+def handling(handler):
+    """Yields the address."""
+    handler.log_message = lambda *_: None
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+
+
 def serving(answer):
-    """`answer(method, path, body)` returns the status and the body. Yields the address."""
+    """`answer(method, path, body)` returns the status and the body."""
 
     class Handler(BaseHTTPRequestHandler):
         def handle_any(self):
@@ -27,15 +38,7 @@ def serving(answer):
 
         do_GET = do_POST = do_PUT = handle_any
 
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        try:
-            yield f"http://127.0.0.1:{server.server_port}"
-        finally:
-            server.shutdown()
+    return handling(Handler)
 
 
 class Wandb:

@@ -3,15 +3,14 @@
 import contextlib
 import hashlib
 import importlib.util
-import io
 import os
-import tarfile
+import tempfile
 import zipfile
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from pathlib import Path, PurePosixPath
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,15 +18,19 @@ from torch import Tensor
 
 from psgd_bench.common.files import replacing
 from psgd_bench.common.names import match, unknown
-from psgd_bench.suites.data.downloads import data_folder, download
+from psgd_bench.suites.data.downloads import data_folder, download, writing_alone
+from psgd_bench.suites.data.image_files import ImageSource, content_digest
 
-Arrays = dict[str, np.ndarray]  # train_x, train_y, test_x and test_y
+Arrays = dict[str, np.ndarray]  # SPLIT_x and SPLIT_y
+_SPLITS = ("train", "validation", "test")
 _TORCHVISION = {"cifar10": "CIFAR10", "cifar100": "CIFAR100", "mnist": "MNIST", "fashion_mnist": "FashionMNIST"}
 NAMES = ["digits", "breast_cancer", *_TORCHVISION]
-_IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".gif", ".ppm", ".pgm", ".tif", ".tiff", ".webp"}
 # More examples than these would cost time, and barely change the validation loss or a channel's mean.
 _MAX_VALIDATION = 5000
 _MOMENT_SAMPLE = 10_000
+# A sample of more entries is summed in parts, as it would take 128 MB in float32.
+_MOMENT_ENTRIES = 2**25
+_PART_ENTRIES = 2**20
 
 
 @dataclass
@@ -48,9 +51,18 @@ class Labelled:
 
     @cached_property
     def _moments(self) -> tuple[Tensor, Tensor]:
-        sample = self.train[0][:_MOMENT_SAMPLE].float()
+        sample = self.train[0][:_MOMENT_SAMPLE]
         axes = [axis for axis in range(sample.ndim) if axis != 1]
-        return sample.mean(axes, keepdim=True), sample.std(axes, correction=0, keepdim=True).clamp_min(1e-6)
+        if sample.numel() <= _MOMENT_ENTRIES:
+            sample = sample.float()
+            return sample.mean(axes, keepdim=True), sample.std(axes, correction=0, keepdim=True).clamp_min(1e-6)
+        parts, count = sample.split(max(1, _PART_ENTRIES // sample[0].numel())), sample[:, 0].numel()
+        mean, variance = torch.zeros(2, 1, sample.shape[1], *[1] * (sample.ndim - 2), dtype=torch.float64)
+        for part in parts:  # In place: a list of small results would pin the freed parts in the heap.
+            mean += part.double().sum(axes, keepdim=True) / count
+        for part in parts:
+            variance += (part - mean).square_().sum(axes, keepdim=True) / count
+        return mean.float(), variance.sqrt().float().clamp_min(1e-6)
 
     def standardised(self, x: Tensor) -> Tensor:
         """By the training set's mean and deviation of each channel or feature."""
@@ -60,6 +72,19 @@ class Labelled:
 
 def _shuffled(size: int) -> np.ndarray:
     return np.random.RandomState(0).permutation(size)  # The legacy generator never changes.
+
+
+def _held_out(size: int) -> tuple[np.ndarray, np.ndarray]:
+    """The rows of a training set that are for training, and for validation."""
+    # Small sets hold out more, or their validation loss would be mostly noise.
+    count = min(_MAX_VALIDATION, max(1, size // (4 if size < 2000 else 10)))
+    validation, train = np.split(_shuffled(size), [count])
+    return train, validation
+
+
+def _with_validation(arrays: Arrays) -> Arrays:
+    rows = dict(zip(("train", "validation"), _held_out(len(arrays["train_y"]))))
+    return arrays | {f"{split}_{name}": arrays[f"train_{name}"][rows[split]] for split in rows for name in "xy"}
 
 
 def _from_sklearn(name: str) -> Arrays:
@@ -77,26 +102,35 @@ def _from_sklearn(name: str) -> Arrays:
     return {"train_x": x[train], "train_y": rows[train, -1], "test_x": x[test], "test_y": rows[test, -1]}
 
 
+def _unpacked(cls: Any, root: Path) -> list[Any] | None:
+    try:
+        return [cls(root, train=train) for train in (True, False)]
+    except (RuntimeError, ValueError, AssertionError):  # Absent, or cut short while being unpacked.
+        return None
+
+
+def _archives(cls: Any, root: Path) -> list[Path]:
+    if hasattr(cls, "tgz_md5"):
+        return [download([cls.url], root / cls.filename, "md5", cls.tgz_md5)]
+    raw = root / cls.__name__ / "raw"
+    return [download([mirror + file for mirror in cls.mirrors], raw / file, "md5", md5) for file, md5 in cls.resources]
+
+
 def _from_torchvision(name: str) -> Arrays:
     import torchvision
-    from filelock import FileLock
 
     cls, root = getattr(torchvision.datasets, _TORCHVISION[name]), data_folder()
-    root.mkdir(parents=True, exist_ok=True)
-    with FileLock(root / f"{name}.lock"):
-        try:
-            parts = [cls(root, train=train) for train in (True, False)]
-        except (RuntimeError, ValueError, AssertionError):  # Absent, or cut short while being unpacked.
-            if name.startswith("cifar"):
-                archives = [download([cls.url], root / cls.filename, "md5", cls.tgz_md5)]
-            else:
-                raw = root / cls.__name__ / "raw"
-                archives = [
-                    download([m + file for m in cls.mirrors], raw / file, "md5", md5) for file, md5 in cls.resources
-                ]
-            for archive in archives:
-                torchvision.datasets.utils.extract_archive(archive)
-            parts = [cls(root, train=train) for train in (True, False)]
+    if not (parts := _unpacked(cls, root)):
+        archives = _archives(cls, root)
+        is_writable = os.access(root, os.W_OK)
+        with tempfile.TemporaryDirectory() as scratch:
+            target = root if is_writable else Path(scratch)
+            with writing_alone(target / name):
+                for archive in archives:
+                    folder = target / archive.parent.relative_to(root)
+                    folder.mkdir(parents=True, exist_ok=True)
+                    torchvision.datasets.utils.extract_archive(archive, folder)
+                parts = [cls(target, train=train) for train in (True, False)]
     arrays = {}
     for split, part in zip(("train", "test"), parts):
         x = np.asarray(part.data)
@@ -105,46 +139,20 @@ def _from_torchvision(name: str) -> Arrays:
     return arrays
 
 
-def _is_image(path: PurePosixPath) -> bool:
-    placed = len(path.parts) >= 3 and path.parts[-3] in ("train", "test")
-    hidden = any(part.startswith((".", "__MACOSX")) for part in path.parts)
-    return placed and not hidden and path.suffix.lower() in _IMAGE_SUFFIXES
+def _from_images(path: Path) -> Arrays:
+    """Each image is decoded straight into its place, so that no split is a copy."""
+    from psgd_bench.suites.data.pixels import decode_images
 
-
-def _image_files(path: Path) -> dict[tuple[str, ...], bytes]:
-    """By (split, class, file name), the images in a folder or a tar archive."""
-    if path.is_dir():
-        files = [file for split in ("train", "test") for file in path.glob(f"{split}/*/*") if file.is_file()]
-        return {f.parts[-3:]: f.read_bytes() for f in files if _is_image(PurePosixPath(*f.parts[-3:]))}
-    try:
-        with tarfile.open(path) as archive:
-            members = ((PurePosixPath(m.name), archive.extractfile(m)) for m in archive if m.isfile())
-            return {name.parts[-3:]: file.read() for name, file in members if file and _is_image(name)}
-    except (tarfile.TarError, EOFError):
-        raise ValueError(f"{path} is neither a folder of images nor a whole tar archive") from None
-
-
-def _decode_images(files: dict[tuple[str, ...], bytes], source: Path) -> Arrays:
-    """As RGB, at the commonest size."""
-    from PIL import Image
-
-    images = {}
-    for key in sorted(files):
-        try:
-            images[key] = Image.open(io.BytesIO(files[key])).convert("RGB")
-        except (OSError, SyntaxError, ValueError, Image.DecompressionBombError):
-            raise ValueError(f"{source}: {'/'.join(key)} is not a readable image") from None
-    classes = sorted({key[1] for key in images if key[0] == "train"})
-    if len(classes) < 2 or not any(key[0] == "test" for key in images):
-        raise ValueError(f"{source} needs images in train/CLASS/, for two classes or more, and in test/CLASS/")
-    if strays := {key[1] for key in images} - set(classes):
-        raise ValueError(f"{source}: test/{min(strays)} has no class of that name in train/")
-    size = Counter(image.size for image in images.values()).most_common(1)[0][0]
-    arrays = {}
-    for split in ("train", "test"):
-        keys = [key for key in images if key[0] == split]
-        arrays[f"{split}_x"] = np.stack([np.asarray(images[key].resize(size)) for key in keys]).transpose(0, 3, 1, 2)
-        arrays[f"{split}_y"] = np.array([classes.index(key[1]) for key in keys])
+    source = ImageSource(path)
+    files = {split: [file for file in source.files if file.split == split] for split in _SPLITS}
+    if not files["validation"]:
+        everything = files["train"]
+        files["train"], files["validation"] = ([everything[row] for row in rows] for rows in _held_out(len(everything)))
+    pixels = decode_images(source, [file for split in _SPLITS for file in files[split]])
+    classes = {label: index for index, label in enumerate(sorted({file.label for file in source.files}))}
+    arrays, ends = {}, np.cumsum([len(files[split]) for split in _SPLITS])
+    for split, x in zip(_SPLITS, np.split(pixels, ends[:-1])):
+        arrays[f"{split}_x"], arrays[f"{split}_y"] = x, np.array([classes[file.label] for file in files[split]], int)
     return arrays
 
 
@@ -162,14 +170,12 @@ def _remembered(key: str, make: Callable[[], Arrays]) -> Arrays:
 
 
 def _from_path(path: Path) -> Arrays:
-    digest = hashlib.sha256(Path(__file__).read_bytes())
-    if path.is_file():
-        digest.update(path.read_bytes())
-        return _remembered(digest.hexdigest(), lambda: _decode_images(_image_files(path), path))
-    files = _image_files(path)
-    for key in sorted(files):
-        digest.update(f"{key!r}{len(files[key])}".encode() + files[key])
-    return _remembered(digest.hexdigest(), lambda: _decode_images(files, path))
+    decoder = [Path(__file__).with_name(f"{name}.py").read_bytes() for name in ("labelled", "image_files", "pixels")]
+    try:
+        key = hashlib.sha256(b"".join([*decoder, content_digest(path).encode()])).hexdigest()
+        return _remembered(key, lambda: _from_images(path))
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
 
 
 def load_labelled(dataset: str) -> Labelled:
@@ -180,21 +186,17 @@ def load_labelled(dataset: str) -> Labelled:
 @lru_cache(maxsize=4)
 def _load(dataset: str) -> Labelled:
     if dataset in _TORCHVISION:
-        arrays = _remembered(dataset, lambda: _from_torchvision(dataset))
+        arrays = _with_validation(_remembered(dataset, lambda: _from_torchvision(dataset)))
     elif dataset in NAMES:
-        arrays = _from_sklearn(dataset)
+        arrays = _with_validation(_from_sklearn(dataset))
     elif os.path.exists(dataset):
         arrays = _from_path(Path(dataset))
     else:
         raise ValueError(f"there is nothing at {dataset}, and {unknown('dataset', os.path.basename(dataset), NAMES)}")
-    size = len(arrays["train_y"])
-    # Small sets hold out more, or their validation loss would be mostly noise.
-    held_out = min(_MAX_VALIDATION, max(1, size // (4 if size < 2000 else 10)))
-    validation, train = np.split(_shuffled(size), [held_out])
 
-    def part(split: str, rows: np.ndarray | slice) -> tuple[Tensor, Tensor]:
-        x, y = arrays[f"{split}_x"][rows], arrays[f"{split}_y"][rows]
+    def part(split: str) -> tuple[Tensor, Tensor]:
+        x, y = arrays[f"{split}_x"], arrays[f"{split}_y"]
         return torch.from_numpy(np.ascontiguousarray(x)), torch.from_numpy(y.astype(np.int64))
 
-    classes = int(arrays["train_y"].max()) + 1
-    return Labelled(part("train", train), part("train", validation), part("test", slice(None)), classes)
+    classes = int(max(arrays["train_y"].max(), arrays["validation_y"].max())) + 1
+    return Labelled(part("train"), part("validation"), part("test"), classes)

@@ -9,6 +9,7 @@ from psgd_bench.suites.problem import Batch, Problem, epoch_indices
 from psgd_bench.suites.problems.common import cross_entropy
 
 _SMALL_ENTRIES = 2**22  # 16 MB in float32
+_CIFAR_ENTRIES = 3 * 32 * 32
 
 
 def crop_and_flip(x: Tensor, flip: bool, generator: torch.Generator) -> Tensor:
@@ -23,6 +24,7 @@ def crop_and_flip(x: Tensor, flip: bool, generator: torch.Generator) -> Tensor:
 
 class Classification(Problem):
     stackable = True
+    # For images up to CIFAR's size. Larger ones come in fewer.
     _evaluation_batch = 250
 
     def __init__(self, dataset: str, batch_size: int, augment: bool = False) -> None:
@@ -53,7 +55,8 @@ class Classification(Problem):
 
     def _metrics(self, model: nn.Module, split: str) -> dict[str, Tensor]:
         x, y = self._splits[split]
-        parts = [model(self.place(self._inputs(chunk))) for chunk in x.split(self._evaluation_batch)]
+        count = max(1, self._evaluation_batch * _CIFAR_ENTRIES // max(_CIFAR_ENTRIES, x[0].numel()))
+        parts = [model(self.place(self._inputs(chunk))) for chunk in x.split(count)]
         logits, labels = parts[0] if len(parts) == 1 else torch.cat(parts), self.place(y)
         accuracy = (logits.max(1).indices == labels).float().mean()
         return {f"{split}_loss": cross_entropy(logits, labels), f"{split}_accuracy": accuracy}
@@ -62,7 +65,7 @@ class Classification(Problem):
         return self._metrics(model, "val")
 
     def test(self, model: nn.Module) -> dict[str, Tensor]:
-        return self._metrics(model, "test")
+        return self._metrics(model, "test") if len(self.data.test[1]) else {}
 
     def fingerprint(self) -> str:
         return self.data.fingerprint

@@ -18,6 +18,7 @@ class GPT(Problem):
     """A character-level GPT on tiny_shakespeare, python_docs (no download) or a text file.
 
     The validation and test losses are over `eval_windows` evenly spaced windows of the held-out text.
+    `encoding` is for a file that isn't in UTF-8, UTF-16, UTF-32 or Windows-1252.
     """
 
     def __init__(
@@ -30,9 +31,10 @@ class GPT(Problem):
         batch_size: Size = 16,
         dropout: Dropout = 0.0,
         eval_windows: Size = 128,
+        encoding: str | None = None,
     ) -> None:
         check_heads(width, heads)
-        self.data = load_characters(dataset)
+        self.data = load_characters(dataset, encoding)
         if min(len(self.data.validation), len(self.data.test)) <= context:
             raise ValueError(
                 f"dataset {dataset} is too short: a context of {context} needs {20 * (context + 2):,} characters"
@@ -46,14 +48,14 @@ class GPT(Problem):
 
     def batch(self, step: int, generator: torch.Generator) -> Batch:
         windows = self.data.train.unfold(0, self.context + 1, 1)
-        return (windows[torch.randint(len(windows), (self.batch_size,), generator=generator)],)
+        return (windows[torch.randint(len(windows), (self.batch_size,), generator=generator)].long(),)
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
         return cross_entropy(model(batch[0][:, :-1]), batch[0][:, 1:])
 
     def _held_out_loss(self, model: nn.Module, text: Tensor) -> Tensor:
         stride = max(self.context, (len(text) - self.context) // self.eval_windows)
-        windows = self.place(text.unfold(0, self.context + 1, stride)[: self.eval_windows])
+        windows = self.place(text.unfold(0, self.context + 1, stride)[: self.eval_windows].long())
         totals = [self.loss(model, (chunk,)) * len(chunk) for chunk in windows.split(2 * self.batch_size)]
         return torch.stack(totals).sum() / len(windows)
 

@@ -1,6 +1,7 @@
 import gzip
 import hashlib
 import io
+import os
 import pickle
 import struct
 import tarfile
@@ -104,6 +105,16 @@ def test_mnist_through_torchvision(monkeypatch, name, dataset):
         monkeypatch.setattr(cls, "resources", [(file, md5(content)) for file, content in files.items()])
         data = load_labelled(dataset)
     assert data.test[0].shape == (4, 1, 28, 28) and data.test[1].tolist() == [0, 1, 2, 1]
+    # From a read-only folder: unpacked, and then as archives alone. The superuser may write anywhere, hence the mocks.
+    root = downloads.data_folder()
+    monkeypatch.setattr(os, "access", lambda *_: False)
+    monkeypatch.setattr(labelled, "_remembered", lambda _, make: make())
+    for dropped in ("**/*.lock", "**/*ubyte"):
+        for path in root.glob(dropped):
+            path.unlink()
+        before = set(root.rglob("*"))
+        labelled._load.cache_clear()
+        assert load_labelled(dataset).fingerprint == data.fingerprint and set(root.rglob("*")) == before
 
 
 def test_racing_downloads_fetch_once(tmp_path, monkeypatch):
