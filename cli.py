@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 import traceback
+from collections.abc import Iterator
 from enum import IntEnum, StrEnum
 from pathlib import Path
 from typing import Annotated, Any, TextIO
@@ -42,6 +43,8 @@ Format = StrEnum("Format", "csv json markdown latex")
 
 SuiteArgument = Annotated[str, typer.Argument(metavar="SUITE", help="A suite file, or the name of a shipped suite.")]
 FolderArgument = Annotated[Path, typer.Argument(metavar="DIR", help="The --out folder of a run.")]
+LabelArgument = Annotated[str, typer.Argument(metavar="LABEL", help="A contestant's label.")]
+ProblemOption = Annotated[str | None, typer.Option(metavar="LABEL", help="Needed if the suite has several.")]
 OutOption = Annotated[Path | None, typer.Option(help="Where results go.", metavar="DIR", show_default="runs/NAME")]
 WorkersOption = Annotated[
     int | None,
@@ -110,6 +113,82 @@ def run(
         rerun=rerun,
     )
     _print_results(folder)
+
+
+@contextlib.contextmanager
+def _debugging(pdb: bool) -> Iterator[None]:
+    """Shows the traceback of an error in the user's code. A mistake in the suite is still reported as that."""
+    from psgd_bench.results.storage.errors import StoreError
+    from psgd_bench.suites.errors import SuiteError
+    from psgd_bench.suites.plugins.importing import user_files
+
+    try:
+        yield
+    except Exception as error:
+        is_input = isinstance(error, SuiteError | StoreError)
+        cause = error.__context__ if is_input else error
+        frames = traceback.extract_tb(cause.__traceback__) if cause else []
+        if cause and (not is_input or any(frame.filename in user_files for frame in frames)):
+            traceback.print_exception(cause)
+            if pdb:
+                from pdb import post_mortem
+
+                post_mortem(cause.__traceback__)
+        if is_input:
+            raise
+        raise typer.Exit(Exit.TRIAL_FAILED) from None
+
+
+@app.command()
+def trial(
+    suite: SuiteArgument,
+    label: LabelArgument,
+    problem: ProblemOption = None,
+    seed: Annotated[int | None, typer.Option(min=0, max=10**9, metavar="N", show_default="0")] = None,
+    trial_id: Annotated[str | None, typer.Option("--id", metavar="TRIAL", help="Replay this stored trial.")] = None,
+    assignments: Annotated[
+        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change an option, or steps, clip and so on.")
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="The results with the tuned settings.", show_default="runs/NAME")
+    ] = None,
+    save: Annotated[
+        Path | None, typer.Option(metavar="FILE", dir_okay=False, help="Write the model's state_dict.")
+    ] = None,
+    pdb: Annotated[bool, typer.Option("--pdb", help="Open the debugger at an error.")] = False,
+    device: DeviceOption = Device.auto,
+) -> None:
+    """Run one trial in this process, with the tuned settings and a real traceback. Nothing is stored."""
+    from psgd_bench.runners import replay
+    from psgd_bench.runners.session import default_folder
+    from psgd_bench.suites import SuiteError, load_suite
+
+    loaded, target = load_suite(suite), save and save.absolute()
+    try:
+        if target:
+            target.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise SuiteError(f"--save: can't make the folder of {save}: {error.strerror}") from None
+    request = replay.Request(label, problem, seed, trial_id, assignments or [], device.value)
+    with contextlib.chdir("."):
+        with _debugging(pdb):
+            prepared = replay.prepare(loaded, out or default_folder(loaded), request)
+            solo = replay.train(prepared, lambda line: print(line, flush=True))
+        if target:
+            replay.save_model(solo, target)
+            _say(f"Wrote {save}")
+
+
+@app.command()
+def settings(folder: FolderArgument, label: LabelArgument, problem: ProblemOption = None) -> None:
+    """Print Python that defines make_optimizer(model), with a contestant's tuned settings and groups."""
+    from psgd_bench.results.analysis.study import Study
+    from psgd_bench.results.storage.store import Store
+    from psgd_bench.runners.settings import settings_code
+
+    with Store(folder) as store, contextlib.redirect_stdout(sys.stderr):  # The user's files may print.
+        code = settings_code(Study(store), label, problem)
+    print(code)
 
 
 @app.command("list")

@@ -28,3 +28,12 @@ def unknown(kind: str, name: str, valid: Iterable[str]) -> str:
     nearest = difflib.get_close_matches(_folded(name)[:_MAX_LENGTH], by_fold, n=1, cutoff=_MIN_LIKENESS)
     hint = f" Did you mean {by_fold[nearest[0]]!r}?" if nearest else ""
     return f"unknown {kind} {name[:_MAX_LENGTH]!r}.{hint} Valid: {', '.join(valid[:_MAX_LISTED]) or 'none'}"
+
+
+def chosen_label(kind: str, label: str, valid: Iterable[str], error: type[Exception]) -> str:
+    """The label itself, or the only one that differs from it just in case."""
+    valid = list(valid)
+    alike = [other for other in valid if other.lower() == label.lower()]
+    if label in valid or len(alike) == 1:
+        return label if label in valid else alike[0]
+    raise error(unknown(kind, label, valid))

@@ -3,7 +3,9 @@
 A stack is one optimizer for T trials. Its parameters are (T, ...), and a per-trial option is a number or (T,).
 """
 
-from collections.abc import Sequence
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, ClassVar
 
 from torch import Tensor
@@ -11,19 +13,25 @@ from torch import Tensor
 from psgd._linalg.numerics import all_finite, is_on, spread
 from psgd._preconditioners.geometry import find_geometry, is_built_in_geometry
 from psgd._step.base import BaseOptimizer, Criterion
-from psgd._step.derivatives import plain_attention
+from psgd._step.derivatives import Closure, Derivatives, plain_attention
+from psgd._step.driver import PSGD
 from psgd._step.first_order import FirstOrder
 from psgd._torch_private import tensor_binder
 
 __all__ = [
     "DERIVED_ATTRIBUTES",
     "BaseOptimizer",
+    "Closure",
+    "Derivatives",
     "StackedBaseline",
+    "Take",
     "all_finite",
     "criterion",
     "find_geometry",
     "for_trials",
+    "has_own_step",
     "hvps",
+    "intercepted",
     "is_built_in_geometry",
     "is_on",
     "per_trial_options",
@@ -32,6 +40,8 @@ __all__ = [
     "tensor_binder",
     "unsound_trials",
 ]
+
+Take = Callable[[Closure | None], Derivatives]
 
 # What our optimizers keep besides `state` and `param_groups`. It is in their `state_dict`, or is rebuilt from that.
 DERIVED_ATTRIBUTES = frozenset({"_progress", "_active", "_units", "_noise"})
@@ -51,12 +61,31 @@ def per_trial_options(cls: type[BaseOptimizer]) -> frozenset[str]:
     return cls._per_trial
 
 
-def for_trials(cls: type[BaseOptimizer], params: Sequence[Tensor], options: dict[str, Any]) -> BaseOptimizer:
+def for_trials(trials: int, cls: type[BaseOptimizer], params: Sequence[Any], options: dict[str, Any]) -> BaseOptimizer:
     """The optimizer of a stack."""
     optimizer: Any = cls.__new__(cls)
-    optimizer._lead = (len(params[0]),)
+    optimizer._lead = (trials,)
     optimizer.__init__(params, **options)
     return optimizer
+
+
+def has_own_step(optimizer: Any) -> bool:
+    """Whether it is a subclass of a PSGD class that overrides `step`."""
+    return isinstance(optimizer, PSGD) and inspect.unwrap(type(optimizer).step) is not inspect.unwrap(PSGD.step)
+
+
+@contextmanager
+def intercepted(optimizer: Any, around: Callable[[Closure | None, Take], Derivatives]) -> Iterator[None]:
+    """Within this, a PSGD step gets its derivatives from `around(closure, take)`, where `take` is its own way.
+
+    Their gradients `g` may be replaced there, which leaves the Hessian-vector products as they are.
+    """
+    own = optimizer._derivatives
+    optimizer._derivatives = lambda closure, *rest: around(closure, lambda chosen: own(chosen, *rest))
+    try:
+        yield
+    finally:
+        del optimizer._derivatives
 
 
 def unsound_trials(optimizer: BaseOptimizer) -> list[bool] | None:

@@ -9,7 +9,7 @@ from psgd_bench.runners.optimizers.registry import OPTIMIZERS
 from psgd_bench.suites import plugins
 from psgd_bench.suites.errors import SuiteError, needs_extra
 from psgd_bench.suites.format.options import as_json, constructor_options
-from psgd_bench.suites.format.schema import ProblemSettings, shipped_suites
+from psgd_bench.suites.format.schema import ProblemSettings, Settings, YieldingProblemSettings, shipped_suites
 from psgd_bench.suites.registry import PROBLEMS
 
 
@@ -30,7 +30,16 @@ def problems(name: str | None) -> str:
         )
     cls = plugins.load(PROBLEMS[_named("problem", name, PROBLEMS)], Path())
     options = {key: str(as_json(option.default)) for key, option in constructor_options(cls).items()}
-    common = ", ".join([*ProblemSettings.model_fields, "sweep", "optimizers"])
+    common = ", ".join(
+        [
+            *ProblemSettings.model_fields,
+            *YieldingProblemSettings.model_fields,
+            "tuning",
+            "recipe",
+            "sweep",
+            "optimizers",
+        ]
+    )
     return f"{inspect.getdoc(cls)}\n\n{_columns(options)}\n\nLike every problem, it also takes: {common}"
 
 
@@ -48,9 +57,11 @@ def optimizers(name: str | None) -> str:
         known = optimizer_options(plugins.load(record.reference, Path()))
     except ModuleNotFoundError:
         raise SuiteError(needs_extra(name, record.extra or "")) from None
+    preset = record.preset | record.preset_for_length(Settings().steps, 0)
     options = {
-        key: f"{record.preset[key]} (preset)" if key in record.preset else str(as_json(o.default))
+        key: f"{preset[key]} (preset)" if key in preset else str(as_json(o.default))
         for key, o in known.items()
+        if key != "parameter_roles"
     }
     options["lr"] = "tuned from {:g} to {:g}".format(*record.lr_range)
     if "dQ" in options:

@@ -1,12 +1,12 @@
 """Making a baseline, and checking the code as it is now against one."""
 
 import subprocess
-from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 from psgd_bench.results.analysis.caveats import ENOUGH_SEEDS
+from psgd_bench.results.analysis.direction import direction_doubt, is_maximised
 from psgd_bench.results.analysis.gate import Finding, judge
 from psgd_bench.results.storage.baseline import (
     Baseline,
@@ -55,23 +55,24 @@ def _restored(value: Any) -> Any:
     return [_restored(item) for item in value] if isinstance(value, list) else value
 
 
-def _as_written(suite: Suite, entry: PlannedEntry, data: str) -> dict[str, Any]:
+def _as_written(entry: PlannedEntry, data: str) -> dict[str, Any]:
     """What the suite says of an entry. Defaults are left out: a change to one is a change to the code."""
     problem = entry.problem
     written = {
         "problem": problem.name,
         "problem options": problem.written,
         "data": data,
-        "steps": problem.steps,
+        "steps": entry.steps,
         "dtype": problem.dtype,
         "optimizer": entry.name,
         "options": entry.written,
         "tuned": sorted(entry.axes),
         "schedule": entry.schedule,
         "warmup": entry.warmup,
-        "seeds": suite.settings.seeds,
+        "seeds": problem.seeds,
     }
-    return _portable(written)
+    later = {"recipe": entry.written_recipe, "score": problem.score}
+    return _portable(written | {name: value for name, value in later.items() if value})
 
 
 def _data_digests(session: Session, baseline: Baseline | None = None) -> dict[str, str]:
@@ -95,7 +96,7 @@ def _measure(dispatcher: Dispatcher, wanted: Wanted) -> dict[str, Outcome]:
 
 def _final(entry: PlannedEntry, options: dict[str, Any], seed: int) -> Trial:
     """The gate looks at no curves, so it evaluates as seldom as tuning does."""
-    return replace(entry.trial(options, seed, "final"), eval_every=entry.problem.tuning_eval_every)
+    return entry.trial(options, seed, "final", with_curve=False)
 
 
 def _environment(plan: Plan) -> dict[str, Any]:
@@ -111,6 +112,7 @@ def make_baseline(suite: Suite, path: Path, folder: Path, workers: int | None, d
     with planned(suite, device) as session:
         data = _data_digests(session)
         contest, pool = session.contest(session.reuse(None)), session.pool(workers)
+        session.probes.examine(session.existing_store(folder))
         tuner = session.dispatcher(pool, session.store_for_trials(folder))
         for title, wanted in contest.tuning_rounds(tuner.outcomes):
             tuner.complete(title, wanted, timed=False)
@@ -125,7 +127,7 @@ def make_baseline(suite: Suite, path: Path, folder: Path, workers: int | None, d
             BaselineEntry(
                 problem=entry.problem.label,
                 optimizer=entry.label,
-                suite=_as_written(suite, entry, data[entry.problem.label]),
+                suite=_as_written(entry, data[entry.problem.label]),
                 options=_portable(options),
                 seeds=seeds,
             )
@@ -133,17 +135,24 @@ def make_baseline(suite: Suite, path: Path, folder: Path, workers: int | None, d
         errors += [f"{entry}: {outcomes[t.key].error}" for t in trials if not outcomes[t.key].finished][:1]
         if count := sum(seed.status == "diverged" for seed in seeds):
             say(f"warning: {entry} diverged on {count} of {len(seeds)} seeds")
-    if suite.settings.seeds < ENOUGH_SEEDS:
-        say(f"warning: with {suite.settings.seeds} seeds a check sees only large changes; 8 or more are advised")
+        for remark in entry.remarks:
+            say(f"warning: {entry}: {remark}")
+    for problem in session.plan.problems:
+        trials = [t for e in contest.entries if e.planned.problem.label == problem.label for t in e.tune]
+        known = [tuner.outcomes[t.key] for t in trials] + [outcomes[t.key] for e, t in wanted if e.problem is problem]
+        if doubt := direction_doubt(problem.maximize, known):
+            say(f"warning: {problem.label}: {doubt}")
+    if (fewest := min(problem.seeds for problem in session.plan.problems)) < ENOUGH_SEEDS:
+        say(f"warning: with {fewest} seeds a check sees only large changes; 8 or more are advised")
     if not errors:
         write_baseline(Baseline(suite=suite.name, environment=_environment(session.plan), entries=entries), path)
     return errors
 
 
 def _mismatch(frozen: BaselineEntry, written: dict[str, Any]) -> str | None:
-    for name, value in written.items():
-        if frozen.suite.get(name) != value:
-            return f"{name}: {frozen.suite.get(name)} in the baseline, {value} in the suite"
+    for name in written | frozen.suite:
+        if frozen.suite.get(name) != written.get(name):
+            return f"{name}: {frozen.suite.get(name)} in the baseline, {written.get(name)} in the suite"
     is_whole = [seed.seed for seed in frozen.seeds] == list(range(written["seeds"]))
     return None if is_whole else "its list of seeds is damaged"
 
@@ -157,7 +166,7 @@ def _matched(session: Session, baseline: Baseline, path: Path) -> Matched:
         labels = (entry.problem.label, entry.label)
         found[labels] = skipped or entry
         if labels in frozen:
-            cause = _mismatch(frozen[labels], _as_written(session.suite, entry, data[entry.problem.label]))
+            cause = _mismatch(frozen[labels], _as_written(entry, data[entry.problem.label]))
         else:
             cause = None if skipped else "the baseline doesn't have it"
         if cause:
@@ -187,7 +196,8 @@ def measure_against(session: Session, pool: Pool, baseline: Baseline, matched: M
         entry = matched.get((frozen.problem, frozen.optimizer))
         if not isinstance(entry, PlannedEntry):
             return []
-        return [(entry, _final(entry, _restored(frozen.options), seed.seed)) for seed in frozen.seeds]
+        options = entry.defaults | _restored(frozen.options)  # What a preset has gained since is not frozen.
+        return [(entry, _final(entry, options, seed.seed)) for seed in frozen.seeds]
 
     wanted = [wanted_for(frozen) for frozen in baseline.entries]
     outcomes = _measure(session.dispatcher(pool, None, yardstick=True), [item for items in wanted for item in items])
@@ -196,7 +206,8 @@ def measure_against(session: Session, pool: Pool, baseline: Baseline, matched: M
         skipped = matched.get((frozen.problem, frozen.optimizer))
         errors = [skipped] if isinstance(skipped, str) else [outcomes[trial.key].error for _, trial in items]
         seeds = [Seed.of(trial.seed, outcomes[trial.key]) for _, trial in items]
-        findings.append(Finding(frozen, seeds, next(filter(None, errors), None)))
+        maximize = bool(items) and is_maximised(items[0][0].problem.maximize, (outcomes[t.key] for _, t in items))
+        findings.append(Finding(frozen, seeds, next(filter(None, errors), None), maximize))
     judge(findings, session.suite.tolerances.model_dump())
     return findings
 
@@ -211,6 +222,8 @@ def check(suite: Suite, path: Path, folder: Path, workers: int | None, device: s
         for name in ("torch", "device", "processor"):
             if baseline.environment.get(name) != environment[name]:
                 say(f"note: the baseline's {name} was {baseline.environment.get(name)}; here it is {environment[name]}")
+        session.probes.examine(store)
+        session.probes.save(store)
         findings = measure_against(session, session.pool(workers), baseline, matched)
         record = {"suite": suite.name, "time": datetime.now(UTC).isoformat(timespec="seconds"), **_revision(suite)}
         store.add_check(record | {"environment": environment, "wandb": tracking, "rows": history_rows(findings)})

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +15,11 @@ from psgd_bench.results.storage.records import Manifest
 from psgd_bench.results.storage.store import Store
 from psgd_bench.results.view import Results
 from psgd_bench.results.wandb.runs import study_uploads
-from psgd_bench.runners.planning.plan import PlannedEntry, PlannedProblem, StackBudget
+from psgd_bench.runners.planning.plan import PlannedEntry, StackBudget
 from psgd_bench.runners.progress import say
 from psgd_bench.runners.rounds.contest import Contest
 from psgd_bench.runners.rounds.dispatch import Dispatcher
+from psgd_bench.runners.rounds.probes import Probes
 from psgd_bench.runners.rounds.reuse import Freshness, Reuse
 from psgd_bench.runners.tracking import Mirror, wandb_settings
 from psgd_bench.runners.workers import calls
@@ -67,21 +69,33 @@ class Session:
         cleanup.callback(self.planner.close)
         self.plan = self.planner.call(calls.make_plan, suite, device, remote)
         self._freshness = Freshness(lambda records: self.planner.call(calls.changes, records, self.plan.folder))
+        self.probes = Probes(self.plan, self.planner)
         self._budgets: dict[str, StackBudget] = {}
+        self._said: set[str] = set()
 
     def find_skips(self, entries: list[PlannedEntry]) -> list[str | None]:
         return self.planner.call(calls.find_skips, entries, self.plan.folder, self.plan.imports) if entries else []
 
-    def _stack_budget(self, problem: PlannedProblem) -> StackBudget:
+    def _alone(self, subject: object, cause: str) -> StackBudget:
+        if (message := f"{subject} runs its trials alone, not stacked: {cause}") not in self._said:
+            self._said.add(message)
+            say(message)
+        return StackBudget()
+
+    def _stack_budget(self, entry: PlannedEntry) -> StackBudget:
+        problem, probe = entry.problem, self.probes.found[entry.problem.label]
+        if probe.unstackable:
+            return self._alone(problem.label, probe.unstackable)
         if problem.label not in self._budgets:
             self._budgets[problem.label] = self.planner.call(calls.stack_budget, problem, self.plan.folder)
-        return self._budgets[problem.label]
+        budget = self._budgets[problem.label]
+        return self._alone(entry, entry.unstackable) if budget.limit and entry.unstackable else budget
 
     def reuse(self, store: Store | None, rerun: bool = False) -> Reuse:
         return Reuse(store, self._freshness, self.suite.settings.timed, rerun)
 
     def contest(self, reuse: Reuse) -> Contest:
-        return Contest(self.suite, self.plan, reuse, self.find_skips)
+        return Contest(self.plan, reuse, self.find_skips)
 
     def pool(self, workers: int | None, scheduler: str | None = None) -> Pool:
         pool: Pool
@@ -116,6 +130,7 @@ class Session:
                 f"lost: {kept} has them as they were, for `report` and `export`."
             )
         (folder / CHECKPOINTS).mkdir(exist_ok=True)
+        self.probes.save(store)
         return store
 
 
@@ -133,11 +148,14 @@ def planned(suite: Suite, device: str = "auto", remote: bool = False) -> Iterato
 
 def preview_suite(suite: Suite, folder: Path, device: str, rerun: bool, remote: bool) -> list[str]:
     with planned(suite, device, remote) as session:
-        reuse = session.reuse(session.existing_store(folder), rerun)
-        return session.contest(reuse).preview(reuse)
+        store = session.existing_store(folder)
+        reuse = session.reuse(store, rerun)
+        contest = session.contest(reuse)
+        session.probes.examine(None if rerun else store, only_if_quick=True)
+        return contest.preview(reuse)
 
 
-def _manifest(session: Session, contest: Contest, reuse: Reuse, wandb: dict[str, Any], complete: bool) -> Manifest:
+def _manifest(session: Session, contest: Contest, reuse: Reuse, folder: Path, wandb: dict[str, Any]) -> Manifest:
     suite, plan = session.suite, session.plan
     return Manifest(
         name=suite.name,
@@ -148,7 +166,11 @@ def _manifest(session: Session, contest: Contest, reuse: Reuse, wandb: dict[str,
         entries=contest.as_stored(reuse),
         notes={problem.label: problem.note for problem in plan.problems if problem.note},
         wandb=wandb,
-        complete=complete,
+        maximize={problem.label: problem.maximize for problem in plan.problems},
+        warnings={label: probe.warnings for label, probe in session.probes.found.items() if probe.warnings},
+        roles={problem.label: problem.roles for problem in plan.problems if problem.roles},
+        folder=os.path.relpath(plan.folder.resolve(), folder.resolve()),
+        imports=plan.imports,
     )
 
 
@@ -174,14 +196,16 @@ def run_suite(
         raise SuiteError(f"workers must be at least 1, got {workers}")
     tracking = wandb_settings(suite, wandb)
     with planned(suite, device, remote=scheduler is not None) as session:
-        contest = session.contest(session.reuse(session.existing_store(folder), rerun))
-        pool = session.pool(workers, scheduler)
+        earlier = session.existing_store(folder)
+        contest, pool = session.contest(session.reuse(earlier, rerun)), session.pool(workers, scheduler)
+        session.probes.examine(None if rerun else earlier)
         store = session.store_for_trials(folder)
         mirror = session.cleanup.enter_context(Mirror(store, tracking))
         dispatcher = session.dispatcher(pool, store, stack=stack, rerun=rerun)
 
         def record(complete: bool = False) -> Manifest:
-            store.set_manifest(manifest := _manifest(session, contest, dispatcher.reuse, tracking, complete))
+            manifest = replace(_manifest(session, contest, dispatcher.reuse, folder, tracking), complete=complete)
+            store.set_manifest(manifest)
             return manifest
 
         for title, wanted in contest.tuning_rounds(dispatcher.outcomes):

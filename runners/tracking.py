@@ -148,7 +148,7 @@ class Mirror:
         def on_progress(trial_id: str, trial: Trial, outcome: Outcome, points: list[Point]) -> None:
             is_running = outcome.status == "running"
             for entry in entries[trial_id] if (self.online if is_running else self.enabled) else []:
-                upload = trial_upload(manifest.name, entry, trial_id, trial, outcome, points)
+                upload = trial_upload(manifest, entry, trial_id, trial, outcome, points)
                 has_ended_before = any(f"{upload.init['id']}:{status}" in self.sent for status in ("ok", "diverged"))
                 if not (is_running and has_ended_before):
                     self.send(upload)

@@ -14,7 +14,8 @@ class Place:
     key: str = ""
 
     def error(self, cause: str) -> SuiteError:
-        return SuiteError(f"{self.file}:{self.line}: {self.key + ': ' if self.key else ''}{cause}")
+        where = f"{self.file}:{self.line}" if self.line else self.file  # The command line has no lines.
+        return SuiteError(f"{where}: {self.key + ': ' if self.key else ''}{cause}")
 
 
 def needs_extra(feature: str, extra: str) -> str:

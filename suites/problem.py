@@ -1,16 +1,21 @@
 """The contract between a problem and the harness."""
 
+from collections.abc import Callable, Mapping
 from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-Batch = tuple[Tensor, ...]
+from psgd_bench.suites.batches import map_tensors
+from psgd_bench.suites.roles import default_roles
+
+# Tensors in a tuple, or in any nest of tuples, lists and dicts.
+Batch = Any
 
 
 class Problem:
-    """Something to minimise. A subclass needs `model` and `loss`; its constructor's arguments are its options.
+    """Something to train. A subclass needs `model` and `loss`; its constructor's arguments are its options.
 
     One instance serves many trials, so it must not change as they run. The working directory is the
     suite's folder. The harness sets `dtype` and `device` after construction.
@@ -24,13 +29,15 @@ class Problem:
     evaluations: int = 20
     # The metric that ranks trials. By default, the first that `evaluate` returns.
     score: str | None = None
+    # Whether a higher score is better. None goes by the metric's name.
+    maximize: bool | None = None
 
     def model(self) -> nn.Module:
         """A new model. torch's global generator has been seeded for it."""
         raise NotImplementedError
 
     def batch(self, step: int, generator: torch.Generator) -> Batch:
-        """The tensors for one step, drawn from the given CPU generator only."""
+        """The tensors for one step, drawn from the given CPU generator or the global ones."""
         return ()
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
@@ -39,11 +46,16 @@ class Problem:
     def evaluate(self, model: nn.Module) -> dict[str, Any]:
         """Validation metrics, as numbers or scalar tensors. By default, the loss on one fixed batch."""
         batch = self.batch(0, torch.Generator().manual_seed(2**31))
-        return {"objective": self.loss(model, tuple(map(self.place, batch)))}
+        return {"objective": self.loss(model, self._placed(batch))}
 
     def test(self, model: nn.Module) -> dict[str, Any]:
         """Test metrics. They are taken once, at the end of a final trial, and choose nothing."""
         return {}
+
+    def roles(self, model: nn.Module) -> dict[str, str]:
+        """Each parameter's role, by its name: embedding, head, norm, bias or hidden."""
+        roles = default_roles(model)
+        return {name: roles[name] for name, _ in model.named_parameters()}
 
     def fingerprint(self) -> str:
         """Text that changes when the data does. Files that the options name are hashed without it."""
@@ -53,6 +65,16 @@ class Problem:
         """x on the trial's device and, if it is floating-point, in its dtype. Batches pass through here."""
         dtype = self.dtype if x.is_floating_point() else x.dtype
         return x if x.dtype is dtype and x.device == self.device else x.to(self.device, dtype)
+
+    def _placed(self, batch: Batch) -> Batch:
+        if not isinstance(batch, tuple) and isinstance(batch, Mapping):
+            return map_tensors(self.place, batch)
+        if type(self).place is not Problem.place:  # A subclass's own may expect any kind of item.
+            return tuple(map(self.place, batch))
+        return tuple([self.place(x) if isinstance(x, Tensor) else map_tensors(self.place, x) for x in batch])
+
+    def _prepare(self, seed_everything: Callable[[int], None]) -> None:
+        """Load what depends on `dtype` and `device`."""
 
 
 @lru_cache(maxsize=64)

@@ -1,8 +1,9 @@
 # Run this with `psgd-bench run`. `psgd-bench list problems NAME` and `list optimizers NAME` show options.
 steps: 200        # for each trial; a problem may set its own
 seeds: 5          # final trials for each contestant on each problem
-schedule: cosine  # constant, cosine or linear
-warmup: 10
+schedule: cosine  # constant, cosine, linear or wsd
+warmup: 5%
+# recipe: {clip: 1.0, groups: [{params: [bias], weight_decay: 0}]}
 
 problems:
   - rosenbrock
@@ -10,6 +11,7 @@ problems:
   # Paths are relative to this file.
   # - {name: cifar_resnet, dataset: ./images, depth: 8, steps: 400}
   # - {name: gpt, dataset: ./input.txt, layers: 2, width: 64}
+  # - {name: ./mine.py:MyProblem, score: val_hits, maximize: true}
 
 optimizers:
   - name: kron_whiten

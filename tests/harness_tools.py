@@ -6,12 +6,15 @@ import subprocess
 import sys
 import textwrap
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
+import pytest
 
 from psgd_bench.results.storage.records import Entry, Manifest, Outcome, Result, Trial
 from psgd_bench.results.storage.store import Store
+from psgd_bench.runners.training import jobs
 
 ROOT = Path(__file__).parents[1]
 FIXTURES = ROOT / "tests/fixtures/v1"
@@ -162,3 +165,53 @@ SPY = """
                 p.grad += torch.randn_like(p)
             super().step()
 """
+
+
+def assert_stack_matches_solo(run, trials):
+    for trial, stacked in zip(trials, run(*trials), strict=True):
+        (solo,) = run(trial)
+        assert stacked is not None and stacked.outcome.seconds is None
+        rounded = {name: getattr(solo.outcome, name) for name in ("score", "initial_score", "first_loss", "last_loss")}
+        assert {name: getattr(stacked.outcome, name) for name in rounded} == pytest.approx(rounded, rel=1e-6)
+        untimed = replace(solo.outcome, seconds=None, seconds_waiting=None, revision=stacked.outcome.revision)
+        assert replace(stacked.outcome, **rounded) == untimed
+        for ours, theirs in zip(without_seconds(stacked.curve), without_seconds(solo.curve), strict=True):
+            assert ours == pytest.approx(theirs, rel=1e-6)
+
+
+class Killed(BaseException):
+    pass
+
+
+def assert_resumes_exactly(run, trial, folder, after):
+    """Stopped at its checkpoint number `after`."""
+    events, saving = [], {"checkpoints": folder / "checkpoints", "checkpoint_every": 0}
+    (folder / "checkpoints").mkdir(exist_ok=True)
+
+    def emit(event):
+        events.append(event)
+        if isinstance(event, jobs.Checkpointed) and events.count(event) == after:
+            raise Killed
+
+    with pytest.raises(Killed):
+        run(trial, emit=emit, **saving)
+    (resumed,), (unbroken,) = run(trial, emit=emit, **saving), run(trial)
+    assert jobs.Resumed(after) in events and not any(isinstance(x, jobs.DroppedCheckpoint) for x in events)
+    assert resumed.outcome.status == "ok" and without_seconds(resumed.curve) == without_seconds(unbroken.curve)
+
+
+# A model with a parameter of every role.
+TOKENS = header("""
+    from torch import nn
+    class Tokens(Problem):
+        stackable = True
+        def model(self):
+            layers = [nn.Embedding(7, 4), nn.LayerNorm(4), nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, 7)]
+            return nn.Sequential(*layers)
+        def batch(self, step, generator):
+            return {"x": torch.randint(7, (6,), generator=generator)}
+        def loss(self, model, batch):
+            return nn.functional.cross_entropy(model(batch["x"]).to(self.dtype), (batch["x"] + 1) % 7)
+        def evaluate(self, model):
+            return {"loss": self.loss(model, {"x": torch.arange(7)})}
+""")

@@ -23,7 +23,9 @@ def unpack(page, folder):
     return script
 
 
-@pytest.mark.parametrize("name", ["README.md", "docs/optimizers.md", "docs/running.md", "docs/suites.md"])
+@pytest.mark.parametrize(
+    "name", ["README.md", "docs/optimizers.md", "docs/recipes.md", "docs/running.md", "docs/suites.md"]
+)
 def test_examples_run(name, tmp_path):
     script, suites = unpack(ROOT / name, tmp_path), list(tmp_path.glob("*.yaml"))
     assert script or suites
@@ -32,6 +34,15 @@ def test_examples_run(name, tmp_path):
     )
     for suite in suites:
         assert "in all" in cli("run", suite, "--dry-run", cwd=tmp_path).stdout
+
+
+def test_five_optimizers_on_a_users_model_in_forty_lines(tmp_path):
+    unpack(ROOT / "docs/problems.md", tmp_path)
+    assert sum(len((tmp_path / f"digits.{kind}").read_text().splitlines()) for kind in ("py", "yaml")) <= 40
+    cli("run", "digits.yaml", "--no-report", cwd=tmp_path)
+    rows = table(tmp_path / "runs/digits", "summary")
+    assert len(rows) == 5 and all(row["score"] < 0.5 for row in rows)
+    assert not any("`" in warning or "not applied" in warning for row in rows for warning in row["warnings"])
 
 
 def test_an_eighth_geometry_is_swept_from_a_suite(tmp_path):
@@ -51,7 +62,9 @@ def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\(([\w./-]+)(?:#([\w-]+))?\)", page.read_text("utf-8")):
         path = page.parent / target
         assert path.exists()
-        assert not anchor or re.search(rf"(?im)^#+ {anchor.replace('-', ' ')}$", path.read_text("utf-8"))
+        assert not anchor or re.search(
+            rf"(?im)^#+ {anchor.replace('-', ' ')}$", path.read_text("utf-8").replace("'", "")
+        )
 
 
 def test_the_study_quotes_its_exported_tables():

@@ -21,11 +21,13 @@ from psgd_bench.results import load_results
 from psgd_bench.results.analysis.study import Study
 from psgd_bench.results.storage.store import Store
 from psgd_bench.results.wandb.runs import study_uploads
-from psgd_bench.runners.optimizers.registry import OPTIMIZERS, record_of
+from psgd_bench.runners.optimizers.registry import OPTIMIZERS
 from psgd_bench.runners.planning.options import optimizer_options
 from psgd_bench.runners.training import checkpoints
 from psgd_bench.runners.training.building import make_problem
 from psgd_bench.runners.training.loop import Training
+from psgd_bench.runners.training.parts import load_classes
+from psgd_bench.runners.training.schedules import load_schedule
 from psgd_bench.runners.training.solo import Solo
 from psgd_bench.runners.training.stack import Stack
 from psgd_bench.suites import plugins
@@ -99,9 +101,9 @@ def test_a_checkpoint_opens_and_trains_on_to_the_stored_result(tmp_path, monkeyp
         found = store.trials(index["trials"])
         trials, curves = zip(*((found[key].trial, found[key].curve()) for key in index["trials"]))
     problem = make_problem(trials[0].problem, trials[0].problem_options, trials[0].dtype, "cpu", OWN)
-    cls = plugins.load(record_of(trials[0].optimizer).reference, OWN)
-    trainee = Stack(problem, trials, cls, cls) if len(trials) > 1 else Solo(problem, trials[0], cls)
-    training = Training(trainee, lambda *_: None, "here", "now")
+    classes = load_classes(trials[0], OWN)
+    trainee = Stack(problem, trials, classes, classes) if len(trials) > 1 else Solo(problem, trials[0], classes)
+    training = Training(trainee, load_schedule(trials[0].schedule, FIXTURES), lambda *_: None, "here", "now")
     training.load_state_dict(checkpoints.load(OWN / "checkpoints" / index["file"]).state)
     assert training.step == 11 and list(training.steps()) == []
     for result, curve in zip(training.results(), curves, strict=True):

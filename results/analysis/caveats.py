@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from psgd_bench.results.analysis.direction import direction_doubt
 from psgd_bench.results.analysis.study import ScoredEntry, Study
 from psgd_bench.results.analysis.targets import Race, races
 from psgd_bench.results.formatting import listed
@@ -24,6 +25,7 @@ class Caveat:
 
 
 def _own_warnings(entry: ScoredEntry) -> Iterator[str]:
+    yield from entry.remarks
     if entry.edge:
         yield entry.edge
     if entry.unsteady:
@@ -71,16 +73,42 @@ def _other_loads(entries: list[ScoredEntry]) -> str | None:
     )
 
 
+def _wrong_way(study: Study, problem: str) -> str | None:
+    if (
+        problem not in study.manifest.maximize
+        and study.maximize[problem]
+        and any(e.tune for e in study.ranked[problem])
+    ):
+        return f"an earlier release tuned for the lowest {study.metric(problem)}, where higher is better; run it again"
+    declared = study.manifest.maximize.get(problem)
+    return direction_doubt(declared, list(study.outcomes(problem))) if declared is None else None
+
+
+def _other_lengths(entries: list[ScoredEntry]) -> str | None:
+    labels: dict[tuple[int, int], list[str]] = {}
+    for entry in entries:
+        trial = entry.final[0].trial
+        labels.setdefault((trial.steps, trial.recipe.get("accumulate", 1)), []).append(entry.label)
+    lengths = [
+        f"{listed(names)} for {steps:,} steps{f' of {batches} batches' * (batches > 1)}"
+        for (steps, batches), names in labels.items()
+    ]
+    return f"contestants trained for unequal lengths: {'; '.join(lengths)}" if len(labels) > 1 else None
+
+
 def _shared_warnings(study: Study, entries: list[ScoredEntry], race: Race | None) -> Iterator[str]:
     if not study.manifest.complete:
         yield "the run is unfinished; the same command continues it"
+    problem = entries[0].problem
+    yield from study.manifest.warnings.get(problem, [])
+    yield from filter(None, (_wrong_way(study, problem), _other_lengths(entries)))
     yield from filter(None, (_other_machines(entries), _other_loads(entries)))
     budgets = [max(1, len(entry.tune)) for entry in entries]
     if max(budgets) > 2 * min(budgets):
         yield f"unequal tuning budgets: from {min(len(entry.tune) for entry in entries)} to {max(budgets)} trials"
     if (seeds := min(len(entry.final) for entry in entries)) < ENOUGH_SEEDS:
         yield f"too few seeds for firm verdicts: {seeds}, where {ENOUGH_SEEDS} or more are advised"
-    comparable = len(study.leagues(entries[0].problem)) == 1
+    comparable = len(study.leagues(problem)) == 1
     if race and comparable and (winners := race.axis_winners()):
         fastest = ", ".join(f"{label} by {axis}" for axis, label in winners.items())
         yield f"the winner depends on the cost axis; first to the target is {fastest}"

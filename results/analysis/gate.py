@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from psgd_bench.results.analysis.direction import sign
 from psgd_bench.results.analysis.statistics import Paired, holm_levels, rounding_floor, t_tail
 from psgd_bench.results.formatting import number, size
 from psgd_bench.results.storage.baseline import BaselineEntry, Seed
@@ -25,19 +26,21 @@ class Finding:
     before: BaselineEntry
     now: list[Seed]
     error: str | None = None
+    maximize: bool = False
     change: str = "–"
     p_value: float | None = None
     regressions: list[str] = field(default_factory=list)
     improvements: list[str] = field(default_factory=list)
 
 
-def _scores(seeds: Sequence[Seed]) -> list[float]:
-    return [seed.rank_score for seed in seeds]
+def _scores(seeds: Sequence[Seed], maximize: bool) -> list[float]:
+    return [seed.rank_score(maximize) for seed in seeds]
 
 
-def typical(seeds: Sequence[Seed], name: str) -> float | None:
+def typical(seeds: Sequence[Seed], name: str, maximize: bool = False) -> float | None:
     """The median over seeds: of the score, with a lost seed as the worst, or of a cost, over those that ended well."""
-    values = _scores(seeds) if name == "score" else [getattr(seed, name) for seed in seeds if seed.status == "ok"]
+    ended_well = (seed for seed in seeds if seed.status == "ok")
+    values = _scores(seeds, maximize) if name == "score" else [getattr(seed, name) for seed in ended_well]
     measured = [value for value in values if value is not None]  # Only the first seeds are timed.
     return statistics.median(measured) if measured else None
 
@@ -58,11 +61,13 @@ def _tail(pair: Paired, direction: int) -> float:
 def _lost_most_progress(finding: Finding, tolerance: float) -> bool:
     """Whether the best seed now gains under half of what the worst used to. This needs no test,
     so it works with few seeds."""
+    before, maximize = finding.before.seeds, finding.maximize
     gains = [
-        [(old.initial_score or 0.0) - score for old, score in zip(finding.before.seeds, _scores(seeds))]
-        for seeds in (finding.before.seeds, finding.now)
+        [sign(maximize) * ((old.initial_score or 0.0) - score) for old, score in zip(before, _scores(seeds, maximize))]
+        for seeds in (before, finding.now)
     ]
-    scale = max(abs(seed.initial_score or math.inf) for seed in finding.before.seeds)
+    # A maximised score may well start from nothing, so its size is that at the end.
+    scale = max(abs((seed.score if maximize else seed.initial_score) or math.inf) for seed in before)
     return min(gains[0]) > max(_REAL_PROGRESS, tolerance) * scale and max(gains[1]) < min(gains[0]) / 2
 
 
@@ -72,7 +77,7 @@ def _judge_score(finding: Finding, pair: Paired, tolerance: float, levels: tuple
         factor = math.exp(min(pair.mean, _LARGEST_LOG))
         finding.change = f"{number(factor, 3)}×" if abs(pair.mean) > math.log(2) else f"{factor - 1:+.1%}"
     else:
-        finding.change = f"{pair.mean / (float(np.mean(np.abs(pair.b))) or 1.0):+.1%}"
+        finding.change = f"{sign(finding.maximize) * pair.mean / (float(np.mean(np.abs(pair.b))) or 1.0):+.1%}"
     finding.p_value = min(1.0, 2 * min(worse, better))
     if pair.mean > margin and (worse < levels[0] or pair.seeds == 1):
         certainty = (
@@ -125,9 +130,9 @@ def judge(findings: list[Finding], tolerances: Mapping[str, float]) -> None:
     for finding in findings:
         finding.regressions += _judge_statuses(finding)
         _judge_costs(finding, tolerances)
-        before, now = _scores(finding.before.seeds), _scores(finding.now)
+        before, now = (_scores(seeds, finding.maximize) for seeds in (finding.before.seeds, finding.now))
         floor = rounding_floor(finding.before.suite.get("dtype", "float32"), finding.before.seeds[0].initial_score)
-        pair = Paired.of(now, before, floor, ratio=True) if now else None
+        pair = Paired.of(now, before, floor, ratio=True, maximize=finding.maximize) if now else None
         if pair and len(pair.a):
             scored.append((finding, pair))
     levels = [holm_levels([_tail(pair, direction) for _, pair in scored], ALPHA) for direction in (1, -1)]

@@ -1,4 +1,4 @@
-"""Paired comparison of scores, where lower is better and infinity stands for a diverged seed."""
+"""Paired comparison of scores. An infinity stands for a diverged seed."""
 
 import math
 from collections.abc import Sequence
@@ -39,6 +39,7 @@ class Paired:
     """The scores of A and B on the seeds that both survived, and how many seeds each lost.
 
     Scores are logarithms if they span more than a decade (`ratio`), with a floor at rounding level.
+    Maximised ones are negated, so that here lower is always better.
     """
 
     a: np.ndarray
@@ -48,11 +49,15 @@ class Paired:
     diverged: tuple[int, int]
 
     @classmethod
-    def of(cls, a: Sequence[float], b: Sequence[float], floor: float, ratio: bool | None = None) -> "Paired":
+    def of(
+        cls, a: Sequence[float], b: Sequence[float], floor: float, ratio: bool | None = None, maximize: bool = False
+    ) -> "Paired":
         both = np.array([a, b], dtype=float)
         lost = ~np.isfinite(both)
         both = both[:, ~lost.any(0)]
-        if both.size == 0 or both.min() < 0:
+        if maximize:  # An accuracy near zero is no more telling than any other, so these are never ratios.
+            both, ratio = -both, False
+        elif both.size == 0 or both.min() < 0:
             ratio = False
         else:
             both = both.clip(floor)

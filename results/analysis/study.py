@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from psgd_bench.results.analysis.direction import is_maximised, sign
 from psgd_bench.results.storage.errors import StoreError
-from psgd_bench.results.storage.records import AXES, Entry, Point
+from psgd_bench.results.storage.records import AXES, Entry, Outcome, Point
 from psgd_bench.results.storage.store import Store, StoredTrial
 
 # The three ways of counting cost.
@@ -28,20 +29,21 @@ class ScoredEntry(Entry):
 
     tune: list[StoredTrial] = field(default_factory=list)
     final: list[StoredTrial] = field(default_factory=list)
+    maximize: bool = False
 
     @cached_property
     def scores(self) -> list[float]:
-        """Of the final seeds, with infinity for those that have none."""
-        return [run.outcome.rank_score for run in self.final]
+        """Of the final seeds, with the worst infinity for those that have none."""
+        return [run.outcome.rank_score(self.maximize) for run in self.final]
 
     @cached_property
     def median(self) -> float:
-        return statistics.median(self.scores) if self.scores else math.inf
+        return statistics.median(self.scores) if self.scores else sign(self.maximize) * math.inf
 
     @cached_property
     def metrics(self) -> dict[str, float]:
         """The median of each metric at the last step. Empty if a seed has no score, as no average may drop it."""
-        if not self.final or math.inf in self.scores:
+        if not self.final or any(map(math.isinf, self.scores)):
             return {}
         ends = [run.curve()[-1] for run in self.final]
         names = [name for name in ends[0] if name not in AXES and all(end.get(name) is not None for end in ends)]
@@ -79,11 +81,19 @@ class Study:
         for entry in self.entries:
             if entry.final:
                 self.ranked.setdefault(entry.problem, []).append(entry)
-        for entries in self.ranked.values():
+        self.maximize = {
+            problem: is_maximised(manifest.maximize.get(problem), self.outcomes(problem)) for problem in self.ranked
+        }
+        for problem, entries in self.ranked.items():
+            for entry in entries:
+                entry.maximize = self.maximize[problem]
             entries.sort(key=standing)
 
     def runs(self) -> Iterator[tuple[ScoredEntry, StoredTrial]]:
         return ((entry, run) for entry in self.entries for run in entry.tune + entry.final)
+
+    def outcomes(self, problem: str) -> Iterator[Outcome]:
+        return (run.outcome for entry in self.ranked[problem] for run in entry.final + entry.tune)
 
     def environment(self) -> dict[str, Any]:
         """The versions, and the machines that the trials ran on."""
@@ -105,4 +115,4 @@ class Study:
 
 
 def standing(entry: ScoredEntry) -> tuple[float, int]:
-    return entry.median, entry.scores.count(math.inf)
+    return sign(entry.maximize) * entry.median, sum(map(math.isinf, entry.scores))

@@ -29,7 +29,7 @@ COLUMNS = {
         *("problem", "optimizer", "rank", "score", "low", "high", "seeds", "diverged", "params", "warnings"),
         *("failed", "tuned", "tuning_trials", "evaluations", "seconds", "state_bytes", "target", "reached"),
         *(f"{axis}_to_target" for axis in COSTS),
-        *("metrics", "note"),
+        *("metrics", "note", "maximize"),
     ],
 }
 
@@ -38,6 +38,7 @@ def trial_rows(study: Study) -> Iterator[Row]:
     for entry, run in study.runs():
         trial = run.trial
         settings = {name: getattr(trial, name) for name in ("steps", "dtype", "schedule", "warmup")}
+        settings |= {"recipe": trial.recipe} if trial.recipe else {}
         row = {"trial": run.id, "problem": entry.problem, "optimizer": entry.label, "phase": trial.phase}
         row |= {"seed": trial.seed, "params": trial.options}  # type: ignore[dict-item]
         row |= {name: getattr(run.outcome, name) for name in [*_OUTCOME, "skipped_steps"]}
@@ -97,7 +98,8 @@ def summary_rows(study: Study, all_races: dict[str, Race] | None = None) -> Iter
                 "reached": sum(map(math.isfinite, race.times["steps"][entry.label])) if race else 0,
             }
             row |= {f"{axis}_to_target": to_target.get(axis, {}).get(entry.label) for axis in COSTS}
-            yield finite_or_none(row | {"metrics": entry.metrics, "note": study.manifest.notes.get(problem)})
+            row |= {"metrics": entry.metrics, "note": study.manifest.notes.get(problem), "maximize": entry.maximize}
+            yield finite_or_none(row)
 
 
 ROWS = {"trials": trial_rows, "curves": curve_rows, "summary": summary_rows}

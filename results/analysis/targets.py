@@ -32,11 +32,11 @@ class Race:
         return {} if set.intersection(*leaders) else {axis: min(m, key=m.__getitem__) for axis, m in medians.items()}
 
 
-def _first_hit(run: StoredTrial, target: float) -> dict[str, float | None]:
+def _first_hit(run: StoredTrial, target: float, maximize: bool) -> dict[str, float | None]:
     if run.outcome.status == "ok":  # A trial that went on to diverge has reached nothing.
         for point in run.curve():
             value = point.get(run.outcome.metric or "")
-            if value is not None and value <= target:
+            if value is not None and (value >= target if maximize else value <= target):
                 return {axis: cost(point, axis) for axis in COSTS}
     return dict.fromkeys(COSTS, math.inf)
 
@@ -45,12 +45,13 @@ def races(study: Study) -> dict[str, Race]:
     """Where the suite sets no target, it is the final median score of the middle contestant."""
     found = {}
     for problem, entries in study.ranked.items():
-        given = study.manifest.targets.get(problem)
-        medians = [statistics.median_high(entry.scores) for entry in entries if entry.median < math.inf]
+        given, maximize = study.manifest.targets.get(problem), study.maximize[problem]
+        middle = statistics.median_low if maximize else statistics.median_high  # The easier of two.
+        medians = [middle(entry.scores) for entry in entries if math.isfinite(entry.median)]
         if given is None and not medians:
             continue
-        target = statistics.median_high(medians) if given is None else given
-        hits = {entry.label: [_first_hit(run, target) for run in entry.final] for entry in entries}
+        target = middle(medians) if given is None else given
+        hits = {entry.label: [_first_hit(run, target, maximize) for run in entry.final] for entry in entries}
         timed = all(run.outcome.seconds is not None for c in entries for run in c.final if run.outcome.status == "ok")
         times = {
             axis: {label: [hit[axis] or 0.0 for hit in seeds] for label, seeds in hits.items()}

@@ -90,6 +90,17 @@ def panel_grid(
     return figure, list(zip(panels, rows))
 
 
+def fit_rising_scores(axis: Axis, values: Iterable[float], start: float) -> float:
+    """Choose the limits for maximised scores. Returns the low end, at which those off the chart are to be drawn."""
+    finite = np.array([value for value in values if math.isfinite(value)] or [start])
+    high = finite.max()
+    # A score that fell far below its start would flatten the rest.
+    low = max(finite.min(), start - 2 * abs(high - start)) if high > start else finite.min()
+    pad = 0.04 * (high - low) or 0.05 * abs(high) or 1.0
+    axis.axes.set(**{f"{'x' if isinstance(axis, XAxis) else 'y'}lim": (low - pad, high + pad)})
+    return float(low - pad)
+
+
 def fit_scores(axis: Axis, values: Iterable[float], ceiling: float = math.inf) -> float:
     """Choose the scale and limits for these scores. Returns the low end, at which zeros are to be drawn."""
     finite = np.array([value for value in values if math.isfinite(value)] or [1.0])

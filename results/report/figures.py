@@ -9,16 +9,18 @@ from dataclasses import dataclass
 import numpy as np
 from matplotlib.figure import Figure
 
+from psgd_bench.results.analysis.direction import sign
 from psgd_bench.results.analysis.profiles import MAX_RATIO, Profile
 from psgd_bench.results.analysis.study import COSTS, ScoredEntry, Study, cost
 from psgd_bench.results.formatting import number
-from psgd_bench.results.report.canvas import fit_scores, label_inches, panel_grid, text
+from psgd_bench.results.report.canvas import fit_rising_scores, fit_scores, label_inches, panel_grid, text
 from psgd_bench.results.report.styles import Styles
 from psgd_bench.results.storage.records import searched_rate
-from psgd_bench.results.text.ranking import METRIC_NAMES, metric_name
+from psgd_bench.results.text.ranking import METRIC_NAMES, length, metric_name
 
 AXIS_NAMES = {"steps": "steps", "evaluations": "gradient + Hessian-vector evaluations", "seconds": "seconds"}
 _MAX_RANKED = 40
+_HIGHER = "; higher is better"
 _BACKGROUND = {"color": "#dcdcdc", "linewidth": 0.7, "zorder": 1}
 
 
@@ -32,18 +34,18 @@ class _Band:
     high: np.ndarray
 
 
-def _band(entry: ScoredEntry, metric: str) -> _Band | None:
-    """After a seed has diverged it counts as infinitely bad: the band opens upwards."""
+def _band(entry: ScoredEntry, metric: str, maximize: bool) -> _Band | None:
+    """After a seed has diverged it counts as infinitely bad: the band opens that way."""
     curves = [curve for run in entry.final if (curve := run.curve()) and metric in curve[0]]
     if not curves:
         return None
-    length = max(map(len, curves))
+    points = max(map(len, curves))
 
     def table(read: Callable, missing: float) -> np.ndarray:
         rows = [[missing if (x := read(point)) is None else x for point in curve] for curve in curves]
-        return np.array([row + [missing] * (length - len(row)) for row in rows], dtype=float)
+        return np.array([row + [missing] * (points - len(row)) for row in rows], dtype=float)
 
-    values = table(lambda point: point.get(metric), math.inf)
+    values = table(lambda point: point.get(metric), sign(maximize) * math.inf)
     costs = {axis: table(lambda point, axis=axis: cost(point, axis), math.nan) for axis in COSTS}
     medians = {axis: np.nanmedian(x, 0) for axis, x in costs.items() if not np.isnan(x).all(0).any()}
     return _Band(medians, values.min(0), np.median(values, 0), values.max(0))
@@ -56,7 +58,8 @@ def _titled(study: Study, problem: str, title: str) -> str:
 
 def curves(study: Study, problem: str, metric: str, styles: Styles, target: float | None) -> Figure | None:
     entries = {entry.label: entry for entry in study.ranked[problem]}
-    bands = {label: band for label, entry in entries.items() if (band := _band(entry, metric))}
+    maximize = study.maximize[problem] and metric == study.metric(problem)
+    bands = {label: band for label, entry in entries.items() if (band := _band(entry, metric, maximize))}
     if not bands:
         return None
     axes_names = [axis for axis in COSTS if all(axis in band.costs for band in bands.values())]
@@ -67,14 +70,20 @@ def curves(study: Study, problem: str, metric: str, styles: Styles, target: floa
         styles,
         len(axes_names),
     )
-    shown = [value for band in bands.values() for value in (*band.middle, *band.low)]
-    floor = fit_scores(rows[0][1][0].yaxis, shown, ceiling=3 * max(abs(band.middle[0]) for band in bands.values()))
+    shown = [value for band in bands.values() for value in (*band.middle, *(band.high if maximize else band.low))]
+    starts, yaxis = [band.middle[0] for band in bands.values()], rows[0][1][0].yaxis
+    floor = (
+        fit_rising_scores(yaxis, shown, min(starts))
+        if maximize
+        else fit_scores(yaxis, shown, 3 * max(map(abs, starts)))
+    )
     top = rows[0][1][0].get_ylim()[1]
     for members, row in rows:
-        row[0].set_ylabel(text(METRIC_NAMES.get(metric, metric)))
+        row[0].set_ylabel(text(METRIC_NAMES.get(metric, metric) + _HIGHER * maximize, 30))
         for axis, axes in zip(axes_names, row):
             for order, (label, band) in enumerate(bands.items()):
-                x, y = band.costs[axis], band.middle.clip(floor, None)
+                x = band.costs[axis]
+                y = np.where(np.isfinite(band.middle), band.middle.clip(floor, None), np.nan)
                 if label not in members:
                     axes.plot(x, y, **_BACKGROUND)
                     continue
@@ -89,7 +98,7 @@ def curves(study: Study, problem: str, metric: str, styles: Styles, target: floa
                 )
                 axes.plot(x, y, markevery=(order % spacing, spacing), zorder=3 - order / 1000, **style)
                 alive = np.flatnonzero(np.isfinite(y))
-                if entries[label].median == math.inf and len(alive):
+                if math.isinf(entries[label].median) and len(alive):
                     axes.plot(
                         x[alive[-1]], min(y[alive[-1]], top), "x", color=style["color"], markersize=8, clip_on=False
                     )
@@ -106,20 +115,26 @@ def finals(study: Study, problem: str, styles: Styles) -> Figure:
     """Every seed's final score, which the curves are too coarse to show."""
     entries = [entry for league in study.leagues(problem) for entry in league[:_MAX_RANKED]]
     labels = [text(entry.label) for entry in entries]
-    title = text(_titled(study, problem, f"final scores after {entries[0].final[0].trial.steps:,} steps"), 70)
+    maximize = study.maximize[problem]
+    title = text(_titled(study, problem, f"final scores after {length(study, problem)}{_HIGHER * maximize}"), 70)
     height = 0.9 + 0.2 * sum(line.count("\n") + 1 for line in [title, *labels])
     figure = Figure((4.2 + label_inches(labels), height), layout="constrained")
     figure.suptitle(title, x=0.008, ha="left", fontsize=9.5)
     axes = figure.subplots()
-    start = max(abs(run.outcome.initial_score or 0) for entry in entries for run in entry.final)
-    floor = fit_scores(axes.xaxis, [score for entry in entries for score in entry.scores], 3 * start or math.inf)
+    starts = [run.outcome.initial_score or 0 for entry in entries for run in entry.final]
+    shown = [score for entry in entries for score in entry.scores]
+    if maximize:
+        floor = fit_rising_scores(axes.xaxis, shown, min(starts))
+    else:
+        floor = fit_scores(axes.xaxis, shown, 3 * max(map(abs, starts)) or math.inf)
     edge = axes.get_xlim()[1]
     for row, entry in enumerate(entries):
         scores, colour = np.array(entry.scores).clip(floor, edge), styles.line[entry.label]["color"]
-        rows, off = row + np.linspace(-0.2, 0.2, len(scores) + 2)[1:-1], scores == edge
+        rows, off = row + np.linspace(-0.2, 0.2, len(scores) + 2)[1:-1], scores == (floor if maximize else edge)
         axes.plot(scores[~off], rows[~off], "o", color=colour, alpha=0.6, markeredgewidth=0, markersize=4.5)
         axes.plot(scores[off], rows[off], "x", color=colour, markersize=5, clip_on=False)
-        axes.plot(max(entry.median, floor), row, "|", color="black", markersize=11, markeredgewidth=1.3)
+        if math.isfinite(entry.median):
+            axes.plot(max(entry.median, floor), row, "|", color="black", markersize=11, markeredgewidth=1.3)
     axes.set_yticks(range(len(entries)), labels)
     axes.set(ylim=(len(entries) - 0.4, -0.6))
     axes.set_xlabel(text(metric_name(study, problem)) + " (● seed, | median, × diverged or off the chart)")
@@ -131,11 +146,12 @@ def _by_rate(entry: ScoredEntry) -> dict[float, float]:
     """The mean tuning score at each learning rate, with the other tuned settings at their best for it."""
     scores, name = defaultdict(list), searched_rate(entry.tuned)
     for run in entry.tune if name else []:
-        scores[run.trial.options[name or ""], repr(run.trial.options)].append(run.outcome.rank_score)
+        scores[run.trial.options[name or ""], repr(run.trial.options)].append(run.outcome.rank_score(entry.maximize))
     best: dict[float, float] = {}
     for (rate, _), values in sorted(scores.items()):
         if rate > 0:
-            best[rate] = min(best.get(rate, math.inf), statistics.fmean(values))
+            mean = statistics.fmean(values)
+            best[rate] = (max if entry.maximize else min)(best.get(rate, mean), mean)
     return best
 
 
@@ -146,20 +162,26 @@ def sensitivity(study: Study, problem: str, styles: Styles) -> Figure | None:
         return None
     names = {label: searched_rate(entries[label].tuned) or "" for label in lines}
     figure, rows = panel_grid(_titled(study, problem, "learning-rate sensitivity"), list(lines), styles, 1)
-    start = max((abs(run.outcome.initial_score or 0) for entry in entries.values() for run in entry.tune), default=0)
-    # Scores above the start would flatten the valleys.
-    ceiling = max([start, *(1.1 * best for line in lines.values() if (best := min(line.values())) < math.inf)])
-    floor = fit_scores(rows[0][1][0].yaxis, [x for line in lines.values() for x in line.values()], ceiling or math.inf)
+    starts = [run.outcome.initial_score or 0 for entry in entries.values() for run in entry.tune]
+    shown, maximize = [x for line in lines.values() for x in line.values()], study.maximize[problem]
+    if maximize:
+        floor = fit_rising_scores(rows[0][1][0].yaxis, shown, min(starts))
+    else:  # Scores above the start would flatten the valleys.
+        valleys = [1.1 * best for line in lines.values() if (best := min(line.values())) < math.inf]
+        floor = fit_scores(rows[0][1][0].yaxis, shown, max([*map(abs, starts), *valleys]) or math.inf)
     top = rows[0][1][0].get_ylim()[1]
     for members, (axes,) in rows:
-        axes.set(xscale="log", ylabel=text(f"{metric_name(study, problem)}, tuning seeds", 24))
+        axes.set(
+            xscale="log",
+            ylabel=text(f"{metric_name(study, problem)}, tuning seeds{_HIGHER * maximize}", 24 + 6 * maximize),
+        )
         for label, line in lines.items():
             rates, scores = np.array(list(line)), np.array(list(line.values()))
             drawn = scores.clip(floor, top)
             if label not in members:
                 axes.plot(rates, drawn, **_BACKGROUND)
                 continue
-            style, off = styles.line[label], scores > top
+            style, off = styles.line[label], scores < floor if maximize else scores > top
             chosen = rates == entries[label].params.get(names[label])
             axes.plot(rates, drawn, markevery=list(~off), **style)
             axes.plot(rates[off], drawn[off], "x", color=style["color"], markersize=6, clip_on=False)
@@ -180,9 +202,13 @@ def heat_map(
     title: str,
     value: Callable[[ScoredEntry], float | None],
     show: Callable[[float], str] = _heat_number,
+    of_scores: bool = False,
 ) -> Figure:
-    """Contestants by problems. In each column the colour runs from its lowest value to its highest."""
+    """Contestants by problems. In each column the colour runs from its best value to its worst."""
     problems = list(study.ranked)
+    rising = [problem for problem in problems if of_scores and study.maximize[problem]]
+    if of_scores:
+        title += f"{_HIGHER} where marked ↑" if rising else "; lower is better"
     found = {(c.label, problem): value(c) for problem, entries in study.ranked.items() for c in entries}
     labels = [label for label in study.contestants if any((label, problem) in found for problem in problems)][:120]
     values = np.array([[found.get((label, problem)) for problem in problems] for label in labels], dtype=float)
@@ -191,12 +217,15 @@ def heat_map(
         for league in study.leagues(problem):
             members = np.isin(labels, [entry.label for entry in league]) & np.isfinite(column)
             if members.any():
-                x = column[members]
+                x = -column[members] if problem in rising else column[members]
                 x = np.log(x.clip(x[x > 0].min())) if x.min() >= 0 and x.max() > 0 else x
                 shade[members] = (x - x.min()) / (np.ptp(x) or 1)
     if any(len(study.leagues(problem)) > 1 for problem in problems):
         title += ". Newton and whitening are coloured apart"
-    headers = [text(problem.replace("[", " ["), 20 if len(problems) <= 6 else 10) for problem in problems]
+    headers = [
+        text(problem.replace("[", " [") + " ↑" * (problem in rising), 20 if len(problems) <= 6 else 10)
+        for problem in problems
+    ]
     longest = max(len(line) for header in headers for line in header.split("\n"))
     width = 1.5 + label_inches(labels) + max(0.7, 0.072 * longest) * len(problems)
     notes = [f"{problem}: {note}" for problem in problems if (note := study.manifest.notes.get(problem))]
@@ -227,7 +256,7 @@ def heat_map(
     axes.grid(False)
     axes.spines[:].set_visible(False)
     bar = figure.colorbar(mesh, ticks=[0, 1], aspect=30, shrink=0.7, pad=0.01, fraction=0.03)
-    bar.ax.set_yticklabels(["lowest\nin column", "highest"])
+    bar.ax.set_yticklabels(["best\nin column", "worst"])
     bar.ax.invert_yaxis()
     return figure
 

@@ -64,6 +64,8 @@ def plot_history(checks: list[Check], folder: Path) -> list[Path]:
                         axes.plot(x, y, **styles.line[label])
                         axes.plot(x[bad], y[bad], "x", color=styles.line[label]["color"], markersize=9)
                         drawn += y[np.isfinite(y)].tolist()
+                    if measure == "score" and any(e.get("maximize") for e in series[members[0]].values()):
+                        title += "; higher is better"
                     axes.set(ylabel=title, yscale="log" if drawn and 0 < 10 * min(drawn) < max(drawn) else "linear")
                     axes.set_xticks(ticks, [_commit(checks[i]) for i in ticks], rotation=45, ha="right")
             name = f"history-{file_stem(problem)}"

@@ -45,10 +45,11 @@ def _finding(study: Study, problem: str, verdicts: dict[tuple[str, str], Verdict
 
 def _leader(study: Study, problem: str, entries: list[ScoredEntry], verdicts: dict[tuple[str, str], Verdict]) -> str:
     best, *rest = entries
-    if best.median == math.inf:
+    if math.isinf(best.median):
         return "No contestant has a score: most seeds of each diverged or failed."
     words = {entry.label: verdicts[key].verdict for entry in rest if (key := (best.label, entry.label)) in verdicts}
     parts = [f"{best.label} ranks first, with a median {metric_name(study, problem)} of {number(best.median)}."]
+    parts += ["Higher is better."] * study.maximize[problem]
     for word, wording in [
         ("better", "It is better than {}."),
         ("equivalent", "It is equivalent to {}."),
@@ -117,7 +118,7 @@ def _overview(study: Study, all_races: dict[str, Race], gallery: _Gallery) -> di
     if not study.ranked:
         return {"profiles": {}}
     by_axis = {axis: found for axis in COSTS if (found := profiles(all_races, study.contestants, axis))}
-    scores = figures.heat_map(study, "Median final score; lower is better", lambda entry: entry.median)
+    scores = figures.heat_map(study, "Median final score", lambda entry: entry.median, of_scores=True)
     costs = gallery.add(
         "memory", "Memory", figures.heat_map(study, "Optimizer state", lambda c: c.typical("state_bytes"), size)
     )

@@ -22,9 +22,8 @@ class Seed(BaseModel):
     state_bytes: int | None
     relative_time: float | None = Field(gt=0)
 
-    @property
-    def rank_score(self) -> float:
-        return rank_score(self.status, self.score)
+    def rank_score(self, maximize: bool) -> float:
+        return rank_score(self.status, self.score, maximize)
 
     @classmethod
     def of(cls, seed: int, outcome: Outcome) -> "Seed":

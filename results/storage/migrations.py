@@ -23,6 +23,7 @@ _SCRIPTS = [
     """
     CREATE TABLE inputs (digest TEXT PRIMARY KEY, inputs TEXT NOT NULL);
     ALTER TABLE trials ADD COLUMN inputs TEXT;
+    CREATE TABLE probes (key TEXT PRIMARY KEY, record TEXT NOT NULL);
     """,
 ]
 

@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import BaseModel, Field, TypeAdapter
 
 from psgd_bench.results.storage.migrations import current_manifest
-from psgd_bench.results.storage.records import AXES, STATUSES, Manifest, Outcome, Point, Trial
+from psgd_bench.results.storage.records import AXES, STATUSES, Inputs, Manifest, Outcome, Point, Probe, Trial
 
 
 class _CheckRow(BaseModel, defer_build=True):
@@ -50,6 +50,10 @@ def curve(value: Any) -> list[Point]:
     if not all(axis in point for point in value for axis in AXES):
         raise ValueError("a point without its axes")
     return value
+
+
+def probe(value: Any) -> tuple[Probe, Inputs]:
+    return _adapter(tuple[Probe, Inputs]).validate_python(value)
 
 
 def manifest(value: Any) -> Manifest:

@@ -27,6 +27,8 @@ KEYED_FIELDS = (
     "eval_every",
     "schedule",
     "warmup",
+    "recipe",
+    "score",
 )
 _DIGEST_LENGTH = 20  # hexadecimal digits: 80 bits
 
@@ -44,9 +46,11 @@ def finite_or_none(value: Any) -> Any:
     return [finite_or_none(item) for item in value] if isinstance(value, list | tuple) else value
 
 
-def rank_score(status: str, score: float | None) -> float:
-    """The score, or infinity for a trial that has none, so that it ranks last."""
-    return score if status == "ok" and score is not None else math.inf
+def rank_score(status: str, score: float | None, maximize: bool) -> float:
+    """The score, or for a trial that has none, the infinity that ranks last."""
+    if status == "ok" and score is not None:
+        return score
+    return -math.inf if maximize else math.inf
 
 
 @dataclass(frozen=True)
@@ -68,6 +72,19 @@ class Trial:
     schedule: str
     warmup: int
     context: dict[str, str]
+    # Any of clip, accumulate, autocast and groups. A group has params and options, and may have optimizer and lr_scale.
+    recipe: dict[str, Any] = field(default_factory=dict)
+    # The metric that ranks it, where the suite chooses one.
+    score: str | None = None
+
+    @property
+    def groups(self) -> list[dict[str, Any]]:
+        return self.recipe.get("groups", [])
+
+    @property
+    def optimizers(self) -> list[str]:
+        """Its own, and those of its groups."""
+        return list(dict.fromkeys([self.optimizer, *(g["optimizer"] for g in self.groups if "optimizer" in g)]))
 
     def _is_default(self, name: str) -> bool:
         declared = self.__dataclass_fields__[name]
@@ -119,14 +136,16 @@ class Outcome:
     seconds_waiting: float | None = None
     # A digest of the inputs that were known at its start. It tells versions of the code apart across folders.
     revision: str | None = None
+    # The training loss of the first step, and its mean since the last evaluation but one.
+    first_loss: float | None = None
+    last_loss: float | None = None
 
     @property
     def finished(self) -> bool:
         return self.status in ("ok", "diverged")
 
-    @property
-    def rank_score(self) -> float:
-        return rank_score(self.status, self.score)
+    def rank_score(self, maximize: bool) -> float:
+        return rank_score(self.status, self.score, maximize)
 
 
 # One evaluation: the AXES, and the metrics by name.
@@ -164,6 +183,23 @@ class Entry:
     criterion: str | None = None
     # Inputs that weren't the same throughout the run.
     unsteady: list[str] = field(default_factory=list)
+    # Where it doesn't run as the suite seems to say.
+    remarks: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Probe:
+    """What a brief try of a problem has shown. An incomplete one is not stored."""
+
+    warnings: list[str] = field(default_factory=list)
+    # Why its trials must run alone, though it says that it is stackable.
+    unstackable: str | None = None
+    complete: bool = True
+
+    def cut_short(self, cause: str) -> "Probe":
+        self.warnings.append(f"the problem couldn't be checked before the run: {cause}")
+        self.unstackable, self.complete = self.unstackable or "it couldn't be checked", False
+        return self
 
 
 @dataclass
@@ -179,3 +215,12 @@ class Manifest:
     notes: dict[str, str] = field(default_factory=dict)
     wandb: dict[str, Any] = field(default_factory=dict)
     complete: bool = False
+    # By problem, whether a higher score is better, or None to go by its name. Format 1 has none, and minimised all.
+    maximize: dict[str, bool | None] = field(default_factory=dict)
+    # By problem, the warnings of its probe.
+    warnings: dict[str, list[str]] = field(default_factory=dict)
+    # By problem, the roles that differ from the default ones.
+    roles: dict[str, dict[str, str]] = field(default_factory=dict)
+    # The way from the results to the suite's folder, and the suite's `imports`.
+    folder: str | None = None
+    imports: list[str] = field(default_factory=list)

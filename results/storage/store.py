@@ -7,7 +7,7 @@ import json
 import shutil
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -16,7 +16,7 @@ from psgd_bench.common.files import replacing
 from psgd_bench.results.storage import migrations, parsing
 from psgd_bench.results.storage.errors import DamagedStore, NoStore, StoreError, is_locked, refuse_newer, write_error
 from psgd_bench.results.storage.folder import EARLIER_FORMAT, STORE
-from psgd_bench.results.storage.records import Inputs, Manifest, Outcome, Point, Result, Trial, digest
+from psgd_bench.results.storage.records import Inputs, Manifest, Outcome, Point, Probe, Result, Trial, digest
 
 T = TypeVar("T")
 # Our own readers and writers hold the lock for far less.
@@ -170,6 +170,19 @@ class Store:
     def curve(self, trial_id: str) -> list[Point]:
         rows = self._rows("SELECT points FROM curves WHERE key = ?", trial_id)
         return self.parsed(parsing.curve, rows[0][0], f"the curve of trial {trial_id}") if rows else []
+
+    def add_probe(self, key: str, probe: Probe, inputs: Inputs) -> None:
+        if self.version == 1:  # A check doesn't migrate its store.
+            return
+        with self._writing():
+            self._db.execute("INSERT OR REPLACE INTO probes VALUES (?, ?)", (key, json.dumps([vars(probe), inputs])))
+
+    def probe(self, key: str) -> tuple[Probe, Inputs] | None:
+        """A damaged one counts as none, since it takes only seconds to make."""
+        for (text,) in self._rows("SELECT record FROM probes WHERE key = ?", key) if self.version > 1 else []:
+            with suppress(DamagedStore):
+                return self.parsed(parsing.probe, text, "a probe")
+        return None
 
     def set_manifest(self, manifest: Manifest) -> None:
         with self._writing():

@@ -19,7 +19,7 @@ def _result(finding: Finding) -> str:
 def row(finding: Finding) -> list[str]:
     both = (finding.before.seeds, finding.now)
     before, now = (typical(seeds, "relative_time") for seeds in both)
-    scores = [number(typical(seeds, "score")) for seeds in both]
+    scores = [number(typical(seeds, "score", finding.maximize)) for seeds in both]
     speed = f"{now / before:.2f}×" if before and now else "–"
     return [
         finding.before.problem,
@@ -76,7 +76,7 @@ def as_junit(suite: str, findings: list[Finding]) -> str:
 def history_rows(findings: list[Finding]) -> list[dict[str, Any]]:
     return [
         {"problem": f.before.problem, "optimizer": f.before.optimizer, "regressed": bool(f.regressions)}
-        | {name: finite_or_none(typical(f.now, name)) for name in MEASURES}
-        | {"details": "; ".join(f.regressions + f.improvements)}
+        | {name: finite_or_none(typical(f.now, name, f.maximize)) for name in MEASURES}
+        | {"details": "; ".join(f.regressions + f.improvements), "maximize": f.maximize}
         for f in findings
     ]

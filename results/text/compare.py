@@ -4,7 +4,7 @@ import math
 from dataclasses import asdict
 from typing import Any
 
-from psgd_bench.common.names import unknown
+from psgd_bench.common.names import chosen_label
 from psgd_bench.results.analysis.caveats import warnings_by_entry
 from psgd_bench.results.analysis.comparison import all_verdicts
 from psgd_bench.results.analysis.statistics import Verdict
@@ -42,13 +42,6 @@ def sentence(a: str, b: str, verdict: Verdict) -> str:
     return f"{claim} ({'; '.join(details)}).{needed}"
 
 
-def _label(study: Study, label: str) -> str:
-    alike = [other for other in study.contestants if other.lower() == label.lower()]
-    if label in study.contestants or len(alike) == 1:
-        return label if label in study.contestants else alike[0]
-    raise StoreError(unknown("contestant", label, study.contestants))
-
-
 def _race_between(race: Race | None, a: str, b: str) -> dict[str, Any]:
     """The target, who misses it on most seeds, and a's median cost of reaching it over b's."""
     medians = {axis: race.medians(axis) for axis in race.times} if race else {}
@@ -60,7 +53,7 @@ def _race_between(race: Race | None, a: str, b: str) -> dict[str, Any]:
 
 def compare(study: Study, a: str, b: str) -> list[dict[str, Any]]:
     """A row for each problem that both have results on."""
-    a, b = _label(study, a), _label(study, b)
+    a, b = (chosen_label("contestant", label, study.contestants, StoreError) for label in (a, b))
     if a == b:
         raise StoreError("give two different labels to compare")
     all_races = races(study)
@@ -81,6 +74,7 @@ def compare(study: Study, a: str, b: str) -> list[dict[str, Any]]:
         notes += dict.fromkeys(w.text for label in (a, b) for w in warnings[problem, label] if w.shared)
         row = {"problem": problem, **asdict(verdict), **costs, "sentence": sentence(a, b, verdict), "warnings": notes}
         row |= _race_between(all_races.get(problem), a, b) | {"note": study.manifest.notes.get(problem)}
+        row["maximize"] = study.maximize[problem]
         rows.append(finite_or_none(row))
     if not rows:
         raise StoreError(f"{a} and {b} have no problem in common with stored results")
@@ -93,7 +87,8 @@ def _multiples(ratios: dict[str, float | None]) -> str:
 
 def paragraph(row: dict[str, Any]) -> str:
     """A row of `compare` as text."""
-    lines, target = [f"{row['problem']}: {row['sentence']}"], number(row["target"])
+    heading = row["problem"] + ", where higher is better" * row["maximize"]
+    lines, target = [f"{heading}: {row['sentence']}"], number(row["target"])
     if costs := _multiples({"time": row["seconds_ratio"], "optimizer memory": row["state_bytes_ratio"]}):
         lines.append(f"The first takes {costs}.")
     if costs := _multiples({axis: row[f"{axis}_to_target_ratio"] for axis in COSTS}):

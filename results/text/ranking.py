@@ -31,6 +31,11 @@ def metric_name(study: Study, problem: str) -> str:
     return METRIC_NAMES.get(study.metric(problem), study.metric(problem))
 
 
+def length(study: Study, problem: str) -> str:
+    steps = [entry.final[0].trial.steps for entry in study.ranked[problem]]
+    return f"{min(steps):,}{f' to {max(steps):,}' * (max(steps) > min(steps))} steps"
+
+
 def _to_target(row: Row, axes: list[str]) -> str:
     if row["steps_to_target"] is None:
         return "missed"
@@ -39,11 +44,8 @@ def _to_target(row: Row, axes: list[str]) -> str:
 
 def _cells(row: Row, axes: list[str], test_metrics: list[str]) -> list[str]:
     lost = "diverged" if row["diverged"] >= row["failed"] else "failed"
-    interval = (
-        "–"
-        if row["low"] is None or row["seeds"] == 1
-        else f"{number(row['low'], 3)} – {number(row['high'] if row['high'] is not None else lost, 3)}"
-    )
+    ends = [lost if row[end] is None else number(row[end], 3) for end in ("low", "high")]
+    interval = "–" if ends == [lost, lost] or row["seeds"] == 1 else " – ".join(ends)
     finished = row["seeds"] - row["diverged"] - row["failed"]
     return [
         str(row["rank"]),
@@ -71,8 +73,8 @@ def _fill(table: Ranking, study: Study, rows: list[Row], race: Race | None) -> N
     test_metrics = list(dict.fromkeys(name for row in rows for name in row["metrics"] if name.startswith("test_")))
     table.header += [name.replace("_", " ") for name in test_metrics]
     table.rows = [_cells(row, axes, test_metrics) for row in rows]
-    caption = f"Median {metric_name(study, problem)} after {study.ranked[problem][0].final[0].trial.steps:,} steps; "
-    caption += "lower is better. The budget is in tuning trials."
+    caption = f"Median {metric_name(study, problem)} after {length(study, problem)}; "
+    caption += f"{'higher' if study.maximize[problem] else 'lower'} is better. The budget is in tuning trials."
     if race:
         costs = " / ".join(axes).capitalize()
         caption += f" {costs} to a target of {number(race.target)}{' (derived)' if race.derived else ''}."

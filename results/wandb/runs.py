@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from psgd_bench.results.analysis.direction import is_maximised
 from psgd_bench.results.analysis.study import Study
 from psgd_bench.results.analysis.tables import COLUMNS, summary_rows, trial_rows
 from psgd_bench.results.storage.folder import FIGURES, REPORT
-from psgd_bench.results.storage.records import Entry, Outcome, Point, Trial, digest, finite_or_none
+from psgd_bench.results.storage.records import Entry, Manifest, Outcome, Point, Trial, digest, finite_or_none
 
 
 @dataclass
@@ -36,8 +37,11 @@ def _init(
     return {"id": digest(identity), **fields, "config": finite_or_none(config)}
 
 
-def trial_upload(suite: str, entry: Entry, trial_id: str, trial: Trial, outcome: Outcome, rows: list[Point]) -> Upload:
+def trial_upload(
+    manifest: Manifest, entry: Entry, trial_id: str, trial: Trial, outcome: Outcome, rows: list[Point]
+) -> Upload:
     """An outcome whose status is "running" leaves the run open."""
+    suite = manifest.name
     config = {**trial.options, "suite": suite, "trial": trial_id, "seed": trial.seed, "problem": entry.problem}
     config |= {
         "optimizer": entry.label,
@@ -45,6 +49,9 @@ def trial_upload(suite: str, entry: Entry, trial_id: str, trial: Trial, outcome:
         "problem_options": trial.problem_options,
     }
     config |= {"steps": trial.steps, "dtype": trial.dtype, "schedule": trial.schedule, "schedule_warmup": trial.warmup}
+    config |= {"recipe": trial.recipe} if trial.recipe else {}
+    # `maximize` is an option of torch's optimizers.
+    config["score_maximize"] = maximize = is_maximised(manifest.maximize.get(entry.problem), [outcome])
     name = f"{entry.label} on {entry.problem}, seed {trial.seed}"
     tags = [suite, entry.problem, trial.optimizer, trial.options.get("dQ")]
     identity = [suite, entry.problem, entry.label, trial_id, *filter(None, [outcome.revision])]
@@ -52,6 +59,7 @@ def trial_upload(suite: str, entry: Entry, trial_id: str, trial: Trial, outcome:
     if outcome.status != "running":
         upload.mark, upload.failed = f"{upload.init['id']}:{outcome.status}", not outcome.finished
         upload.summary = {name: value for name, value in vars(outcome).items() if value is not None}
+        upload.summary["maximize"] = maximize
     return upload
 
 
@@ -77,7 +85,7 @@ def study_uploads(study: Study, sent: set[str], with_report: bool) -> Iterator[U
     name = study.manifest.name
     for entry in study.entries:
         for run in entry.final:
-            upload = trial_upload(name, entry, run.id, run.trial, run.outcome, [])
+            upload = trial_upload(study.manifest, entry, run.id, run.trial, run.outcome, [])
             if upload.mark not in sent:
                 upload.rows = run.curve()
                 yield upload

@@ -17,6 +17,11 @@ def _square(parameters: int, options: dict[str, Any]) -> int:
     return parameters * parameters
 
 
+def _apollos_warmup(steps: int, warmup: int) -> dict[str, Any]:
+    """Its author asks for at least 100 steps of it. That would be most of a short trial."""
+    return {"warmup": 100} if warmup < 100 and steps >= 200 else {}
+
+
 @dataclass(frozen=True)
 class OptimizerRecord:
     """Classes are named as in a suite, by `module:Name`, so that reading the registry imports no torch."""
@@ -25,6 +30,8 @@ class OptimizerRecord:
     # Where its learning rate is sought. The default is for users' own optimizers.
     lr_range: tuple[float, float] = (1e-3, 1e-1)
     preset: dict[str, Any] = field(default_factory=dict)
+    # More of the preset, from a trial's steps and the steps of the suite's warm-up.
+    preset_for_length: Callable[[int, int], dict[str, Any]] = lambda steps, warmup: {}
     # Overrides the suite's schedule.
     schedule: str | None = None
     # The extra of this package that installs it.
@@ -53,14 +60,14 @@ def _torch(name: str, lr_range: tuple[float, float], stacks: bool = False, **pre
 
 def _extra(name: str, lr_range: tuple[float, float], schedule: str | None = None, **preset: Any) -> OptimizerRecord:
     return OptimizerRecord(
-        f"pytorch_optimizer:{name}", lr_range, {"weight_decay": 0.0, **preset}, schedule, "baselines"
+        f"pytorch_optimizer:{name}", lr_range, {"weight_decay": 0.0, **preset}, schedule=schedule, extra="baselines"
     )
 
 
 _WHITEN = {"momentum": 0.9, "grad_clip_max_amp": 1.0, "lr_preconditioner": 0.3, "preconditioner_init_scale": 1.0}
 _NEWTON = {"momentum": 0.5, "grad_clip_max_norm": 1.0, "lr_preconditioner": 0.3}
 
-# No preset decays weights, so that comparisons are of the optimizers alone.
+# No preset decays weights, so that comparisons are of the optimizers alone. docs/baselines.md has the other reasons.
 OPTIMIZERS = {
     "kron_whiten": _ours("KronWhiten", (1e-3, 1e-1), **_WHITEN),
     "kron_newton": _ours("KronNewton", (0.1, 10.0), **_NEWTON),
@@ -69,7 +76,7 @@ OPTIMIZERS = {
     ),
     "lra_whiten": replace(_ours("LRAWhiten", (1e-2, 1.0), **_WHITEN), state_size=_low_rank),
     "lra_newton": replace(_ours("LRANewton", (0.1, 10.0), **_NEWTON), state_size=_low_rank),
-    "apollo": _ours("Apollo", (0.1, 10.0)),
+    "apollo": replace(_ours("Apollo", (0.1, 10.0)), preset_for_length=_apollos_warmup),
     "accsgd": _ours("AccSGD", (1e-2, 1.0)),
     "sgd": _torch("SGD", (1e-2, 1.0), stacks=True, momentum=0.9, weight_decay=0.0),
     "adam": _torch("Adam", (1e-3, 1e-1), stacks=True, weight_decay=0.0),
@@ -85,7 +92,7 @@ OPTIMIZERS = {
         tolerance_grad=1e-20,
         tolerance_change=1e-20,
     ),
-    "muon": OptimizerRecord(f"{__package__}.muon:Muon", (1e-3, 1e-1)),
+    "muon": OptimizerRecord(f"{__package__}.muon:Muon", (1e-3, 1e-1), {"betas": [0.9, 0.95]}),
     "soap": _extra("SOAP", (1e-3, 1e-1)),
     "shampoo": _extra(
         "ScalableShampoo",

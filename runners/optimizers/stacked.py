@@ -17,14 +17,19 @@ class SGD(StackedBaseline, per_trial=("lr", "momentum", "dampening", "weight_dec
     """m ← βm + (1 − dampening)·g, with m = g at first; p ← p − lr·m, or with Nesterov p − lr·(g + βm)."""
 
     def __init__(self, params: list[Tensor], **options: Any) -> None:
-        _refuse_variants(options)
         super().__init__(params, options)
 
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        _refuse_variants(param_group)
+
     def initial_state(self, param: Tensor) -> dict[str, Any]:
-        return {"step": 0} | ({"momentum": torch.zeros_like(param)} if is_on(self.defaults["momentum"]) else {})
+        return {"step": 0}
 
     def moved(self, p: Tensor, g: Tensor, state: dict[str, Any], group: dict[str, Any]) -> Tensor:
-        if "momentum" in state:
+        if is_on(group["momentum"]):
+            if "momentum" not in state:
+                state["momentum"] = torch.zeros_like(p)
             beta = spread(group["momentum"], p)
             added = g * spread(1 - group["dampening"], p) if state["step"] else g
             m = state["momentum"].view_as(p).mul_(beta).add_(added)
@@ -37,11 +42,14 @@ class Adam(StackedBaseline, per_trial=("lr", "betas", "eps", "weight_decay")):
     """p ← p − lr·m̂/(√v̂ + eps), for bias-corrected averages m̂ of g and v̂ of g²."""
 
     def __init__(self, params: list[Tensor], **options: Any) -> None:
-        _refuse_variants(options)
-        if options.get("decoupled_weight_decay", True):  # The base class would add the decay to the gradient.
-            super().__init__(params, options | {"shrink": options["weight_decay"], "weight_decay": 0.0})
-        else:
-            super().__init__(params, options | {"shrink": None})
+        super().__init__(params, options)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        _refuse_variants(param_group)
+        param_group["shrink"] = None
+        if param_group.get("decoupled_weight_decay", True):  # The base class would add the decay to the gradient.
+            param_group.update(shrink=param_group["weight_decay"], weight_decay=0.0)
 
     def initial_state(self, param: Tensor) -> dict[str, Any]:
         return {"step": 0, "mean": torch.zeros_like(param), "square": torch.zeros_like(param)}

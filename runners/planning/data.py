@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 
 from psgd_bench.results.storage.records import digest
+from psgd_bench.runners.planning.models import load_problem
 from psgd_bench.runners.planning.plan import PlannedProblem
-from psgd_bench.runners.planning.preflight import load_problem
 from psgd_bench.runners.provenance.watch import Watch
 from psgd_bench.runners.training.building import data_context, make_model
 from psgd_bench.runners.training.parts import problem_part

@@ -2,18 +2,19 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import BaseModel, Field
 
 import psgd
 from psgd._harness import criterion, find_geometry
 from psgd_bench.common.names import match, unknown
+from psgd_bench.runners.optimizers.conventions import lr_name
 from psgd_bench.runners.planning.axes import Axis
-from psgd_bench.runners.training.building import lr_name
+from psgd_bench.suites.errors import Place
 from psgd_bench.suites.format.document import Node, respelled
-from psgd_bench.suites.format.options import Option, constructor_options, read
+from psgd_bench.suites.format.options import REQUIRED, Option, as_json, constructor_options, read
 from psgd_bench.suites.format.schema import Item, NonNegative
 
 DEFAULT_POINTS = 5
@@ -31,7 +32,43 @@ def optimizer_options(cls: Any) -> Known:
         known["preconditioner_dtype"] = Option(Literal["bfloat16", "float32", "float64"] | None, None)
     if criterion(cls) and "seed" in known:
         known["seed"] = Option(int | None, None)
+    if "parameter_roles" in known:  # The harness supplies it, unless the suite does.
+        known["parameter_roles"] = Option(known["parameter_roles"].kind, ...)
     return ({"lr": Option(NonNegative, ...)} if lr_name(cls) else {}) | known
+
+
+def registered(name: str, place: Place, kind: str, registry: Collection[str]) -> str:
+    found = name if ":" in name else match(name, registry)
+    if found is None:
+        raise place.error(f"{unknown(kind, name, registry)}; or your own, as file.py:Class")
+    return found
+
+
+def default_options(known: Known, given: Collection[str], owner: str, place: Place) -> dict[str, Any]:
+    if missing := [name for name, option in known.items() if option.default is REQUIRED and name not in given]:
+        raise place.error(f"{owner} needs the option {missing[0]!r}")
+    plain = {name: option for name, option in known.items() if option.has_plain_default}
+    # A default of 0 must have the key of a written 0, which is read as 0.0.
+    return {name: float(o.default) if o.kind is float else as_json(o.default) for name, o in plain.items()}
+
+
+def keys_of(model: type[BaseModel]) -> Known:
+    return {key: Option(field.rebuild_annotation(), None) for key, field in model.model_fields.items()}
+
+
+def yielding_keys(model: type[BaseModel], blocks: Collection[str], constructor: Known) -> Known:
+    """The model's keys and the blocks, except those that the constructor has an option for."""
+    keys = keys_of(model) | dict.fromkeys(blocks, Option(Any, None))
+    return {key: option for key, option in keys.items() if not match(key, constructor)}
+
+
+def taken(nodes: Nodes, keys: Collection[str]) -> Nodes:
+    return {key: nodes.pop(key) for key in list(nodes) if key in keys}
+
+
+def label_of(label: str | None, name: str, variation: dict[str, str]) -> str:
+    stem = label or name.rpartition(":")[2]
+    return f"{stem}[{', '.join(f'{key}={value}' for key, value in variation.items())}]" if variation else stem
 
 
 def spelled(item: Item, known: Known) -> tuple[Nodes, Nodes, Nodes]:
@@ -90,6 +127,8 @@ def read_axis(name: str, node: Node, known: Known) -> Axis:
 def _shown(value: Any) -> str:
     if isinstance(value, float) and float(f"{value:g}") == value:
         return f"{value:g}"
+    if isinstance(value, dict):
+        return f"({', '.join(f'{key}={_shown(item)}' for key, item in value.items())})"
     return f"({', '.join(map(_shown, value))})" if isinstance(value, list) else str(value)
 
 

@@ -1,22 +1,22 @@
 """Trying out models and optimizers before anything runs. This runs in a worker."""
 
 import itertools
-import os
-from contextlib import AbstractContextManager
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from psgd._harness import criterion
-from psgd_bench.runners.optimizers.registry import record_of
+from psgd_bench.results.storage.records import Trial
 from psgd_bench.runners.planning.blame import blaming
+from psgd_bench.runners.planning.models import load_problem, model_to_inspect, watching
 from psgd_bench.runners.planning.plan import PlannedEntry, PlannedProblem, StackBudget
 from psgd_bench.runners.provenance.watch import Watch
-from psgd_bench.runners.training.building import make_model, make_problem, optimizer_arguments
-from psgd_bench.runners.training.parts import import_parts, optimizer_part, problem_part, problem_reference
-from psgd_bench.suites import plugins
+from psgd_bench.runners.training.building import Classes, make_model, make_optimizer
+from psgd_bench.runners.training.parts import load_classes, load_imports, parts_of
 from psgd_bench.suites.problem import Problem
 
 # A stack saves the fixed cost of each call, which only matters while a trial's tensors are small.
@@ -24,19 +24,9 @@ _WORTH_STACKING_BYTES = {"cpu": 2**22, "cuda": 2**28}
 _STACK_BYTES = {"cpu": 2**28, "cuda": 2**31}
 
 
-def load_problem(planned: PlannedProblem, folder: Path) -> Problem:
-    os.chdir(folder)
-    return make_problem(problem_reference(planned.name), planned.options, planned.dtype, "cpu", folder)
-
-
-def _watching(planned: PlannedProblem, folder: Path) -> AbstractContextManager[None]:
-    """This worker goes on to run trials, which must know of all that it has read."""
-    return Watch([problem_part(planned.name, planned.options)], folder, folder).observing()
-
-
-def _refusal(cls: Any, params: list[Any], options: dict[str, Any]) -> Exception | None:
+def _refusal(build: Callable[..., Any], *arguments: Any) -> Exception | None:
     try:
-        cls(params, **optimizer_arguments(cls, options, 0))
+        build(*arguments)
     except (ValueError, TypeError) as error:
         return error
     except (Exception, SystemExit):  # A crash is not a refusal: its trials will show the traceback.
@@ -44,41 +34,51 @@ def _refusal(cls: Any, params: list[Any], options: dict[str, Any]) -> Exception 
     return None
 
 
+def _on_any_model(trial: Trial, classes: Classes) -> None:
+    """Build the optimizer for one small matrix: by itself, and as each group would have it."""
+    model = nn.ParameterList([torch.zeros(1, 1)])
+    for groups in [[], *([group | {"params": ["*"]}] for group in trial.groups)]:
+        make_optimizer(Problem(), model, replace(trial, recipe={"groups": groups}), classes)
+
+
+def _with_group_options(trial: Trial) -> list[Trial]:
+    """torch's optimizers check their constructor's arguments, but not their groups'."""
+    own = [group["options"] for group in trial.groups if group["options"] and "optimizer" not in group]
+    return [replace(trial, options=trial.options | options, recipe={}) for options in own]
+
+
 def _settings(entry: PlannedEntry) -> list[dict[str, Any]]:
     """Enough settings to try every tuned value, or both ends of a range."""
-    first = entry.options | {name: axis.values[0] for name, axis in entry.axes.items()}
+    first = {name: axis.values[0] for name, axis in entry.axes.items()}
     others = ((name, axis.values[-1:] if axis.scale else axis.values[1:]) for name, axis in entry.axes.items())
     return [first, *(first | {name: value} for name, values in others for value in values)]
 
 
-def _skip_reason(entry: PlannedEntry, problem: Problem, params: list[Any], folder: Path) -> str | None:
-    reason = None
-    for options in _settings(entry):
-        with Watch([optimizer_part(entry.name, options)], folder, folder).observing():
-            cls = plugins.load(record_of(entry.name).reference, folder)
-            if error := _refusal(cls, params, options):
-                if _refusal(cls, [torch.zeros(1, 1, requires_grad=True)], options):
+def _skip_reason(entry: PlannedEntry, problem: Problem, model: nn.Module, folder: Path) -> str | None:
+    reason, trials = None, [entry.trial(setting, 0, "tune") for setting in _settings(entry)]
+    for trial in [*trials, *_with_group_options(trials[0])]:
+        with Watch(parts_of(trial, stacked=False), folder, folder).observing():
+            classes = load_classes(trial, folder)
+            if error := _refusal(make_optimizer, problem, model, trial, classes):
+                if general := _refusal(_on_any_model, trial, classes):
                     with blaming(entry.place, entry.places):
-                        raise error
-                reason = str(error)
-    if problem.score == "precond_error" and not criterion(cls):
+                        raise general
+                reason = str(error) if trial in trials else reason
+    if problem.score == "precond_error" and not criterion(classes[entry.name]):
         return "the score is the error of a PSGD preconditioner"
     return reason
 
 
 def find_skips(entries: list[PlannedEntry], folder: Path, imports: list[str]) -> list[str | None]:
     """For each entry, why it can't run, or None. Options that suit no model at all raise SuiteError."""
-    with Watch(import_parts(imports), folder, folder).observing():
-        for source in imports:
-            plugins.load_shared(source, folder)
+    load_imports(imports, folder, folder)
     reasons = []
     for planned, on_problem in itertools.groupby(entries, lambda entry: entry.problem):
-        with blaming(planned.place), _watching(planned, folder):
-            problem = load_problem(planned, folder)
-            params = [p for p in make_model(problem, 0).parameters() if p.requires_grad]
-            if not params:
+        with blaming(planned.place), watching(planned, folder):
+            problem, model = model_to_inspect(planned, folder)
+            if not any(p.requires_grad for p in model.parameters()):
                 raise ValueError("the model has no trainable parameters")
-        reasons += [_skip_reason(entry, problem, params, folder) for entry in on_problem]
+        reasons += [_skip_reason(entry, problem, model, folder) for entry in on_problem]
     return reasons
 
 
@@ -90,13 +90,13 @@ def _activation_bytes(problem: Problem, model: torch.nn.Module) -> int:
         return x.detach()
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
-        problem.loss(model, tuple(map(problem.place, problem.batch(0, torch.Generator().manual_seed(0)))))
+        problem.loss(model, problem._placed(problem.batch(0, torch.Generator().manual_seed(0))))
     return sum(saved.values())
 
 
 def stack_budget(planned: PlannedProblem, folder: Path) -> StackBudget:
     device = planned.context["device"]
-    with _watching(planned, folder):
+    with watching(planned, folder):
         try:
             problem = load_problem(planned, folder)
             if not problem.stackable:

@@ -18,6 +18,7 @@ _BYSTANDERS = (
 )
 _BYSTANDER_PREFIXES = tuple(f"{name}." for name in _BYSTANDERS)
 _HARNESS = "psgd_bench.runners"
+_DATASET_PROBLEM = "psgd_bench.suites.datasets"
 
 
 @dataclass
@@ -89,6 +90,8 @@ def callers_of(frame: FrameType | None, through_imports: bool = False, of_thread
             pass  # The hooks themselves.
         elif module.startswith(_HARNESS):
             return found
+        elif module == _DATASET_PROBLEM and not found.readers:
+            found.readers += _scope.roots[:1]  # A library's Dataset reads for the problem, which is the first part.
         elif not found.readers:
             is_bystander = f"{module}.".startswith(_BYSTANDER_PREFIXES)
             if not through_imports and (is_bystander or _is_import_machinery(frame)):

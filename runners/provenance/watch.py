@@ -27,6 +27,11 @@ _TRANSPARENT_PACKAGES = (*homes.OURS, "numpy")
 _CROWDED = (os.path.expanduser("~"), os.environ.get("TMPDIR", "/tmp"))
 # Our modules that only carry or store a result.
 _NO_EFFECT = tuple(f"psgd_bench.{name}" for name in ("common", "results", "suites.errors", "suites.data.downloads"))
+_LOOP = (
+    "psgd_bench.runners.training",
+    *(f"psgd_bench.runners.optimizers.{name}" for name in ("combined", "conventions", "grouping")),
+    *(f"psgd_bench.suites.{name}" for name in ("batches", "problem", "roles")),
+)
 # The inputs that have been worked out, each with the ledger's version then.
 _answers: dict[tuple[Any, ...], tuple[int, Inputs]] = {}
 
@@ -65,7 +70,7 @@ def _may_matter(module: str) -> bool:
 
 
 def _is_in_loop(module: str) -> bool:
-    return module.startswith(("psgd_bench.runners.training", "psgd_bench.suites.problem"))
+    return module.startswith(_LOOP)
 
 
 @cache

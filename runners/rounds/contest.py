@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Iterator, Mapping
 
+from psgd_bench.results.formatting import listed
 from psgd_bench.results.storage.records import Entry, Outcome, Trial
 from psgd_bench.runners.planning.axes import Setting
 from psgd_bench.runners.planning.plan import FIRST_TUNING_SEED, Plan, PlannedEntry
 from psgd_bench.runners.progress import say
 from psgd_bench.runners.rounds.reuse import Reuse, changed_inputs, describe
 from psgd_bench.runners.rounds.searches import Search
-from psgd_bench.suites.format.schema import Suite
 
 Wanted = list[tuple[PlannedEntry, Trial]]
 
@@ -16,21 +16,21 @@ Wanted = list[tuple[PlannedEntry, Trial]]
 class RunningEntry:
     """An entry on its way through the rounds. `final` is empty until its search has settled."""
 
-    def __init__(self, suite: Suite, planned: PlannedEntry) -> None:
-        self.planned, self._suite = planned, suite
+    def __init__(self, planned: PlannedEntry) -> None:
+        self.planned, problem = planned, planned.problem
         self.skipped: str | None = None
         self.tune: list[Trial] = []
         self.final: list[Trial] = []
-        self._search = Search(planned.axes, suite.tuning.trials, suite.tuning.extend)
+        self._search = Search(planned.axes, problem.tuning.trials, problem.tuning.extend, problem.maximize)
         self._propose(self._search.first())
 
     def _propose(self, settings: list[Setting]) -> None:
-        seeds = range(FIRST_TUNING_SEED, FIRST_TUNING_SEED + self._suite.tuning.seeds)
+        seeds = range(FIRST_TUNING_SEED, FIRST_TUNING_SEED + self.planned.problem.tuning.seeds)
         self._proposed = [(x, [self.planned.trial(x, seed, "tune") for seed in seeds]) for x in settings]
         self.tune += self.proposed()
         if not settings:
             best = self._search.best()
-            self.final = [self.planned.trial(best, seed, "final") for seed in range(self._suite.settings.seeds)]
+            self.final = [self.planned.trial(best, seed, "final") for seed in range(self.planned.problem.seeds)]
 
     def proposed(self) -> list[Trial]:
         """The tuning trials whose outcomes it waits for."""
@@ -56,16 +56,20 @@ class RunningEntry:
             edge=self._search.edge_warning() if self.final else None,
             criterion=planned.criterion,
             unsteady=reuse.unsteady(self.tune + self.final),
+            remarks=planned.remarks,
         )
 
 
+def _particulars(entry: PlannedEntry) -> Iterator[str]:
+    for group, names in zip(entry.recipe.get("groups", []), entry.members):
+        yield f"  {', '.join(group['params'])}: {listed(names) or 'no parameters'}"
+    yield from (f"  warning: {remark}" for remark in entry.remarks)
+
+
 class Contest:
-    def __init__(
-        self, suite: Suite, plan: Plan, reuse: Reuse, find_skips: Callable[[list[PlannedEntry]], list[str | None]]
-    ) -> None:
+    def __init__(self, plan: Plan, reuse: Reuse, find_skips: Callable[[list[PlannedEntry]], list[str | None]]) -> None:
         """Raises SuiteError for bad options. An entry whose first trials are stored needs no trying out."""
-        self._suite = suite
-        self._everyone = [RunningEntry(suite, planned) for planned in plan.entries]
+        self._everyone = [RunningEntry(planned) for planned in plan.entries]
         decisions = reuse.decide(trial for entry in self._everyone for trial in entry.tune + entry.final)
         unproven = [e for e in self._everyone if not all(decisions[t.key].outcome for t in e.tune + e.final)]
         for entry, reason in zip(unproven, find_skips([entry.planned for entry in unproven])):
@@ -101,11 +105,12 @@ class Contest:
             decisions = reuse.decide(trial for _, trial in wanted)
             outcomes.update((key, decision.outcome) for key, decision in decisions.items() if decision.outcome)
         decisions = reuse.decide(trial for entry in self.entries for trial in entry.tune + entry.final)
-        lines, seeds = [], self._suite.settings.seeds
+        lines = []
         for entry in self.entries:
             line = describe(str(entry.planned), (decisions[trial.key] for trial in entry.tune + entry.final))
-            lines.append(line if entry.final else f"{line}, then {seeds} final")
-        later = seeds * sum(not entry.final for entry in self.entries)
+            lines.append(line if entry.final else f"{line}, then {entry.planned.problem.seeds} final")
+            lines += _particulars(entry.planned)
+        later = sum(entry.planned.problem.seeds for entry in self.entries if not entry.final)
         tail = f", then {later} final trials and any grid extensions" if later else ""
         return [
             *lines,

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from psgd_bench.results.storage.folder import CHECKPOINTS
 from psgd_bench.results.storage.records import Outcome, Point, Result, Trial
 from psgd_bench.results.storage.store import Store
-from psgd_bench.runners.planning.plan import Plan, PlannedEntry, PlannedProblem, StackBudget
+from psgd_bench.runners.planning.plan import Plan, PlannedEntry, StackBudget
 from psgd_bench.runners.progress import Bar, say
 from psgd_bench.runners.rounds.contest import Wanted
 from psgd_bench.runners.rounds.reuse import Reuse, changed_inputs, describe
@@ -44,7 +44,7 @@ class Dispatcher:
     pool: Pool
     reuse: Reuse
     store: Store | None
-    stack_budget: Callable[[PlannedProblem], StackBudget] | None
+    stack_budget: Callable[[PlannedEntry], StackBudget] | None
     rerun: bool = False
     yardstick: bool = False
     # Hears of each trial's points as they come, with its id, and then of its whole curve and final outcome.
@@ -87,7 +87,7 @@ class Dispatcher:
     def _run(self, title: str, waiting: list[_RunningJob]) -> None:
         work: Counter[str] = Counter()
         for item in waiting:
-            work[item.entry.problem.label] += item.entry.problem.steps * len(item.job.trials)
+            work[item.entry.problem.label] += item.entry.steps * len(item.job.trials)
         running: dict[str, _RunningJob] = {}
         bar = Bar(title, work, sum(len(item.job.trials) for item in waiting))
         try:
@@ -120,6 +120,8 @@ class Dispatcher:
                 say(f"{item.entry} resumes from its checkpoint at step {step}")
             case jobs.DroppedCheckpoint(cause):
                 say(f"{item.entry} starts over, without its checkpoint: {cause}")
+            case jobs.Unstacked(cause):
+                say(f"{item.entry} runs {len(item.job.trials)} trials alone, as their stack failed: {cause}")
             case jobs.Stepped(steps):
                 bar.advance(item.entry.problem.label, (steps - item.steps_done) * len(item.job.trials))
                 item.steps_done = steps
@@ -137,6 +139,6 @@ class Dispatcher:
             self.reuse.hear(result.trial, result.inputs)
             self.outcomes[result.trial.key] = result.outcome
             self.on_progress(trial_id, result.trial, result.outcome, result.curve)
-        bar.advance(problem.label, problem.steps * len(results) - item.steps_done * len(job.trials), len(results))
+        bar.advance(problem.label, item.entry.steps * len(results) - item.steps_done * len(job.trials), len(results))
         returned = [trial for trial, result in zip(job.trials, answers) if result is None]
         return [_RunningJob(item.entry, replace(job, trials=[trial])) for trial in returned]

@@ -6,6 +6,7 @@ import statistics
 import warnings
 from dataclasses import dataclass, field
 
+from psgd_bench.results.analysis.direction import is_maximised, sign
 from psgd_bench.results.storage.records import Outcome, searched_rate
 from psgd_bench.runners.planning.axes import Axis, Setting, rounded
 
@@ -22,9 +23,10 @@ def _sampled(axes: dict[str, Axis], count: int) -> list[Setting]:
     return [{name: axis.at(float(u)) for (name, axis), u in zip(axes.items(), point)} for point in points]
 
 
-def merit(outcomes: list[Outcome]) -> tuple[int, float]:
-    """Lower is better: the seeds without a score, and then the mean score of the rest."""
-    scores = [outcome.rank_score for outcome in outcomes if outcome.rank_score < math.inf]
+def merit(outcomes: list[Outcome], declared: bool | None) -> tuple[int, float]:
+    """Lower is better: the seeds without a score, and then the mean score of the rest, negated if it is maximised."""
+    maximize = is_maximised(declared, outcomes)
+    scores = [sign(maximize) * x for outcome in outcomes if math.isfinite(x := outcome.rank_score(maximize))]
     return len(outcomes) - len(scores), statistics.fmean(scores) if scores else math.inf
 
 
@@ -35,6 +37,7 @@ class Search:
     axes: dict[str, Axis]
     samples: int | None
     extend: bool
+    maximize: bool | None = None
     tried: list[tuple[Setting, tuple[int, float]]] = field(default_factory=list)
     extensions: int = 0
     _any_finished: bool = False
@@ -56,7 +59,7 @@ class Search:
         return distinct
 
     def record(self, setting: Setting, outcomes: list[Outcome]) -> None:
-        self.tried.append((setting, merit(outcomes)))
+        self.tried.append((setting, merit(outcomes, self.maximize)))
         self._any_finished |= any(outcome.finished for outcome in outcomes)
 
     def _rates(self) -> list[float]:

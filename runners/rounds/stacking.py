@@ -6,7 +6,7 @@ from typing import Any
 
 from psgd_bench.results.storage.records import Trial
 from psgd_bench.runners.optimizers.registry import record_of
-from psgd_bench.runners.planning.plan import PlannedEntry, PlannedProblem, StackBudget
+from psgd_bench.runners.planning.plan import PlannedEntry, StackBudget
 
 # A larger stack saves little more, and leaves other workers idle.
 MAX_MEMBERS = 128
@@ -27,23 +27,25 @@ def _role(value: Any) -> Any:
 def _kinship(entry: PlannedEntry, trial: Trial) -> str:
     free = entry.per_trial or frozenset()
     options = {name: _role(value) if name in free else value for name, value in sorted(trial.options.items())}
-    return repr([entry.problem.label, trial.optimizer, options, trial.phase, trial.schedule, trial.context])
+    course = [trial.phase, trial.steps, trial.schedule, trial.warmup, trial.recipe]
+    return repr([entry.problem.label, trial.optimizer, options, *course, trial.context])
 
 
-def _capacity(entry: PlannedEntry, budget: StackBudget) -> int:
-    record = record_of(entry.name)
-    if not budget.limit or budget.parameters > record.max_stacked_parameters:
+def _capacity(trial: Trial, budget: StackBudget) -> int:
+    records = [record_of(name) for name in trial.optimizers]
+    if not budget.limit or any(budget.parameters > record.max_stacked_parameters for record in records):
         return 1
-    if entry.problem.dtype in ("bfloat16", "float16") and not record.stacks_round_alike:
+    if trial.dtype in ("bfloat16", "float16") and not all(record.stacks_round_alike for record in records):
         return 1
-    state = record.state_size(budget.parameters, entry.options)
-    return max(1, min(MAX_MEMBERS, budget.limit // (_ACTIVATION_COPIES * budget.activations + _STATE_BYTES * state)))
+    state = max(record.state_size(budget.parameters, trial.options) for record in records)
+    activations = _ACTIVATION_COPIES * budget.activations * trial.recipe.get("accumulate", 1)
+    return max(1, min(MAX_MEMBERS, budget.limit // (activations + _STATE_BYTES * state)))
 
 
 def partition(
     trials: list[tuple[PlannedEntry, Trial]],
     is_needed: Callable[[Trial], bool],
-    budget: Callable[[PlannedProblem], StackBudget],
+    budget: Callable[[PlannedEntry], StackBudget],
 ) -> Iterator[tuple[PlannedEntry, list[Trial]]]:
     """The needed trials, as stacks and singles.
 
@@ -57,7 +59,7 @@ def partition(
         if not any(map(is_needed, family.values())):
             continue
         members = sorted(family.values(), key=lambda trial: trial.seed)  # Trials of one seed share their draws.
-        capacity = _capacity(entry, budget(entry.problem)) if len(members) >= MIN_MEMBERS else 1
+        capacity = _capacity(members[0], budget(entry)) if len(members) >= MIN_MEMBERS else 1
         stacks = math.ceil(len(members) / capacity)
         size = math.ceil(len(members) / stacks)  # All of about one size.
         for start in range(0, len(members), size):

@@ -2,11 +2,9 @@
 
 import copy
 import hashlib
-import inspect
 import json
 import random
 import sys
-from collections.abc import Mapping, Sequence
 from enum import IntEnum
 from functools import lru_cache
 from pathlib import Path
@@ -17,8 +15,14 @@ import torch
 from torch import Tensor, nn
 
 from psgd._harness import criterion
+from psgd_bench.results.storage.records import Trial
+from psgd_bench.runners.optimizers.conventions import constructor_parameters, lr_name, takes_roles
+from psgd_bench.runners.optimizers.grouping import build_optimizer
 from psgd_bench.suites.plugins import load
 from psgd_bench.suites.problem import Problem
+
+# By their names in a trial, the classes of its optimizers.
+Classes = dict[str, Any]
 
 
 class Stream(IntEnum):
@@ -43,14 +47,19 @@ def seed_everything(seed: int) -> None:
     np.random.seed(seed)
 
 
-@lru_cache(maxsize=256)
-def _parameters(cls: Any) -> Mapping[str, inspect.Parameter]:
-    return inspect.signature(cls).parameters
+def seed_batch(seed: int, index: int) -> None:
+    """For a `batch` that draws from the global generators. A tuple of ints hashes alike in every process."""
+    seed_everything(hash((seed, Stream.BATCHES.value, index)) % 2**32)
+
+
+def is_built_in(problem: Problem) -> bool:
+    """Ours are known to keep the contract, so they are spared the cost of making sure."""
+    return type(problem).__module__.startswith("psgd_bench.suites.problems.")
 
 
 def _arguments(cls: Any, options: dict[str, Any]) -> dict[str, Any]:
     """JSON has neither tuples nor dtypes, so they are restored here."""
-    parameters = _parameters(cls)
+    parameters = constructor_parameters(cls)
     arguments = copy.deepcopy(options)
     for name, value in options.items():
         if isinstance(value, list) and name in parameters and isinstance(parameters[name].default, tuple):
@@ -71,7 +80,13 @@ def _problem(reference: str, options: str, dtype: str, device: str, code: Path, 
     seed_everything(0)  # A constructor may draw data, and must draw the same in every worker.
     problem = cls(**_arguments(cls, json.loads(options)))
     problem.dtype, problem.device = getattr(torch, dtype), torch.empty(0, device=device).device
+    problem._prepare(seed_everything)
     return problem
+
+
+def forget_problems() -> None:
+    """After a use that may have changed them."""
+    _problem.cache_clear()
 
 
 def data_context(fingerprint: str) -> str:
@@ -88,21 +103,35 @@ def problem_context(problem: Problem) -> dict[str, str]:
     }
 
 
-def make_model(problem: Problem, seed: int) -> nn.Module:
+def _new_model(problem: Problem, seed: int) -> nn.Module:
     seed_everything(stream_seed(seed, Stream.WEIGHTS))
     model = problem.model()
     if not isinstance(model, nn.Module):
         raise TypeError(f"model() must return a torch.nn.Module, not {type(model).__name__}")
+    return model
+
+
+def _memory_of(model: nn.Module) -> set[int]:
+    def address(x: Tensor) -> int:
+        has_storage = not nn.parameter.is_lazy(x) and x.layout is torch.strided and x.numel()
+        return x.untyped_storage().data_ptr() if has_storage else id(x)
+
+    return {address(x) for x in (*model.parameters(), *model.buffers())}
+
+
+def _shares_tensors(problem: Problem) -> bool:
+    """Whether its models have tensors in common, such as a backbone, so that one trial would train the next."""
+    if "_shares_tensors" not in vars(problem):
+        first, second = _new_model(problem, 0), _new_model(problem, 0)
+        vars(problem)["_shares_tensors"] = bool(_memory_of(first) & _memory_of(second))
+    return vars(problem)["_shares_tensors"]
+
+
+def make_model(problem: Problem, seed: int) -> nn.Module:
+    needs_copy = not is_built_in(problem) and _shares_tensors(problem)
+    model = copy.deepcopy(_new_model(problem, seed)) if needs_copy else _new_model(problem, seed)
     is_complex = any(p.is_complex() for p in model.parameters())
     return model.to(problem.device) if is_complex else model.to(problem.device, problem.dtype)
-
-
-def lr_name(cls: Any) -> str | None:
-    """What the constructor calls its learning rate, or None if it has none."""
-    parameters = _parameters(cls)
-    if "lr" not in parameters and "lr_params" in parameters:
-        return "lr_params"
-    return "lr" if "lr" in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values()) else None
 
 
 def optimizer_arguments(cls: Any, options: dict[str, Any], seed: int) -> dict[str, Any]:
@@ -114,6 +143,25 @@ def optimizer_arguments(cls: Any, options: dict[str, Any], seed: int) -> dict[st
     return arguments
 
 
-def make_optimizer(cls: Any, params: Sequence[Tensor], options: dict[str, Any], seed: int) -> Any:
-    seed_everything(stream_seed(seed, Stream.NOISE))
-    return cls(params, **optimizer_arguments(cls, options, seed))
+def group_arguments(trial: Trial, classes: Classes) -> list[dict[str, Any]]:
+    """The recipe's groups, as `build_optimizer` takes them."""
+    groups = []
+    for group in trial.groups:
+        name, options, scale = group.get("optimizer"), dict(group["options"]), group.get("lr_scale")
+        cls = classes[name or trial.optimizer]
+        rate = options.get("lr", trial.options.get("lr"))
+        if (name or scale is not None) and lr_name(cls) and rate is not None:
+            options["lr"] = rate if scale is None else rate * scale
+        own = {"optimizer": cls} if name else {}
+        groups.append({"params": group["params"], **own, **optimizer_arguments(cls, options, trial.seed)})
+    return groups
+
+
+def make_optimizer(problem: Problem, model: nn.Module, trial: Trial, classes: Classes) -> Any:
+    cls = classes[trial.optimizer]
+    options, groups = optimizer_arguments(cls, trial.options, trial.seed), group_arguments(trial, classes)
+    roles = problem.roles(model) if groups or takes_roles(cls) else None
+    seed_everything(stream_seed(trial.seed, Stream.NOISE))
+    if roles is None:
+        return cls([p for p in model.parameters() if p.requires_grad], **options)
+    return build_optimizer(model, cls, options, groups, roles)

@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from psgd_bench.results.formatting import listed
 from psgd_bench.results.storage.errors import StoreError, WriteError
 from psgd_bench.results.storage.records import Inputs, Outcome, Point, Result
-from psgd_bench.runners.optimizers.registry import record_of
 from psgd_bench.runners.provenance import names, stamps
 from psgd_bench.runners.provenance.machine import describe_machine
 from psgd_bench.runners.provenance.watch import Watch, loop_inputs
@@ -18,12 +17,12 @@ from psgd_bench.runners.training.building import make_problem, problem_context
 from psgd_bench.runners.training.checkpoints import Checkpoint
 from psgd_bench.runners.training.jobs import Emit, Job, TrialFailed
 from psgd_bench.runners.training.loop import Training
-from psgd_bench.runners.training.parts import import_parts, parts_of, problem_reference
+from psgd_bench.runners.training.parts import load_classes, load_imports, parts_of, problem_reference
+from psgd_bench.runners.training.schedules import load_schedule
 from psgd_bench.runners.training.snapshots import NotResumable
 from psgd_bench.runners.training.solo import Solo
 from psgd_bench.runners.training.stack import Stack
 from psgd_bench.runners.training.trainee import Trainee
-from psgd_bench.suites import plugins
 
 _PROGRESS_SECONDS = 0.5
 
@@ -65,18 +64,15 @@ class _Execution:
 
     def _load(self) -> None:
         job, trial = self._job, self._trial
-        with Watch(import_parts(job.imports), job.folder, job.code).observing():
-            for source in job.imports:
-                plugins.load_shared(source, job.code)
+        load_imports(job.imports, job.folder, job.code)
         reference, device = problem_reference(trial.problem), trial.context["device"]
         self._problem = make_problem(reference, trial.problem_options, trial.dtype, device, job.code)
         self._context = problem_context(self._problem)
-        record = record_of(trial.optimizer)
-        self._cls = plugins.load(record.reference, job.code)
+        self._classes, self._schedule = load_classes(trial, job.code), load_schedule(trial.schedule, job.code)
         if self._is_stack:
-            self._stacked_cls = plugins.load(record.stacked or "", job.code)
+            self._stacked_classes = load_classes(trial, job.code, stacked=True)
         else:
-            timing.finish_imports(self._cls)
+            timing.finish_imports(self._classes)
 
     def _refuse_other_inputs(self) -> None:
         other = [name for name, value in self._context.items() if self._trial.context[name] != value]
@@ -103,9 +99,9 @@ class _Execution:
 
     def _trainee(self) -> Trainee:
         if self._is_stack:
-            return Stack(self._problem, self._job.trials, self._cls, self._stacked_cls)
-        timing.warm_up(self._problem, self._trial, self._cls)
-        return Solo(self._problem, self._trial, self._cls)
+            return Stack(self._problem, self._job.trials, self._classes, self._stacked_classes)
+        timing.warm_up(self._problem, self._trial, self._classes)
+        return Solo(self._problem, self._trial, self._classes)
 
     def _on_point(self, outcome: Outcome, point: Point) -> None:
         if not self._is_stack:
@@ -116,7 +112,8 @@ class _Execution:
         with _as_the_trials_fault():
             trainee = self._trainee()
         revision = names.revision(self._inputs(None))
-        training = Training(trainee, self._on_point, describe_machine(self._problem.device.type), revision)
+        machine = describe_machine(self._problem.device.type)
+        training = Training(trainee, self._schedule, self._on_point, machine, revision)
         with _as_the_trials_fault():
             if checkpoint:
                 training.load_state_dict(checkpoint.state)
@@ -137,7 +134,8 @@ class _Execution:
     ) -> None:
         job, path = self._job, self._job.checkpoint
         # A cluster's worker may not see the results folder. Here, its loss is an error.
-        can_save = hasattr(self._cls, "state_dict") and path and (job.code == job.folder or path.parent.is_dir())
+        has_place = path and (job.code == job.folder or path.parent.is_dir())
+        can_save = has_place and all(hasattr(part, "state_dict") for part in training.trainee.adapter.parts)
         reported = saved = time.monotonic()
         for step in training.steps():
             if yardstick:

@@ -64,6 +64,13 @@ class DroppedCheckpoint:
 
 
 @dataclass
+class Unstacked:
+    """A stack broke off, and its trials will run alone."""
+
+    cause: str
+
+
+@dataclass
 class Checkpointed:
     pass
 
@@ -95,5 +102,5 @@ class Aborted:
     error: BaseException
 
 
-Event = Started | Resumed | DroppedCheckpoint | Checkpointed | Stepped | Evaluated | Finished | Aborted
+Event = Started | Resumed | DroppedCheckpoint | Unstacked | Checkpointed | Stepped | Evaluated | Finished | Aborted
 Emit = Callable[[Event], None]

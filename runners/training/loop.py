@@ -5,17 +5,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from psgd._harness import hvps
-from psgd_bench.results.storage.records import Outcome, Point, Result, Trial, finite_or_none
+from psgd_bench.results.storage.records import Outcome, Point, Result, finite_or_none
+from psgd_bench.runners.training.schedules import Schedule, lr_factor
 from psgd_bench.runners.training.trainee import Trainee
-
-
-def lr_factor(trial: Trial, step: int) -> float:
-    """A linear warm-up, and then the schedule over the remaining steps."""
-    if step < trial.warmup:
-        return (step + 1) / trial.warmup
-    done = (step - trial.warmup) / (trial.steps - trial.warmup)
-    return {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[trial.schedule]
 
 
 @dataclass
@@ -29,9 +21,14 @@ class _Member:
 
 class Training:
     def __init__(
-        self, trainee: Trainee, on_point: Callable[[Outcome, Point], None], machine: str, revision: str
+        self,
+        trainee: Trainee,
+        schedule: Schedule,
+        on_point: Callable[[Outcome, Point], None],
+        machine: str,
+        revision: str,
     ) -> None:
-        self.trainee, self._on_point, self._machine = trainee, on_point, machine
+        self.trainee, self._schedule, self._on_point, self._machine = trainee, schedule, on_point, machine
         self.step = 0
         self._trial = trainee.trials[0]  # Trials of a stack share their steps and schedule.
         self._members = [_Member(Outcome("running", machine=machine, revision=revision)) for _ in trainee.trials]
@@ -40,17 +37,15 @@ class Training:
         return [(i, member) for i, member in enumerate(self._members) if member.outcome.status == "running"]
 
     def _count(self, outcome: Outcome) -> None:
-        trainee, optimizer = self.trainee, self.trainee.adapter.optimizer
-        outcome.steps, outcome.gradients, outcome.hvps = self.step, trainee.adapter.gradients, hvps(optimizer)
+        trainee, adapter = self.trainee, self.trainee.adapter
+        outcome.steps, outcome.gradients, outcome.hvps = self.step, adapter.gradients, adapter.hvps()
         outcome.seconds = trainee.seconds if trainee.timed else None
-        outcome.skipped_steps = getattr(optimizer, "skipped_steps", 0)
+        outcome.skipped_steps = adapter.skipped_steps()
 
     def _evaluate(self) -> None:
         last = self.step == self._trial.steps
-        metrics = self.trainee.evaluate(self.step, test=last and self._trial.phase == "final")
-        if not metrics:
-            raise ValueError("the problem's evaluate() returned no metrics")
-        name, finite = self.trainee.problem.score or next(iter(metrics)), self.trainee.finite()
+        name, metrics = self.trainee.evaluate(self.step, test=last and self._trial.phase == "final")
+        finite = self.trainee.finite()
         for i, member in self._running():
             outcome, score = member.outcome, metrics[name][i]
             self._count(outcome)
@@ -63,6 +58,7 @@ class Training:
             point |= {metric: values[i] for metric, values in metrics.items()}
             if member.curve:
                 point["train_loss"] = member.loss_sum / (self.step - member.curve[-1]["step"])
+                outcome.last_loss = finite_or_none(point["train_loss"])
             else:
                 outcome.metric, outcome.initial_score = name, finite_or_none(score)
             member.curve.append(finite_or_none(point))
@@ -91,11 +87,13 @@ class Training:
         running = self._running()
         while running:
             if scheduled:
-                trainee.adapter.scale_lr(lr_factor(trial, self.step))
+                trainee.adapter.scale_lr(lr_factor(trial, self._schedule, self.step))
             losses, unsound = trainee.step(self.step), trainee.unsound()
             self.step += 1
             for i, member in running:
                 member.loss_sum += losses[i]
+                if self.step == 1:
+                    member.outcome.first_loss = finite_or_none(losses[i])
             if unsound or not math.isfinite(sum(losses)):
                 running = self._retire(losses, unsound)
             if self.step % trial.eval_every == 0 or self.step == trial.steps:

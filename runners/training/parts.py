@@ -1,11 +1,15 @@
 """From the names in a trial to the classes that they stand for, and to the parts that provenance watches."""
 
 import json
+from pathlib import Path
 from typing import Any
 
 from psgd_bench.results.storage.records import Trial
 from psgd_bench.runners.optimizers.registry import OPTIMIZERS, record_of
-from psgd_bench.runners.provenance.watch import Part
+from psgd_bench.runners.provenance.watch import Part, Watch
+from psgd_bench.runners.training import schedules
+from psgd_bench.runners.training.building import Classes
+from psgd_bench.suites import plugins
 from psgd_bench.suites.registry import PROBLEMS
 
 
@@ -30,8 +34,25 @@ def import_parts(imports: list[str]) -> list[Part]:
     return [Part("imported source", source) for source in imports]
 
 
+def schedule_parts(name: str) -> list[Part]:
+    return [_part("schedule source", name, {}, built_in=False)] if schedules.is_users(name) else []
+
+
 def parts_of(trial: Trial, stacked: bool) -> list[Part]:
     parts = [problem_part(trial.problem, trial.problem_options), optimizer_part(trial.optimizer, trial.options)]
-    if stacked and (reference := record_of(trial.optimizer).stacked):
-        parts.append(_part("optimizer source", reference, {}, built_in=True))
-    return parts + import_parts(json.loads(trial.context.get("imports", "[]")))
+    parts += [optimizer_part(group.get("optimizer", trial.optimizer), group["options"]) for group in trial.groups]
+    if stacked:
+        references = [record_of(name).stacked for name in trial.optimizers]
+        parts += [_part("optimizer source", reference, {}, built_in=True) for reference in references if reference]
+    return parts + schedule_parts(trial.schedule) + import_parts(json.loads(trial.context.get("imports", "[]")))
+
+
+def load_imports(imports: list[str], folder: Path, code: Path) -> None:
+    with Watch(import_parts(imports), folder, code).observing():
+        for source in imports:
+            plugins.load_shared(source, code)
+
+
+def load_classes(trial: Trial, code: Path, stacked: bool = False) -> Classes:
+    records = {name: record_of(name) for name in trial.optimizers}
+    return {name: plugins.load(r.stacked or "" if stacked else r.reference, code) for name, r in records.items()}

@@ -4,7 +4,7 @@ import inspect
 import random
 import sys
 import zlib
-from collections import deque
+from collections import UserDict, deque
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -20,6 +20,8 @@ from psgd._harness import DERIVED_ATTRIBUTES, BaseOptimizer
 _SCALARS = (bool, int, float, complex, str, bytes, type(None), torch.dtype)
 # Loggers, locks and the like are no state of training, but a SimpleNamespace may be.
 _PYTHONS_OWN = sys.stdlib_module_names - {"types"}
+# torch's own bookkeeping, and what a `state_dict` covers.
+OF_ANY_MODULE = frozenset(vars(torch.nn.Module()))
 _MAX_DEPTH = 8  # Deep enough for the state of an optimizer within a wrapper.
 # A key this large is an `id()`, which means nothing in another process.
 _SMALLEST_ADDRESS = 2**32
@@ -105,7 +107,7 @@ def _children(value: Any) -> Iterator[tuple[str, Any]]:
         yield ".state", [value.state.get(p) for p in params]
         skipped = {"state", *(DERIVED_ATTRIBUTES if isinstance(value, BaseOptimizer) else ())}
         yield from ((f".{name}", item) for name, item in vars(value).items() if name not in skipped)
-    elif isinstance(value, dict):
+    elif isinstance(value, dict | UserDict):
         for index, (key, item) in enumerate(value.items()):
             yield f"[{key!r}]" if isinstance(key, str) else f"[{index}]", item
     elif isinstance(value, list | tuple | deque):
@@ -142,13 +144,18 @@ def capture(owner: Any, skipped: Collection[str]) -> dict[str, Any]:
             for group in _groups(owner)
         ],
         "on_cpu": [name for name, value in attributes.items() if isinstance(value, Tensor) and value.is_cpu],
-        "leaves": _described(owner, skipped),
+        "leaves": described(owner, skipped),
     }
 
 
-def _described(owner: Any, skipped: Collection[str]) -> dict[str, str]:
+def contents(value: Any) -> dict[str, str]:
+    """By its path, a short text for each number and tensor in a nest, by which to tell two apart."""
+    return dict(_leaves(value, ""))
+
+
+def described(owner: Any, skipped: Collection[str]) -> dict[str, str]:
     if isinstance(owner, Optimizer):
-        return dict(_leaves(owner, ""))
+        return contents(owner)
     return dict(leaf for name, value in _attributes(owner, skipped).items() for leaf in _leaves(value, f".{name}"))
 
 
@@ -165,7 +172,7 @@ def restore(owner: Any, skipped: Collection[str], saved: dict[str, Any], device:
     present = _attributes(owner, skipped)
     for name, value in saved["plain"].items():
         # One that is right already stays, as it may be a parameter or a view of one.
-        if name not in present or dict(_leaves(present[name], "")) != dict(_leaves(value, "")):
+        if name not in present or contents(present[name]) != contents(value):
             place = torch.device("cpu") if name in saved["on_cpu"] else device
             vars(owner)[name] = _mapped(value, partial(Tensor.to, device=place))
     for name, state in saved["generators"].items():
@@ -173,7 +180,7 @@ def restore(owner: Any, skipped: Collection[str], saved: dict[str, Any], device:
             present[name].set_state(state)
     for group, values in zip(_groups(owner), saved["groups"]):
         group.update(values)
-    now = _described(owner, skipped)
+    now = described(owner, skipped)
     if lost := next((path for path, text in saved["leaves"].items() if now.get(path) != text), None):
         raise NotResumable(f"{type(owner).__name__}{lost} can't be restored")
 

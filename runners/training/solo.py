@@ -1,7 +1,9 @@
 """One trial alone, as a user's own loop would run it. Only these are timed."""
 
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,25 +12,24 @@ from torch import Tensor, nn
 from psgd._harness import DERIVED_ATTRIBUTES, BaseOptimizer
 from psgd_bench.results.storage.records import Trial
 from psgd_bench.runners.training import snapshots
-from psgd_bench.runners.training.adapter import Adapter
-from psgd_bench.runners.training.building import Stream, make_model, make_optimizer, stream_seed
+from psgd_bench.runners.training.building import Classes, Stream, make_model, make_optimizer, stream_seed
 from psgd_bench.runners.training.trainee import Metrics, Trainee
-from psgd_bench.suites.problem import Problem
+from psgd_bench.suites.problem import Batch, Problem
 
-# Attributes that a `state_dict` covers, or that are torch's own bookkeeping.
-_OF_ANY_MODULE = frozenset(vars(nn.Module()))
+# Attributes that a `state_dict` covers.
 _OF_ANY_OPTIMIZER = frozenset({"state", "param_groups"})
+# Their plain mean is as steady as BatchNorm's usual running one.
+_STATISTICS_BATCHES = 20
 
 
 class Solo(Trainee):
     timed = True
 
-    def __init__(self, problem: Problem, trial: Trial, cls: Any) -> None:
+    def __init__(self, problem: Problem, trial: Trial, classes: Classes) -> None:
         super().__init__(problem, [trial])
-        self.model = make_model(problem, trial.seed)
-        self.params = [p for p in self.model.parameters() if p.requires_grad]
-        optimizer = make_optimizer(cls, self.params, trial.options, trial.seed)
-        self.adapter = Adapter(optimizer, self.params, list(self.model.buffers()))
+        model = make_model(problem, trial.seed)
+        self.params = [p for p in model.parameters() if p.requires_grad]
+        self._adopt(model, make_optimizer(problem, model, trial, classes), list(model.buffers()), stacked=False)
         self._dropout_seed = stream_seed(trial.seed, Stream.DROPOUT)
         self._noise_seed = stream_seed(trial.seed, Stream.NOISE)
         self._on_gpu = problem.device.type == "cuda"
@@ -36,13 +37,10 @@ class Solo(Trainee):
         if self._on_gpu:
             self._streams.append(torch.cuda.default_generators[torch.cuda.current_device()])
         # Our optimizers and torch's never draw from the global generators. Others get them between losses.
-        self._shares_streams = not cls.__module__.startswith(("psgd.", "psgd_bench.", "torch."))
-        self._draws = not problem.stackable
-        self._set_training(True)
-
-    def _set_training(self, training: bool) -> None:
-        self.model.train(training)
-        self.adapter.set_training(training)
+        modules = [cls.__module__ for cls in classes.values()]
+        self._shares_streams = not all(module.startswith(("psgd.", "psgd_bench.", "torch.")) for module in modules)
+        self._draws = self._is_users or not problem.stackable
+        self._autocast = getattr(torch, self._recipe["autocast"]) if "autocast" in self._recipe else None
 
     def _reseed(self, seed: int) -> None:
         for stream in self._streams:
@@ -53,41 +51,77 @@ class Solo(Trainee):
             torch.cuda.synchronize()
         return time.perf_counter()
 
+    def loss(self, model: nn.Module, batch: Batch) -> Tensor:
+        if self._autocast is None:
+            return self.problem.loss(model, batch)
+        with torch.autocast(self.problem.device.type, self._autocast):
+            return self.problem.loss(model, batch)
+
+    def _seeded_loss(self, index: int, batch: Batch) -> Tensor:
+        if self._draws:
+            self._reseed(self._dropout_seed + index)
+        value = self.loss(self.model, batch)
+        if self._shares_streams:  # Odd seeds are for after a loss, and even ones for before a step.
+            self._reseed(self._noise_seed + 2 * self.adapter.gradients + 1)
+        return value
+
     def step(self, index: int) -> list[float]:
-        problem, adapter = self.problem, self.adapter
-        batch = self.batch = tuple(map(problem.place, problem.batch(index, self.generators[0])))
-
-        def loss() -> Tensor:
-            if self._draws:
-                self._reseed(self._dropout_seed + index)
-            value = problem.loss(self.model, batch)
-            if self._shares_streams:  # Odd seeds are for after a loss, and even ones for before a step.
-                self._reseed(self._noise_seed + 2 * adapter.gradients + 1)
-            return value
-
+        losses = []
+        for number in self._batch_indices(index):
+            self.batch = self.problem._placed(self._draw(number, self.seeds[0], self.generators[0]))
+            losses.append(partial(self._seeded_loss, number, self.batch))
         if self._shares_streams:
-            self._reseed(self._noise_seed + 2 * adapter.gradients)
+            self._reseed(self._noise_seed + 2 * self.adapter.gradients)
         start = self.now()
-        first = adapter.step(loss)
+        first = self.adapter.step(losses)
         self.seconds += self.now() - start
         return [first.item()]
 
-    def _measure(self, method: Metrics) -> dict[str, list[float]]:
-        self._set_training(False)
+    def _refresh_statistics(self, norms: list[Any]) -> None:
+        """BatchNorm has gathered them at the training weights. The schedule-free authors require them anew."""
+        seed, momenta = self.seeds[0], [norm.momentum for norm in norms]
+        generator = torch.Generator().manual_seed(stream_seed(seed, Stream.BATCHES))
+        for index in range(_STATISTICS_BATCHES):
+            for norm in norms:
+                norm.momentum = 1 / (index + 1)
+            batch = self.problem._placed(self._draw(index, seed, generator))
+            self._reseed(self._dropout_seed + index)
+            self._without_graph(partial(self.loss, self.model, batch))
+        for norm, momentum in zip(norms, momenta):
+            norm.momentum = momentum
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        self.adapter.set_training(False)
+        modules = self.model.modules() if self.adapter.switches_weights and self.adapter.gradients else []
+        norms = [module for module in modules if module.training and getattr(module, "track_running_stats", False)]
+        kept = [buffer.clone() for buffer in self.adapter.buffers] if norms else []
+        if norms:
+            self._refresh_statistics(norms)
+        with super().evaluating():
+            yield
+        for buffer, value in zip(self.adapter.buffers, kept):
+            buffer.copy_(value)
+
+    def _values(self, method: Metrics) -> dict[str, list[float]]:
         self._reseed(0)
         metrics = method(self.model)
-        self._set_training(True)
-        return {name: [float(value)] for name, value in metrics.items()}
+        if not isinstance(metrics, Mapping):
+            kind = type(metrics).__name__
+            raise TypeError(f"{method.__name__}() must return a dict, such as {{'val_loss': 0.3}}, not a {kind}")
+        return {name: [float(x.detach() if isinstance(x, Tensor) else x)] for name, x in metrics.items()}
 
     def _model_state(self) -> dict[str, Tensor]:
         return dict(self.model.named_parameters()) | dict(self.model.named_buffers())
 
     def _owners(self) -> list[tuple[Any, Collection[str]]]:
         """The objects that may keep state in attributes of their own, and the attributes to leave alone."""
-        modules = [(module, _OF_ANY_MODULE) for module in self.model.modules()]
-        optimizer = self.adapter.optimizer
-        derived = DERIVED_ATTRIBUTES if isinstance(optimizer, BaseOptimizer) else frozenset()
-        return [(optimizer, _OF_ANY_OPTIMIZER | derived), *modules, *((p, ()) for p in self.params)]
+        modules = [(module, snapshots.OF_ANY_MODULE) for module in self.model.modules()]
+        optimizers = [
+            (part, _OF_ANY_OPTIMIZER | DERIVED_ATTRIBUTES if isinstance(part, BaseOptimizer) else _OF_ANY_OPTIMIZER)
+            for part in self.adapter.parts
+        ]
+        return [*optimizers, *modules, *((p, ()) for p in self.params)]
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"attributes": [snapshots.capture(*owner) for owner in self._owners()]}

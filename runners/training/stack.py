@@ -1,51 +1,81 @@
 """Several trials as one program, with `vmap` over the model and a leading axis in the optimizer."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from psgd import _harness
 from psgd_bench.results.storage.records import Trial
-from psgd_bench.runners.training.adapter import Adapter
-from psgd_bench.runners.training.building import make_model, optimizer_arguments
+from psgd_bench.runners.optimizers.grouping import Parameters, assemble
+from psgd_bench.runners.training import snapshots
+from psgd_bench.runners.training.building import Classes, group_arguments, make_model, optimizer_arguments
 from psgd_bench.runners.training.trainee import Metrics, Trainee
+from psgd_bench.suites.batches import map_tensors, tensors_of
 from psgd_bench.suites.problem import Batch, Problem
 
 
-def _merged(values: list[Any], device: torch.device) -> Any:
+def _merged(values: Sequence[Any], device: torch.device) -> Any:
     """One option for all trials: the value that they share, or a tensor of their values."""
     if all(value == values[0] for value in values):
         return values[0]
     if isinstance(values[0], tuple | list):
-        return tuple(_merged(list(part), device) for part in zip(*values))
+        return tuple(_merged(part, device) for part in zip(*values))
     return torch.tensor(values, dtype=torch.float64, device=device)
 
 
-def _stacked_options(solo_cls: Any, trials: Sequence[Trial], device: torch.device) -> dict[str, Any]:
-    each = [optimizer_arguments(solo_cls, trial.options, trial.seed) for trial in trials]
+def _stacked_options(each: Sequence[dict[str, Any]], device: torch.device) -> dict[str, Any]:
     by_name = {name: [own[name] for own in each] for name in each[0]}
     return {name: values if name == "seed" else _merged(values, device) for name, values in by_name.items()}
+
+
+def _refuse_loose_state(models: Sequence[nn.Module]) -> None:
+    """Only parameters and buffers are stacked. Of all else, every trial would get the first one's."""
+    for alike in zip(*(model.modules() for model in models), strict=True):
+        first, *others = (snapshots.described(module, snapshots.OF_ANY_MODULE) for module in alike)
+        if path := next((path for other in others for path in first if other.get(path) != first[path]), None):
+            raise ValueError(f"{type(alike[0]).__name__}{path} differs between seeds, but is no parameter or buffer")
+
+
+def _besides_tensors(batch: Batch) -> dict[str, str]:
+    return snapshots.contents(map_tensors(lambda x: x.new_empty(0), batch))
 
 
 class Stack(Trainee):
     """Every tensor has a leading axis of trials. As the trials don't interact, the gradient of the sum of
     their losses is the stack of their gradients, and likewise for Hessian-vector products."""
 
-    def __init__(self, problem: Problem, trials: Sequence[Trial], solo_cls: Any, cls: Any) -> None:
+    def __init__(self, problem: Problem, trials: Sequence[Trial], solo_classes: Classes, classes: Classes) -> None:
         super().__init__(problem, trials)
-        seeds = list(dict.fromkeys(trial.seed for trial in trials))
-        models = {seed: make_model(problem, seed) for seed in seeds}
+        models = {seed: make_model(problem, seed) for seed in self.seeds}
+        if self._is_users:
+            _refuse_loose_state(list(models.values()))
         params, buffers = torch.func.stack_module_state([models[trial.seed] for trial in trials])
-        self._model, self._tensors = models[trials[0].seed], params | buffers
-        self._bind = _harness.tensor_binder(self._model, list(self._tensors))
-        self._seed_of_trial = torch.tensor([seeds.index(trial.seed) for trial in trials], device=problem.device)
+        model, self._tensors = models[trials[0].seed], params | buffers
+        self._bind = _harness.tensor_binder(model, list(self._tensors))
+        self._seed_of_trial = torch.tensor([self.seeds.index(trial.seed) for trial in trials], device=problem.device)
         self.params = [p for p in params.values() if p.requires_grad]
-        optimizer = _harness.for_trials(cls, self.params, _stacked_options(solo_cls, trials, problem.device))
-        self.adapter = Adapter(optimizer, self.params, list(buffers.values()))
+        self._adopt(model, self._optimizer(model, solo_classes, classes), list(buffers.values()), stacked=True)
 
-    def _mapped(self, function: Callable[[Batch], Any], batch: Batch = ()) -> Any:
+    def _optimizer(self, model: nn.Module, solo_classes: Classes, classes: Classes) -> Any:
+        first, device = self.trials[0], self.problem.device
+        cls, construct = classes[first.optimizer], partial(_harness.for_trials, len(self.trials))
+        each = [optimizer_arguments(solo_classes[first.optimizer], t.options, t.seed) for t in self.trials]
+        if not first.groups:
+            return construct(cls, self.params, _stacked_options(each, device))
+        groups = [
+            _stacked_options(alike, device) for alike in zip(*(group_arguments(t, solo_classes) for t in self.trials))
+        ]
+        for group, written in zip(groups, first.groups):
+            if "optimizer" in written:
+                group["optimizer"] = classes[written["optimizer"]]
+        parameters = Parameters(model, self.problem.roles(model))
+        parameters.trainable = {name: self._tensors[name] for name in parameters.trainable}
+        return assemble(parameters, cls, _stacked_options(each, device), groups, construct)
+
+    def _mapped(self, function: Callable[[Sequence[Tensor]], Any], batch: Sequence[Tensor], randomness: str) -> Any:
         """`function` for every trial at once, with that trial's tensors in the model."""
         count = len(self._tensors)
 
@@ -53,22 +83,40 @@ class Stack(Trainee):
             return self._bind(tensors[:count], lambda: function(tensors[count:]))
 
         with _harness.plain_attention():
-            return torch.func.vmap(one)(*self._tensors.values(), *batch)
+            return torch.func.vmap(one, randomness=randomness)(*self._tensors.values(), *batch)
+
+    def _loss(self, index: int) -> Callable[[], Tensor]:
+        problem = self.problem
+        by_seed = [self._draw(index, *both) for both in zip(self.seeds, self.generators)]
+        nest = by_seed[0]
+        is_flat = type(nest) is tuple and all(isinstance(x, Tensor) for x in nest)
+        if not is_flat:
+            by_seed = [problem._placed(batch) for batch in by_seed]
+            nest = by_seed[0]
+            if any(_besides_tensors(other) != _besides_tensors(nest) for other in by_seed[1:]):
+                raise ValueError("its batches differ between seeds in more than their tensors")
+        stacks = map(torch.stack, zip(*(by_seed if is_flat else map(tensors_of, by_seed))))
+        tensors = [(problem.place(x) if is_flat else x).index_select(0, self._seed_of_trial) for x in stacks]
+
+        def one(own: Sequence[Tensor]) -> Tensor:
+            left = iter(own)
+            return problem.loss(self.model, own if is_flat else map_tensors(lambda _: next(left), nest))
+
+        return partial(self._mapped, one, tensors, "error")
 
     def step(self, index: int) -> list[float]:
-        problem = self.problem
-        by_seed = [problem.batch(index, generator) for generator in self.generators]
-        batch = tuple(problem.place(torch.stack(x)).index_select(0, self._seed_of_trial) for x in zip(*by_seed))
-        return self.adapter.step(lambda: self._mapped(lambda own: problem.loss(self._model, own), batch)).tolist()
+        return self.adapter.step([self._loss(number) for number in self._batch_indices(index)]).tolist()
 
     def unsound(self) -> list[bool] | None:
-        return _harness.unsound_trials(self.adapter.optimizer)
+        found = [flags for part in self.adapter.parts if (flags := _harness.unsound_trials(part))]
+        return [any(flags) for flags in zip(*found)] if found else None
 
-    def _measure(self, method: Metrics) -> dict[str, list[float]]:
-        self._model.eval()
-        metrics = self._mapped(lambda _: method(self._model))
-        self._model.train()
-        return {name: values.tolist() for name, values in metrics.items()}
+    def _values(self, method: Metrics) -> dict[str, list[float]]:
+        def as_tensors(_: Any) -> dict[str, Tensor]:
+            return {name: torch.as_tensor(value).reshape(()) for name, value in method(self.model).items()}
+
+        # Evaluation is seeded alike for every trial, so they share its draws.
+        return {name: values.tolist() for name, values in self._mapped(as_tensors, (), "same").items()}
 
     def _model_state(self) -> dict[str, Tensor]:
         return self._tensors

@@ -10,7 +10,7 @@ import torch
 from psgd._harness import BaseOptimizer
 from psgd_bench.results.storage.records import Trial
 from psgd_bench.runners.provenance import machine
-from psgd_bench.runners.training.building import make_model
+from psgd_bench.runners.training.building import Classes, make_model
 from psgd_bench.runners.training.solo import Solo
 from psgd_bench.runners.training.trainee import Trainee
 from psgd_bench.suites.problem import Problem
@@ -27,17 +27,18 @@ def _import_torch_fully() -> None:
     torch.optim.SGD([torch.zeros(1)])  # The first of torch's optimizers imports its compiler.
 
 
-def finish_imports(cls: Any) -> None:
+def finish_imports(classes: Classes) -> None:
     """So that they don't count against the timeout."""
-    if not (isinstance(cls, type) and issubclass(cls, BaseOptimizer)):
+    if not all(isinstance(cls, type) and issubclass(cls, BaseOptimizer) for cls in classes.values()):
         _import_torch_fully()
 
 
-def warm_up(problem: Problem, trial: Trial, cls: Any) -> None:
+def warm_up(problem: Problem, trial: Trial, classes: Classes) -> None:
     """Throwaway steps, once for each kind of trial, keep lazy set-up out of the seconds."""
-    kind = (trial.problem, str(trial.problem_options), trial.dtype, trial.optimizer, trial.options.get("dQ"))
+    shared = (trial.problem, str(trial.problem_options), trial.dtype, str(trial.recipe))
+    kind = (*shared, trial.optimizer, trial.options.get("dQ"))
     if kind not in _warmed:
-        trainee = Solo(problem, trial, cls)
+        trainee = Solo(problem, trial, classes)
         for step in range(min(_WARM_UP_STEPS, trial.steps)):
             trainee.step(step)
         _warmed.add(kind)
@@ -60,7 +61,7 @@ class Yardstick:
         if len(self._steps) % _STEPS_FOR_A_GRADIENT == 1:
             for _ in range(2):  # The first refills the caches that the optimizer has emptied.
                 start = solo.now()
-                torch.autograd.grad(solo.problem.loss(self._model, solo.batch), self._params, allow_unused=True)
+                torch.autograd.grad(solo.loss(self._model, solo.batch), self._params, allow_unused=True)
             self._gradients.append(solo.now() - start)
 
     def ratio(self) -> float | None:

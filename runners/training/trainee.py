@@ -1,6 +1,7 @@
 """A model and its optimizer under training. `Solo` and `Stack` are its two forms."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -10,8 +11,10 @@ from psgd._harness import all_finite
 from psgd_bench.results.storage.records import Trial
 from psgd_bench.runners.training import snapshots
 from psgd_bench.runners.training.adapter import Adapter
-from psgd_bench.runners.training.building import Stream, stream_seed
-from psgd_bench.suites.problem import Problem
+from psgd_bench.runners.training.building import Stream, is_built_in, seed_batch, seed_everything, stream_seed
+from psgd_bench.runners.training.clipping import Clipper
+from psgd_bench.runners.training.metrics import RESERVED, recorded_names, score_name
+from psgd_bench.suites.problem import Batch, Problem
 
 # A problem's `evaluate` or `test`.
 Metrics = Callable[[nn.Module], dict[str, Any]]
@@ -20,21 +23,76 @@ Metrics = Callable[[nn.Module], dict[str, Any]]
 class Trainee:
     """What the training loop drives. Lists have an item for each trial."""
 
+    model: nn.Module
     params: list[Tensor]
     adapter: Adapter
     timed = False
 
     def __init__(self, problem: Problem, trials: Sequence[Trial]) -> None:
         self.problem, self.trials = problem, trials
-        seeds = dict.fromkeys(trial.seed for trial in trials)
-        self.generators = [torch.Generator().manual_seed(stream_seed(seed, Stream.BATCHES)) for seed in seeds]
+        self.seeds = list(dict.fromkeys(trial.seed for trial in trials))
+        self.generators = [torch.Generator().manual_seed(stream_seed(seed, Stream.BATCHES)) for seed in self.seeds]
         self.seconds = 0.0
+        self._recipe = trials[0].recipe
+        self._accumulate: int = self._recipe.get("accumulate", 1)
+        self._is_users = not is_built_in(problem)
+        self._evaluates_with_graph = False
+        self._in_eval_mode: list[nn.Module] = []
+
+    def _adopt(self, model: nn.Module, optimizer: Any, buffers: list[Tensor], stacked: bool) -> None:
+        self.model = model
+        self._in_eval_mode = [module for module in model.modules() if not module.training]
+        clipper = Clipper(self._recipe["clip"], stacked) if "clip" in self._recipe else None
+        self.adapter = Adapter(optimizer, self.params, buffers, clipper, self._accumulate)
+        self._resume_training()
+
+    def _resume_training(self) -> None:
+        """What `model()` left in eval mode stays there."""
+        self.model.train()
+        for module in self._in_eval_mode:
+            module.training = False
+        self.adapter.set_training(True)
+
+    def _batch_indices(self, step: int) -> range:
+        return range(step * self._accumulate, (step + 1) * self._accumulate)
+
+    def _draw(self, index: int, seed: int, generator: torch.Generator) -> Batch:
+        if self._is_users:
+            seed_batch(seed, index)
+        return self.problem.batch(index, generator)
+
+    def _without_graph(self, function: Callable[[], Any]) -> Any:
+        """Unless it turns out to differentiate the model, as the loss of a physics-informed network does."""
+        if not self._evaluates_with_graph:
+            try:
+                with torch.no_grad():
+                    return function()
+            except RuntimeError as error:
+                if "require grad" not in str(error):
+                    raise
+                self._evaluates_with_graph = True
+        with torch.enable_grad():
+            return function()
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Within this, the model is the one to judge or to keep."""
+        self.model.eval()
+        yield
+        self._resume_training()
+
+    def _measure(self, method: Metrics) -> dict[str, list[float]]:
+        def seeded() -> dict[str, list[float]]:
+            (seed_everything if self._is_users else torch.default_generator.manual_seed)(0)
+            return self._values(method)
+
+        return self._without_graph(seeded)
 
     def step(self, index: int) -> list[float]:
         """Take a step, and return the losses before it."""
         raise NotImplementedError
 
-    def _measure(self, method: Metrics) -> dict[str, list[float]]:
+    def _values(self, method: Metrics) -> dict[str, list[float]]:
         raise NotImplementedError
 
     def _model_state(self) -> dict[str, Tensor]:
@@ -51,13 +109,21 @@ class Trainee:
         rows = [p.detach().reshape(len(self.trials), -1).isfinite().all(1) for p in self.params]
         return torch.stack(rows).all(0).tolist()
 
-    @torch.no_grad()
-    def evaluate(self, step: int, test: bool) -> dict[str, list[float]]:
-        metrics = self._measure(self.problem.evaluate)
-        if self.adapter.criterion and hasattr(self.problem, "preconditioner_error"):
-            metrics["precond_error"] = self._preconditioner_error(self.problem.preconditioner_error, step)
-        return metrics | self._measure(self.problem.test) if test else metrics
+    def evaluate(self, step: int, test: bool) -> tuple[str, dict[str, list[float]]]:
+        """The name of the score, and all metrics. Test metrics never take the name of another."""
+        problem = self.problem
+        with self.evaluating():
+            metrics = self._measure(problem.evaluate)
+            tested = self._measure(problem.test) if test else {}
+        if self.adapter.criterion and hasattr(problem, "preconditioner_error"):
+            metrics["precond_error"] = self._preconditioner_error(problem.preconditioner_error, step)
+        score = score_name(self.trials[0].score or problem.score, metrics)
+        names = recorded_names(metrics, RESERVED, "eval_")
+        test_names = recorded_names(tested, [*RESERVED, *names.values()], "test_")
+        recorded = {names[name]: values for name, values in metrics.items()}
+        return names[score], recorded | {test_names[name]: values for name, values in tested.items()}
 
+    @torch.no_grad()
     def _preconditioner_error(self, error: Callable[..., Tensor], step: int) -> list[float]:
         (x,), optimizer = self.params, self.adapter.optimizer
         rows = x.reshape(len(self.trials), -1).double()

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from psgd_bench.results.storage.records import Inputs, Result
+from psgd_bench.results.storage.records import Inputs, Probe, Result
 from psgd_bench.runners.planning.plan import Plan, PlannedEntry, PlannedProblem, StackBudget
 from psgd_bench.runners.training.jobs import Emit, Job
 from psgd_bench.suites.format.schema import Suite
@@ -51,6 +51,12 @@ def stack_budget(problem: PlannedProblem, folder: Path) -> StackBudget:
     from psgd_bench.runners.planning import preflight
 
     return preflight.stack_budget(problem, folder)
+
+
+def probe(problem: PlannedProblem, folder: Path, imports: list[str], only_if_quick: bool) -> tuple[Probe, Inputs]:
+    from psgd_bench.runners.planning import probe
+
+    return probe.probe(problem, folder, imports, only_if_quick)
 
 
 def data_digest(problem: PlannedProblem, folder: Path, frozen: str | None) -> str:

@@ -28,8 +28,8 @@ _DEFAULT_ENVIRONMENT = {
 class _Attempt:
     """What a job has reported so far, which is all that is left of it if it fails."""
 
-    def __init__(self, job: Job) -> None:
-        self._job = job
+    def __init__(self, job: Job, emit: Emit) -> None:
+        self._job, self._emit = job, emit
         self._partial = Result(job.trials[0], Outcome("failed"))
         self._deadline: float | None = None
         self.is_at_old_checkpoint = False
@@ -43,6 +43,7 @@ class _Attempt:
             self._partial.curve.append(event.point)
         elif isinstance(event, jobs.Resumed | jobs.Checkpointed | jobs.DroppedCheckpoint):
             self.is_at_old_checkpoint = isinstance(event, jobs.Resumed)
+        self._emit(event)
 
     def seconds_left(self) -> float | None:
         left = None if self._deadline is None else self._deadline - time.monotonic()
@@ -51,6 +52,8 @@ class _Attempt:
         return left
 
     def ended(self, status: str, error: str) -> list[Result | None]:
+        if len(self._job.trials) > 1:
+            self._emit(jobs.Unstacked(error.strip().splitlines()[-1]))
         outcome = replace(self._partial.outcome, status=status, score=None, error=error)
         return self._job.ended(replace(self._partial, outcome=outcome))
 
@@ -105,16 +108,25 @@ class Worker:
         """Run one of `calls` in the worker. Raises ProcessLost if that dies."""
         return self._answer((function, arguments, options), lambda event: None, lambda: None)
 
+    def call_within(
+        self,
+        seconds: float | None,
+        function: Callable[Arguments, Value],
+        *arguments: Arguments.args,
+        **options: Arguments.kwargs,
+    ) -> Value:
+        """As `call`, but after that long it stops the worker and raises TimeoutError."""
+        try:
+            return self._answer((function, arguments, options), lambda event: None, lambda: seconds)
+        except TimeoutError:
+            self.stop()
+            raise
+
     def run(self, job: Job, emit: Emit) -> list[Result | None]:
         """An error, a death or a timeout becomes the job's result."""
-        attempt = _Attempt(job)
-
-        def hear(event: Event) -> None:
-            attempt.hear(event)
-            emit(event)
-
+        attempt = _Attempt(job, emit)
         try:
-            return self._answer((calls.execute, (job,), {}), hear, attempt.seconds_left)
+            return self._answer((calls.execute, (job,), {}), attempt.hear, attempt.seconds_left)
         except TrialFailed as error:
             return attempt.ended("failed", str(error))
         except TimeoutError:

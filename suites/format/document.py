@@ -6,7 +6,7 @@ Scalars stay text until it is known what they are for, so `label: no` and `lr: 1
 import re
 import warnings
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ruamel.yaml import YAML, YAMLError, events
@@ -34,6 +34,9 @@ class Node:
 
     def error(self, cause: str) -> SuiteError:
         return self.place.error(cause)
+
+    def placed(self, place: Place) -> "Node":
+        return replace(self, place=place)
 
     def plain(self) -> Any:
         """The value, with every scalar read as what it looks like."""

@@ -59,7 +59,10 @@ def read(node: Node, kind: Any) -> Any:
     try:
         return as_json(_ADAPTERS[repr(kind)].validate_python(value))
     except ValidationError as error:
-        cause = error.errors()[0]["msg"].replace("Input should be", "expected").split(", unable")[0]
+        first = error.errors()[0]
+        if first["type"] == "value_error":  # A check of our own, whose message is complete.
+            raise node.error(str(first["ctx"]["error"])) from None
+        cause = first["msg"].replace("Input should be", "expected").split(", unable")[0]
         raise node.error(f"{cause}, got {str(value)[:80]!r}") from None
 
 

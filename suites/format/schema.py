@@ -1,11 +1,12 @@
 """The suite format. Options of problems and optimizers stay nodes here: the planner knows their types."""
 
 import os
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import AfterValidator, BaseModel, Field, PlainValidator
 
 from psgd_bench.common.names import match, unknown
 from psgd_bench.suites.errors import Place, SuiteError
@@ -17,27 +18,52 @@ SHIPPED = Path(__file__).parents[1] / "shipped"
 TEMPLATE = Path(__file__).parents[1] / "template.yaml"
 MAX_TRIALS = 100_000
 MAX_SEEDS = 10_000
+MAX_ACCUMULATED = 10_000
 
 Count = Annotated[int, Field(ge=1, le=10**9)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Label = Annotated[str, Field(max_length=200)]
-Schedule = Literal["constant", "cosine", "linear"]
+Seeds = Annotated[int, Field(ge=1, le=MAX_SEEDS)]
+SCHEDULES = ("constant", "cosine", "linear", "wsd")
+
+
+def _schedule(text: str) -> str:
+    if name := text if ":" in text else match(text, SCHEDULES):
+        return name
+    raise ValueError(f"{unknown('value', text, SCHEDULES)}; or your own, as file.py:function")
+
+
+def _warmup(value: Any) -> int | str:
+    if isinstance(value, int | float) and 0 <= value <= 10**9 and value == int(value):
+        return int(value)
+    percent = re.fullmatch(r"([0-9]*\.?[0-9]+) ?%", str(value).strip())
+    if not percent or float(percent[1]) > 100:
+        raise ValueError(f"expected a whole number of steps, or a share of them such as 5%, got {str(value)[:80]!r}")
+    return f"{float(percent[1]):g}%"
+
+
+def warmup_steps(warmup: int | str, steps: int) -> int:
+    return warmup if isinstance(warmup, int) else round(float(warmup[:-1]) * steps / 100)
+
+
+Schedule = Annotated[str, AfterValidator(_schedule)]
+Warmup = Annotated[int | str, PlainValidator(_warmup)]
 
 
 class Settings(BaseModel):
     name: Label | None = None
     steps: Count = 300
-    seeds: Annotated[int, Field(ge=1, le=MAX_SEEDS)] = 3
+    seeds: Seeds = 3
     schedule: Schedule = "constant"
-    warmup: Annotated[int, Field(ge=0, le=10**9)] = 0
+    warmup: Warmup = 0
     timed: bool = True
     margin: Annotated[float, Field(ge=0, lt=1)] = 0.01
     checkpoint_every: Positive = 60.0
 
 
 class Tuning(BaseModel):
-    seeds: Annotated[int, Field(ge=1, le=MAX_SEEDS)] = 2
+    seeds: Seeds = 2
     extend: bool = True
     trials: Annotated[int, Field(ge=1, le=MAX_TRIALS)] | None = None
 
@@ -68,9 +94,34 @@ class ProblemSettings(BaseModel):
     note: Annotated[str, Field(max_length=500)] | None = None
 
 
+class YieldingProblemSettings(BaseModel):
+    """These, with `tuning` and `recipe`, give way to a constructor's option of the same name."""
+
+    score: Label | None = None
+    maximize: bool | None = None
+    seeds: Seeds | None = None
+    schedule: Schedule | None = None
+    warmup: Warmup | None = None
+
+
 class OptimizerSettings(BaseModel):
     label: Label | None = None
     schedule: Schedule | None = None
+
+
+class YieldingOptimizerSettings(BaseModel):
+    """These, with `recipe`, give way to a constructor's option of the same name."""
+
+    steps: Count | None = None
+    warmup: Warmup | None = None
+
+
+class RecipeSettings(BaseModel):
+    """A recipe without its `groups`."""
+
+    clip: Annotated[float, Field(gt=0)] | None = None
+    accumulate: Annotated[int, Field(ge=1, le=MAX_ACCUMULATED)] = 1
+    autocast: Literal["bfloat16", "float16"] | None = None
 
 
 @dataclass
@@ -99,6 +150,9 @@ class Suite:
     problems: list[Item]
     optimizers: list[Item]
     imports: list[Node]
+    recipe: Node | None = None
+    # Of each top-level key that the file has.
+    places: dict[str, Place] = field(default_factory=dict)
 
 
 def _item(node: Node, blocks: tuple[str, ...], name: str | None = None) -> Item:
@@ -147,8 +201,9 @@ def load_suite(source: str | os.PathLike[str]) -> Suite:
     # Keys that start with "x-" or "." only hold anchors.
     root.value = {key: node for key, node in root.mapping().items() if not key.startswith(("x-", "."))}
     entries = root.mapping(
-        [*Settings.model_fields, "problems", "optimizers", "tuning", "wandb", "tolerances", "imports"]
+        [*Settings.model_fields, "problems", "optimizers", "tuning", "wandb", "tolerances", "imports", "recipe"]
     )
+    places = {key: node.place for key, node in entries.items()}
     settings = read_model(Settings, entries)
     for key in ("problems", "optimizers"):
         if key not in entries:
@@ -169,4 +224,6 @@ def load_suite(source: str | os.PathLike[str]) -> Suite:
         problems=[_item(node, ("name", "sweep", "optimizers")) for node in entries["problems"].items()],
         optimizers=[_item(node, ("name", "sweep", "tune")) for node in entries["optimizers"].items()],
         imports=entries["imports"].items() if "imports" in entries else [],
+        recipe=entries.get("recipe"),
+        places=places,
     )

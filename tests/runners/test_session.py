@@ -5,7 +5,7 @@ import resource
 import signal
 
 import psutil
-from harness_tools import COMMAND, cli, eventually, gone, running, table, without_seconds, write
+from harness_tools import COMMAND, cli, eventually, gone, header, running, table, without_seconds, write
 
 from psgd_bench.runners import run_suite
 from psgd_bench.suites import load_suite
@@ -206,3 +206,39 @@ def test_timed_contestants_take_turns(tmp_path):
     cli(*RUN, cwd=tmp_path)
     turns = "".join(tag for tag, _ in itertools.groupby((tmp_path / "order").read_text()))
     assert turns.endswith("ababab")
+
+
+def test_a_probe_warns_on_every_table_falls_back_and_is_stored(tmp_path):
+    source = header("""
+        class Cycles(Problem):
+            stackable, drawn = True, 0
+            def model(self):
+                print("built a model", flush=True)
+                return torch.nn.Linear(1, 1)
+            def batch(self, step, generator):
+                self.drawn += STRIDE
+                return (torch.rand(1, generator=generator) + self.drawn,)
+            def loss(self, model, batch):
+                return model(batch[0]).square().sum()
+    """)
+    write(tmp_path / "p.py", source.replace("STRIDE", "1"))
+    suite = """
+        steps: 2
+        timed: false
+        problems: ["p.py:Cycles", rosenbrock]
+        optimizers: [{name: accsgd, lr: 1e-6}, {name: apollo, lr: 1e-6, steps: 3, recipe: {autocast: bfloat16}}]
+    """
+    command = ("run", write(tmp_path / "s.yaml", suite), "--no-report", "--workers", 1)
+    first, again = cli(*command, cwd=tmp_path), cli(*command, cwd=tmp_path)
+    assert first.stderr.index("DatasetProblem") < first.stderr.index("final trials")
+    assert (
+        "Cycles runs its trials alone" in first.stderr
+        and "rosenbrock runs its trials alone, not stacked: autocast" in first.stderr
+    )
+    assert "DatasetProblem" in again.stdout and "built a model" not in again.stderr
+    assert (
+        "unequal lengths: accsgd for 2 steps; apollo for 3 steps" in again.stdout
+        or "apollo for 3 steps; accsgd" in again.stdout
+    )
+    write(tmp_path / "p.py", source.replace("STRIDE", "0"))
+    assert "DatasetProblem" not in cli(*command, cwd=tmp_path).stdout

@@ -19,9 +19,9 @@ def test_a_new_field_changes_no_key_while_it_has_its_default(monkeypatch):
     @dataclass(frozen=True)
     class Later(Trial):
         accumulate: int = 1
-        recipe: dict = field(default_factory=dict)
+        extras: dict = field(default_factory=dict)
 
     before = TRIAL.key
-    monkeypatch.setattr(records, "KEYED_FIELDS", (*KEYED_FIELDS, "accumulate", "recipe"))
+    monkeypatch.setattr(records, "KEYED_FIELDS", (*KEYED_FIELDS, "accumulate", "extras"))
     assert Later(**TRIAL.as_dict()).key == before
-    assert len({before, Later(**TRIAL.as_dict(), accumulate=2).key, Later(**TRIAL.as_dict(), recipe={"a": 1}).key}) == 3
+    assert len({before, Later(**TRIAL.as_dict(), accumulate=2).key, Later(**TRIAL.as_dict(), extras={"a": 1}).key}) == 3

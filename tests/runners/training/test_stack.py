@@ -1,26 +1,7 @@
-from dataclasses import replace
-
 import pytest
-from harness_tools import PROBLEMS, without_seconds, write
+from harness_tools import PROBLEMS, assert_stack_matches_solo, write
 
 from psgd_bench.runners.optimizers.registry import OPTIMIZERS
-
-
-def assert_stack_matches_solo(run, trials):
-    for trial, stacked in zip(trials, run(*trials), strict=True):
-        (solo,) = run(trial)
-        assert stacked is not None and stacked.outcome.seconds is None
-        assert replace(stacked.outcome, score=0, initial_score=0) == replace(
-            solo.outcome,
-            score=0,
-            initial_score=0,
-            seconds=None,
-            seconds_waiting=None,
-            revision=stacked.outcome.revision,
-        )
-        for ours, theirs in zip(without_seconds(stacked.curve), without_seconds(solo.curve), strict=True):
-            assert ours == pytest.approx(theirs, rel=1e-6)
-
 
 STACKED = [
     f"{name}, dQ: {dQ}"

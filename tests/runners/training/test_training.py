@@ -1,12 +1,10 @@
 """The training loop and stacks, run in this process."""
 
-from dataclasses import replace
-
 import pytest
 from harness_tools import PROBLEMS, SPY, slowest, write
 
 from psgd_bench.runners.optimizers.registry import OPTIMIZERS
-from psgd_bench.runners.training.loop import lr_factor
+from psgd_bench.runners.training.schedules import load_schedule, lr_factor
 
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
@@ -24,7 +22,10 @@ def test_every_optimizer_runs_on_every_problem(entry, run, problem, optimizer):
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 def test_presets_train(entry, run, optimizer):
     made = entry("logistic_regression", optimizer, "eval_every: 100", top="steps: 100\nschedule: cosine")
-    assert min(run(made.trial({"lr": lr}, 0, "tune"))[0].outcome.rank_score for lr in made.axes["lr"].values[1:4]) < 0.3
+    assert (
+        min(run(made.trial({"lr": lr}, 0, "tune"))[0].outcome.rank_score(False) for lr in made.axes["lr"].values[1:4])
+        < 0.3
+    )
 
 
 def test_a_seed_fixes_weights_batches_and_dropout_for_all_optimizers(entry, run, tmp_path):
@@ -56,7 +57,7 @@ def test_the_recorded_preconditioner_error_falls(entry, run, monkeypatch, optimi
 def test_schedules(entry):
     trial = slowest(entry("rosenbrock", "sgd", top="steps: 6\nwarmup: 2"))
     factors = {
-        name: [lr_factor(replace(trial, schedule=name), i) for i in range(6)]
+        name: [lr_factor(trial, load_schedule(name, None), i) for i in range(6)]
         for name in ("constant", "linear", "cosine")
     }
     assert factors["constant"] == [0.5, 1, 1, 1, 1, 1] and factors["linear"] == [0.5, 1, 1, 0.75, 0.5, 0.25]

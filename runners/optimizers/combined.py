@@ -1,0 +1,89 @@
+"""Several optimizers, each for its own parameters, as one."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from psgd_bench.runners.optimizers.conventions import needs_closure
+
+
+class Combined(torch.optim.Optimizer):
+    """Its `param_groups` are those of its parts, so a scheduler reaches them all.
+
+    At most one part, the `leader`, needs a closure. The others step on the gradient of the closure's first call.
+    """
+
+    def __init__(self, parts: Sequence[tuple[Any, list[Tensor]]]) -> None:
+        self.parts = [part for part, _ in parts]
+        leaders = [part for part in self.parts if needs_closure(part)]
+        if len(leaders) > 1:
+            names = " and ".join(type(part).__name__ for part in leaders[:2])
+            raise ValueError(f"its groups would need both {names}, and only one optimizer of a trial can use a closure")
+        self.leader = leaders[0] if leaders else None
+        self._params = [p for _, params in parts for p in params]
+        self.followers_params = [p for part, params in parts if part is not self.leader for p in params]
+        super().__init__(self._params, {})
+        self._share_groups()
+
+    def _share_groups(self) -> None:
+        self.param_groups = [group for part in self.parts for group in getattr(part, "param_groups", [])]
+
+    def _also_for_followers(self, closure: Callable[[], Any]) -> Callable[[], Any]:
+        params = self.followers_params
+        first: list[Tensor | None] = []
+
+        def evaluate() -> Any:
+            for p in params:
+                p.grad = None
+            with torch.enable_grad():
+                returned = closure()
+            if not first:
+                loss = returned[0] if isinstance(returned, tuple | list) else returned
+                if loss.requires_grad and all(p.grad is None for p in self._params):
+                    loss.backward(inputs=params, retain_graph=True)
+                first.extend(p.grad for p in params)
+            for p, gradient in zip(params, first):
+                p.grad = gradient
+            return returned
+
+        self.zero_grad()
+        return evaluate
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        returned = None
+        if self.leader is not None:
+            returned = self.leader.step(closure and self._also_for_followers(closure))
+        elif closure is not None:
+            with torch.enable_grad():
+                returned = closure()
+        for part in self.parts:
+            if part is not self.leader:
+                part.step()
+        return returned
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for p in self._params:
+            p.grad = None if set_to_none or p.grad is None else torch.zeros_like(p.grad)
+
+    def train(self) -> None:
+        """For schedule-free parts, which hold other weights for evaluation."""
+        for part in self.parts:
+            getattr(part, "train", lambda: None)()
+
+    def eval(self) -> None:
+        for part in self.parts:
+            getattr(part, "eval", lambda: None)()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"parts": [part.state_dict() for part in self.parts]}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        for part, saved in zip(self.parts, state_dict["parts"], strict=True):
+            part.load_state_dict(saved)
+        self._share_groups()
+
+
+def parts_of(optimizer: Any) -> list[Any]:
+    return optimizer.parts if isinstance(optimizer, Combined) else [optimizer]

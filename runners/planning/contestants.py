@@ -1,0 +1,166 @@
+"""Planning one item of `optimizers` on a problem."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from psgd import _harness
+from psgd_bench.common.names import match
+from psgd_bench.runners.optimizers.registry import OPTIMIZERS
+from psgd_bench.runners.planning.axes import Axis
+from psgd_bench.runners.planning.options import (
+    DEFAULT_POINTS,
+    Known,
+    Nodes,
+    default_options,
+    keys_of,
+    label_of,
+    read_axis,
+    read_option,
+    spelled,
+    swept,
+    taken,
+    yielding_keys,
+)
+from psgd_bench.runners.planning.plan import PlannedEntry
+from psgd_bench.runners.planning.problems import Arena
+from psgd_bench.runners.planning.recipes import Recipe, ResolvedGroup, as_in_trial, read_recipe, resolve_group
+from psgd_bench.runners.planning.sources import LoadedOptimizer, Sources
+from psgd_bench.suites.format.options import read_model
+from psgd_bench.suites.format.schema import (
+    MAX_TRIALS,
+    Item,
+    OptimizerSettings,
+    YieldingOptimizerSettings,
+    warmup_steps,
+)
+
+
+@dataclass
+class _Written:
+    """What the suite says of a contestant: its options, fixed and tuned, and the harness's own keys."""
+
+    fixed: Nodes
+    tune: Nodes
+    keys: Nodes
+    recipe: Recipe
+
+
+def _may_use_geometries(name: str, options: dict[str, Any], axes: dict[str, Axis]) -> bool:
+    """Whether it may use one that isn't built in. A user's optimizer may choose one itself."""
+    chosen: list[Any] = axes["dQ"].values if "dQ" in axes else [options.get("dQ")]
+    if chosen == [None]:
+        return name not in OPTIMIZERS
+    return not all(map(_harness.is_built_in_geometry, chosen))
+
+
+def _unstackable(recipe: dict[str, Any], optimizers: Sequence[LoadedOptimizer]) -> str | None:
+    if "autocast" in recipe:
+        return "autocast rounds differently in a stack"
+    return next((f"its recipe's {each.name} can't be stacked" for each in optimizers if each.per_trial is None), None)
+
+
+def _autocast_remarks(entry: PlannedEntry) -> list[str]:
+    if "autocast" not in entry.recipe:
+        return []
+    if entry.problem.dtype == "float64":
+        return ["the recipe's autocast is not applied, as torch leaves float64 alone"]
+    settings = [entry.options, *(group["options"] for group in entry.recipe.get("groups", []))]
+    if any(options.get("exact_hessian_vector_product") is False for options in settings):
+        return ["under autocast, rounding swamps finite-difference Hessian-vector products"]
+    return []
+
+
+class OptimizerItem:
+    """One item of `optimizers`, and the contestants that its sweep makes."""
+
+    def __init__(self, item: Item, sources: Sources) -> None:
+        self.item, self._sources = item, sources
+        self.optimizer = sources.optimizer(item.name, item.place)
+        known = self.optimizer.known
+        self._own = keys_of(OptimizerSettings) | yielding_keys(YieldingOptimizerSettings, ["recipe"], known)
+        self.keys = known | self._own
+        fixed, sweep, tune = spelled(item, self.keys)
+        self.contestants: list[tuple[str, _Written]] = []
+        for nodes, variation in swept(sweep, self.keys, MAX_TRIALS):
+            written = self._written(fixed | nodes, tune, self._own)
+            label = read_model(OptimizerSettings, dict(written.keys)).label
+            self.contestants.append((label_of(label, self.optimizer.name, variation), written))
+
+    def _written(self, fixed: Nodes, tune: Nodes, own: Known) -> _Written:
+        for node in (node for key, node in tune.items() if key not in self.optimizer.known):
+            raise node.error("can be swept, but not tuned")
+        keys = taken(fixed, own)
+        return _Written(fixed, tune, keys, read_recipe(keys.pop("recipe", None), self._sources))
+
+    def names(self, label: str) -> list[str]:
+        """What an override may call a contestant, from the general to the particular."""
+        return list(dict.fromkeys([self.optimizer.name, label.partition("[")[0], label]))
+
+    def _overridden(self, written: _Written, override: Item) -> _Written:
+        own = {key: option for key, option in self._own.items() if key != "label" and key not in self.optimizer.known}
+        fixed, _, tune = spelled(override, self.optimizer.known | own)
+        new = self._written(fixed, tune, own)
+        return _Written(
+            fixed={key: node for key, node in written.fixed.items() if key not in new.tune} | new.fixed,
+            tune={key: node for key, node in written.tune.items() if key not in new.fixed} | new.tune,
+            keys=written.keys | new.keys,
+            recipe=new.recipe.within(written.recipe),
+        )
+
+    def entry(self, arena: Arena, label: str, written: _Written) -> tuple[PlannedEntry, list[ResolvedGroup]]:
+        for name in self.names(label):
+            for override in (override for override in arena.overrides if match(override.name, [name])):
+                written = self._overridden(written, override)
+        recipe = written.recipe.within(arena.recipe)
+        groups = [resolve_group(group, self.optimizer, self._sources) for group in recipe.groups]
+        entry = self._entry(arena, label, replace(written, recipe=recipe), groups)
+        entry.remarks += _autocast_remarks(entry)
+        return entry, groups
+
+    def _entry(self, arena: Arena, label: str, written: _Written, groups: list[ResolvedGroup]) -> PlannedEntry:
+        optimizer, sources, keys = self.optimizer, self._sources, dict(written.keys)
+        known, record = optimizer.known, optimizer.record
+        given = {key: read_option(key, node, known) for key, node in written.fixed.items()}
+        axes = {key: read_axis(key, node, known) for key, node in written.tune.items()}
+        if "lr" in known and "lr" not in given | axes:
+            axes["lr"] = Axis.spanning(*record.lr_range, DEFAULT_POINTS, "log")
+        inner = read_model(YieldingOptimizerSettings, keys)
+        steps = inner.steps or arena.problem.steps
+        warmup = warmup_steps(arena.warmup if inner.warmup is None else inner.warmup, steps)
+        chosen = record.preset | record.preset_for_length(steps, warmup) | given
+        defaults = default_options(known, chosen | axes, self.item.name, self.item.place)
+        options = {key: value for key, value in (defaults | chosen).items() if key not in axes}
+
+        schedule_place = keys["schedule"].place if "schedule" in keys else arena.schedule_place
+        schedule = read_model(OptimizerSettings, keys).schedule or record.schedule or arena.schedule
+        recipe = as_in_trial(written.recipe.settings, [group.in_trial for group in groups])
+
+        expected = sources.imports.expected | optimizer.expected | sources.schedule(schedule, schedule_place)
+        may_use_geometries = _may_use_geometries(optimizer.name, options, axes)
+        for group in groups:
+            expected |= group.optimizer.expected
+            may_use_geometries |= _may_use_geometries(group.optimizer.name, group.in_trial["options"], {})
+        of_groups = {key: node for group in groups for key, node in group.source.options.items()}
+        return PlannedEntry(
+            problem=arena.problem,
+            label=label,
+            name=optimizer.name,
+            options=options,
+            written=given,
+            defaulted=[key for key in options if key not in chosen],
+            defaults=defaults,
+            axes=axes,
+            steps=steps,
+            schedule=schedule,
+            warmup=warmup,
+            recipe=recipe,
+            written_recipe=as_in_trial(written.recipe.settings, [group.written for group in groups]),
+            criterion=_harness.criterion(optimizer.cls),
+            context=sources.imports.context(may_use_geometries),
+            expected=expected,
+            per_trial=optimizer.per_trial,
+            place=self.item.place,
+            places={key: node.place for key, node in (of_groups | written.fixed | written.tune).items()},
+            unstackable=_unstackable(recipe, [group.optimizer for group in groups]),
+        )

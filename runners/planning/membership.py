@@ -1,0 +1,70 @@
+"""Holding the recipes' groups against the problems' models."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from psgd_bench.common.names import unknown
+from psgd_bench.runners.optimizers.conventions import takes_roles
+from psgd_bench.runners.optimizers.grouping import Parameters
+from psgd_bench.runners.optimizers.muon import Muon
+from psgd_bench.runners.planning.blame import blaming
+from psgd_bench.runners.planning.models import model_to_inspect, watching
+from psgd_bench.runners.planning.plan import PlannedEntry, PlannedProblem
+from psgd_bench.runners.planning.recipes import ResolvedGroup
+from psgd_bench.runners.planning.sources import LoadedOptimizer
+from psgd_bench.suites.errors import Place
+from psgd_bench.suites.roles import ROLES
+
+
+def _idle_optimizer(entry: PlannedEntry, main: LoadedOptimizer, parameters: Parameters, names: list[str]) -> str | None:
+    """A contestant that is another optimizer under its name would be a straw man, or a ringer."""
+    if not names:
+        return f"its groups leave no parameter to {entry.name.rpartition(':')[2]} itself"
+    if main.cls is Muon and not Muon.matrices(parameters.by_role(Muon, names)):
+        return "the model has no hidden matrix for Muon, so this is AdamW"
+    return None
+
+
+class Membership:
+    """Gives each entry its groups' parameters, and remembers the patterns that have named none so far."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._latest: tuple[PlannedProblem, Parameters] | None = None
+        self._matched: set[tuple[str, Place]] = set()
+        # For each other pattern, what it could have named.
+        self._unmatched: dict[tuple[str, Place], list[str]] = {}
+
+    def _parameters(self, planned: PlannedProblem) -> Parameters:
+        if not self._latest or self._latest[0] is not planned:
+            with blaming(planned.place), watching(planned, self._folder):
+                problem, model = model_to_inspect(planned, self._folder)
+                self._latest = planned, Parameters(model, problem.roles(model))
+            planned.roles = self._latest[1].corrections
+        return self._latest[1]
+
+    def assign(self, entry: PlannedEntry, main: LoadedOptimizer, groups: Sequence[ResolvedGroup]) -> None:
+        if not (groups or takes_roles(main.cls)):
+            return
+        parameters = self._parameters(entry.problem)
+        for written in (written for group in groups for written in group.source.patterns.items()):
+            if parameters.named_by(written[0]):
+                self._matched.add(written)
+            else:
+                present = [role for role in ROLES if role in parameters.roles.values()]
+                self._unmatched.setdefault(written, [*present, *parameters.roles])
+        *entry.members, rest = parameters.divided([list(group.source.patterns) for group in groups])
+        filled = [(group, names) for group, names in zip(groups, entry.members) if names]
+        entry.remarks += [group.remark() for group, _ in filled if group.lacking]
+        rest += [name for group, names in filled if group.optimizer is main for name in names]
+        entry.remarks += filter(None, [_idle_optimizer(entry, main, parameters, rest)])
+
+    def refuse_unmatched(self) -> None:
+        for (pattern, place), valid in self._unmatched.items():
+            if (pattern, place) in self._matched:
+                continue
+            if pattern in ROLES:
+                raise place.error(
+                    f"no parameter of any problem has the role {pattern!r}; `roles` in a problem sets them"
+                )
+            raise place.error(f"this matches no parameter of any problem: {unknown('role or name', pattern, valid)}")

@@ -1,0 +1,211 @@
+"""One trial of a suite in this process, as `psgd-bench trial` runs it. Nothing is stored."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from psgd_bench.common.files import replacing
+from psgd_bench.common.names import chosen_label, match, unknown
+from psgd_bench.results.analysis.study import Study
+from psgd_bench.results.formatting import number
+from psgd_bench.results.storage.errors import NoStore, StoreError, WriteError
+from psgd_bench.results.storage.records import AXES, Outcome, Point, Trial
+from psgd_bench.results.storage.store import Store
+from psgd_bench.runners.planning.membership import Membership
+from psgd_bench.runners.planning.options import Known, Nodes
+from psgd_bench.runners.planning.plan import PlannedEntry
+from psgd_bench.runners.planning.planner import choose_device, optimizer_items
+from psgd_bench.runners.planning.preflight import find_skips
+from psgd_bench.runners.planning.problems import ProblemItem
+from psgd_bench.runners.planning.sources import Sources
+from psgd_bench.runners.progress import say
+from psgd_bench.runners.provenance.machine import describe_machine
+from psgd_bench.runners.training.building import make_problem
+from psgd_bench.runners.training.loop import Training
+from psgd_bench.runners.training.parts import load_classes, problem_reference
+from psgd_bench.runners.training.schedules import load_schedule
+from psgd_bench.runners.training.solo import Solo
+from psgd_bench.suites.errors import Place, SuiteError
+from psgd_bench.suites.format.document import Node, parse
+from psgd_bench.suites.format.schema import Item, RecipeSettings, Suite
+
+_RECIPE_KEYS = [*RecipeSettings.model_fields, "groups"]
+
+
+@dataclass
+class Request:
+    label: str
+    problem: str | None
+    seed: int | None
+    trial_id: str | None
+    # Each is KEY=VALUE.
+    assignments: Sequence[str]
+    device: str
+
+
+@dataclass
+class _Stored:
+    """The trials of a contestant on one problem, in the suite as last run."""
+
+    tuned: dict[str, Any]
+    trials: dict[str, tuple[Trial, Outcome]]
+
+
+@dataclass
+class Replay:
+    entry: PlannedEntry
+    trial: Trial
+    folder: Path
+    # How the same trial ended in the store, if it is there.
+    stored: Outcome | None
+
+
+def _read_stored(out: Path, label: str) -> dict[str, _Stored]:
+    """By problem."""
+    try:
+        with Store(out) as store:
+            entries = [entry for entry in Study(store).entries if entry.label == label] if store.manifest() else []
+            return {
+                entry.problem: _Stored(
+                    {name: entry.params[name] for name in entry.tuned if entry.final_ids},
+                    {run.id: (run.trial, run.outcome) for run in entry.tune + entry.final},
+                )
+                for entry in entries
+            }
+    except NoStore:
+        return {}
+
+
+def _assigned(assignments: Sequence[str], of_optimizer: Known, of_problem: Known) -> tuple[Nodes, Nodes]:
+    """The nodes for the optimizer and for the problem. Where both have a key, it is the optimizer's."""
+    optimizer: Nodes = {}
+    problem: Nodes = {}
+    recipe: Nodes = {}
+    for assignment in assignments:
+        key, equals, text = (part.strip() for part in assignment.partition("="))
+        place = Place("--set", 0, key)
+        if not (key and equals and text):
+            raise SuiteError(f"--set takes KEY=VALUE, as in lr=0.01, got {assignment!r}")
+        node, (scope, _, name) = parse(text, "--set").placed(place), key.rpartition(".")
+        name = "lr" if name == "lr_params" else name
+        scopes = {
+            "optimizer": (optimizer, of_optimizer),
+            "recipe": (recipe, _RECIPE_KEYS),
+            "problem": (problem, of_problem),
+        }
+        candidates = [each for title, each in scopes.items() if scope in ("", title)]
+        found = next(((nodes, known) for nodes, valid in candidates if (known := match(name, valid))), None)
+        if found is None:
+            raise place.error(
+                unknown("key", name, [key for _, valid in candidates or scopes.values() for key in valid])
+            )
+        found[0][found[1]] = node
+    return optimizer | ({"recipe": Node(recipe, Place("--set", 0, "recipe"))} if recipe else {}), problem
+
+
+def _problem_label(request: Request, labels: list[str], stored: dict[str, _Stored], out: Path) -> str:
+    if request.trial_id:
+        labels = [label for label in labels if label in stored and request.trial_id in stored[label].trials]
+        if not labels:
+            raise StoreError(
+                f"{out} has no trial {request.trial_id!r} of {request.label}; the table `trials` lists them"
+            )
+    if request.problem is None and len(labels) > 1 and not request.trial_id:
+        raise SuiteError(f"the suite has several problems; choose one with --problem: {', '.join(labels)}")
+    return chosen_label("problem", request.problem or labels[0], labels, SuiteError)
+
+
+def _trial(request: Request, entry: PlannedEntry, stored: _Stored, out: Path) -> Trial:
+    earlier = stored.trials[request.trial_id][0] if request.trial_id else None
+    seed = request.seed if request.seed is not None else earlier.seed if earlier else 0
+    if earlier and not request.assignments:
+        return replace(earlier, seed=seed, context=entry.problem.context | entry.context)
+    known = earlier.options if earlier else stored.tuned
+    if missing := [name for name in entry.axes if name not in known]:
+        raise StoreError(
+            f"{out} has no tuned {missing[0]} for {entry}. Run the suite first, name its results with --out, "
+            f"or give --set {missing[0]}=VALUE"
+        )
+    return entry.trial({name: known[name] for name in entry.axes}, seed, earlier.phase if earlier else "final")
+
+
+def prepare(suite: Suite, out: Path, request: Request) -> Replay:
+    """Only the chosen problem's data is loaded. The working directory becomes the suite's folder."""
+    where = out.absolute()
+    os.chdir(suite.path.parent)
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(1)  # As in a worker, whose rounding this is to repeat.
+    sources = Sources(suite)
+    contestants = {label: (item, own) for item in optimizer_items(suite, sources) for label, own in item.contestants}
+    request = replace(request, label=chosen_label("contestant", request.label, contestants, SuiteError))
+    items = [ProblemItem(suite, item, sources) for item in suite.problems]
+    problems = {label: (item, nodes) for item in items for label, nodes in item.variations()}
+    stored = _read_stored(where, request.label)
+    problem = _problem_label(request, list(problems), stored, out)
+    (optimizer_item, written), (problem_item, nodes) = contestants[request.label], problems[problem]
+    for_optimizer, for_problem = _assigned(request.assignments, optimizer_item.keys, problem_item.keys)
+    arena = problem_item.arena(problem, nodes | for_problem, *choose_device(request.device, remote=False))
+    arena.overrides = [*arena.overrides, Item(request.label, Place("--set", 0), for_optimizer)]
+    entry, groups = optimizer_item.entry(arena, request.label, written)
+    Membership(sources.folder).assign(entry, optimizer_item.optimizer, groups)
+    earlier = stored.get(problem, _Stored({}, {}))
+    trial = _trial(request, entry, earlier, out)
+    if reason := find_skips([entry], sources.folder, [])[0]:
+        raise SuiteError(f"{entry} can't run: {reason}")
+    for remark in entry.remarks:
+        say(f"warning: {remark}")
+    outcomes = {each.identity: outcome for each, outcome in earlier.trials.values()}
+    is_as_tuned = entry.axes and not (request.assignments or request.trial_id)
+    if is_as_tuned and outcomes and replace(trial, seed=0).identity not in outcomes:
+        say("warning: the suite has changed since these settings were tuned")
+    return Replay(entry, trial, sources.folder, outcomes.get(trial.identity))
+
+
+def _pairs(values: dict[str, Any]) -> str:
+    return ", ".join(f"{name}={number(value, 6)}" for name, value in values.items())
+
+
+def _conclusion(outcome: Outcome, stored: Outcome | None) -> str:
+    if outcome.status == "ok":
+        text = f"ok: {outcome.metric} {outcome.score!r} after {outcome.steps:,} steps"
+    else:
+        text = f"{outcome.status} at step {outcome.steps:,}"
+    if stored is None:
+        return text
+    if (stored.status, stored.score) == (outcome.status, outcome.score):
+        return f"{text}, as stored"
+    earlier = f"had {stored.score!r}" if stored.status == "ok" else f"is {stored.status}"
+    cause = "it ran in a stack" if stored.seconds is None else "its code, data or machine may differ"
+    return f"{text}. The stored trial {earlier}; {cause}"
+
+
+def train(replay: Replay, show: Callable[[str], None]) -> Solo:
+    """An error of the problem or the optimizer passes through."""
+    trial, folder, device = replay.trial, replay.folder, replay.trial.context["device"]
+    chosen = {name: value for name, value in trial.options.items() if name not in replay.entry.defaulted}
+    show(f"{replay.entry}, seed {trial.seed}: {_pairs(chosen)}")
+
+    def show_point(_: Outcome, point: Point) -> None:
+        show(f"step {point['step']}: {_pairs({name: x for name, x in point.items() if name not in AXES})}")
+
+    problem = make_problem(problem_reference(trial.problem), trial.problem_options, trial.dtype, device, folder)
+    solo, schedule = Solo(problem, trial, load_classes(trial, folder)), load_schedule(trial.schedule, folder)
+    training = Training(solo, schedule, show_point, describe_machine(device), "")
+    for _ in training.steps():
+        pass
+    for result in filter(None, training.results()):
+        show(_conclusion(result.outcome, replay.stored))
+    return solo
+
+
+def save_model(solo: Solo, path: Path) -> None:
+    """As it was evaluated, which for a schedule-free optimizer isn't as it was trained."""
+    try:
+        with solo.evaluating(), replacing(path) as file:
+            torch.save(solo.model.state_dict(), file)
+    except (OSError, RuntimeError) as error:
+        raise WriteError(f"can't write {path}: {error}") from None

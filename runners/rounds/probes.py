@@ -1,0 +1,50 @@
+"""Each problem's probe: from the store if nothing that it used has changed, or else from a worker."""
+
+from psgd_bench.results.storage.records import Inputs, Probe, digest
+from psgd_bench.results.storage.store import Store
+from psgd_bench.runners.planning.plan import Plan, PlannedProblem
+from psgd_bench.runners.progress import say
+from psgd_bench.runners.workers import calls
+from psgd_bench.runners.workers.process import ProcessLost
+from psgd_bench.runners.workers.worker import Worker
+
+# A trial's timeout leaves out imports and loading, which a probe may have to do.
+_LOADING_SECONDS = 20.0
+
+
+class Probes:
+    """By the problem's label. A built-in problem needs none, unless the suite chooses its score."""
+
+    def __init__(self, plan: Plan, worker: Worker) -> None:
+        self._plan, self._worker = plan, worker
+        self.found = {problem.label: Probe() for problem in plan.problems}
+        self._unsaved: dict[str, tuple[Probe, Inputs]] = {}
+
+    def _stored(self, key: str, store: Store | None) -> Probe | None:
+        probe, inputs = (store and store.probe(key)) or (None, {})
+        return probe if probe and self._worker.call(calls.changes, [inputs], self._plan.folder) == [{}] else None
+
+    def _made(self, key: str, problem: PlannedProblem, only_if_quick: bool) -> Probe:
+        plan, seconds = self._plan, problem.timeout and problem.timeout + _LOADING_SECONDS
+        try:
+            probe, inputs = self._worker.call_within(
+                seconds, calls.probe, problem, plan.folder, plan.imports, only_if_quick
+            )
+        except (ProcessLost, TimeoutError) as error:  # Its trials will meet the same end, and report it.
+            return Probe().cut_short(f"its worker {str(error) or 'timed out'}")
+        if probe.complete:
+            self._unsaved[key] = probe, inputs
+        return probe
+
+    def examine(self, store: Store | None, only_if_quick: bool = False) -> None:
+        for problem in (problem for problem in self._plan.problems if problem.score or not problem.built_in):
+            key = digest(
+                [problem.name, problem.options, problem.dtype, problem.score, problem.context, self._plan.imports]
+            )
+            self.found[problem.label] = probe = self._stored(key, store) or self._made(key, problem, only_if_quick)
+            for warning in probe.warnings:
+                say(f"warning: {problem.label}: {warning}")
+
+    def save(self, store: Store) -> None:
+        for key, (probe, inputs) in self._unsaved.items():
+            store.add_probe(key, probe, inputs)

@@ -1,0 +1,168 @@
+"""The Python that `psgd-bench settings` prints: a contestant's optimizer, as its final trials built it."""
+
+import keyword
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+from psgd._harness import criterion
+from psgd_bench.common.names import chosen_label
+from psgd_bench.results.analysis.caveats import warnings_by_entry
+from psgd_bench.results.analysis.study import ScoredEntry, Study
+from psgd_bench.results.formatting import number
+from psgd_bench.results.storage.errors import StoreError
+from psgd_bench.results.storage.records import Trial
+from psgd_bench.runners.optimizers.conventions import constructor_parameters, takes_roles
+from psgd_bench.runners.optimizers.muon import Muon
+from psgd_bench.runners.optimizers.registry import record_of
+from psgd_bench.runners.training.building import Classes, group_arguments, optimizer_arguments
+from psgd_bench.runners.training.parts import load_classes
+from psgd_bench.suites import plugins
+from psgd_bench.suites.plugins import homes
+
+_INDENT = "    "
+
+
+class _Code(str):
+    """Text that is Python already."""
+
+
+def _literal(value: Any) -> str:
+    if isinstance(value, _Code):
+        return value
+    if isinstance(value, float) and not math.isfinite(value):
+        return f'float("{value}")'
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key!r}: {_literal(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, tuple | list):
+        items = ", ".join(map(_literal, value))
+        return f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
+    return repr(value)
+
+
+class _Imports:
+    """The lines that reach classes and files, wherever the code is run from."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self.modules = {"torch"}  # It also names dtypes.
+        self.ours: set[str] = set()
+        self.lines: dict[str, None] = {}
+
+    def _add_to_path(self, folder: Path) -> None:
+        self.modules.add("sys")
+        self.lines[f"sys.path.insert(0, {str(folder)!r})"] = None
+
+    def module(self, source: str) -> str:
+        """An expression for the module `file.py` or `package.module`."""
+        if source.endswith(".py"):
+            path = (self._folder / os.path.expanduser(source)).resolve()
+            self._add_to_path(path.parent)
+            source = path.stem
+            is_importable = source.isidentifier() and not keyword.iskeyword(source) and source not in homes.OURS
+            if not is_importable or homes.find_installed(source) or f"import {source}" in self.lines:
+                self.modules |= {"runpy", "types"}
+                name = f"module_{len(self.lines)}"
+                self.lines[f"{name} = types.SimpleNamespace(**runpy.run_path({str(path)!r}))"] = None
+                return name
+        elif source.partition(".")[0] in ("torch", *homes.OURS) or homes.find_installed(source.partition(".")[0]):
+            self.modules.add("torch" if source == "torch.optim" else source)
+            return source
+        else:
+            self._add_to_path(self._folder)
+        self.lines[f"import {source}"] = None
+        return source
+
+    def cls(self, name: str, cls: Any) -> _Code:
+        if cls is Muon:
+            self.ours.add("Muon")
+            return _Code("Muon")
+        source, _, member = record_of(name).reference.rpartition(":")
+        return _Code(f"{self.module(source)}.{member}")
+
+    def text(self) -> str:
+        head = [f"import {module}" for module in sorted(self.modules)]
+        head += [f"from psgd_bench.runners import {', '.join(sorted(self.ours))}"] * bool(self.ours)
+        return "\n\n".join(filter(None, ["\n".join(head), "\n".join(self.lines)]))
+
+
+def _beyond_defaults(cls: Any, arguments: dict[str, Any]) -> dict[str, Any]:
+    """Without the seed of the noise, which was each trial's own. The learning rate always stays, and comes first."""
+    defaults = {name: parameter.default for name, parameter in constructor_parameters(cls).items()}
+    rate = {name: value for name, value in arguments.items() if name in ("lr", "lr_params")}
+    differing = {name: value for name, value in arguments.items() if name not in defaults or defaults[name] != value}
+    return rate | {name: value for name, value in differing.items() if not (name == "seed" and criterion(cls))}
+
+
+def _call(trial: Trial, classes: Classes, roles: dict[str, str], imports: _Imports) -> list[str]:
+    cls, names = classes[trial.optimizer], {name: imports.cls(name, cls) for name, cls in classes.items()}
+    options = _beyond_defaults(cls, optimizer_arguments(cls, trial.options, trial.seed))
+    if not (trial.groups or takes_roles(cls)):
+        arguments = ["[p for p in model.parameters() if p.requires_grad]"]
+        arguments += [f"{name}={_literal(value)}" for name, value in options.items()]
+        return [f"return {names[trial.optimizer]}(", *(f"{_INDENT}{argument}," for argument in arguments), ")"]
+    imports.ours.add("build_optimizer")
+    groups = []
+    for written, group in zip(trial.groups, group_arguments(trial, classes)):
+        if name := written.get("optimizer"):
+            group = (
+                {"params": [], "optimizer": None} | _beyond_defaults(classes[name], group) | {"optimizer": names[name]}
+            )
+        groups.append(f"{_INDENT}{_literal(group)},")
+    arguments = ["model,", f"{names[trial.optimizer]},", f"{_literal(options)},"]
+    arguments += ["groups=[", *groups, "],"] * bool(groups) + [f"roles={_literal(roles)},"] * bool(roles)
+    return ["return build_optimizer(", *(_INDENT + line for line in arguments), ")"]
+
+
+def _in_the_loop(trial: Trial, classes: Classes) -> list[str]:
+    """What an optimizer can't hold."""
+    recipe = trial.recipe
+    lines = [f"{trial.steps:,} steps in {trial.dtype}; schedule: {trial.schedule}; warm-up: {trial.warmup:,} steps"]
+    lines += [f"the mean gradient of {recipe.get('accumulate')} batches in a step"] * ("accumulate" in recipe)
+    lines += [f"the gradient's global norm clipped to {recipe.get('clip')}"] * ("clip" in recipe)
+    lines += [f"the loss under autocast to {recipe.get('autocast')}"] * ("autocast" in recipe)
+    if any(criterion(cls) == "newton" for cls in classes.values()):
+        lines.append("step(closure), where the closure returns the loss and doesn't call backward()")
+    if any(hasattr(cls, "eval") for cls in classes.values()):
+        lines.append("optimizer.train() before training, and optimizer.eval() before evaluating or saving")
+    return lines
+
+
+def _entry(study: Study, label: str, problem: str | None) -> ScoredEntry:
+    label = chosen_label("contestant", label, study.contestants, StoreError)
+    problems = list(study.manifest.targets)
+    if problem is None and len(problems) > 1:
+        raise StoreError(f"settings are tuned for each problem; choose one with --problem: {', '.join(problems)}")
+    problem = chosen_label("problem", problem or problems[0], problems, StoreError)
+    entry = next((entry for entry in study.entries if (entry.problem, entry.label) == (problem, label)), None)
+    if not (entry and entry.final):
+        raise StoreError(f"{label} has no final trials on {problem}: it was skipped, or the run is unfinished")
+    if entry.tune and not any(run.outcome.finished for run in entry.tune):
+        raise StoreError(f"{label} has no tuned settings on {problem}: all its tuning trials failed")
+    return entry
+
+
+def settings_code(study: Study, label: str, problem: str | None) -> str:
+    """The classes are loaded, for their signatures. A store of format 1 doesn't say where the suite is."""
+    entry, manifest = _entry(study, label, problem), study.manifest
+    folder = (study.store.folder.resolve() / manifest.folder).resolve() if manifest.folder else Path.cwd()
+    trial, imports = entry.final[0].trial, _Imports(folder)
+    try:
+        for source in manifest.imports if "imports" in trial.context else []:
+            plugins.load_shared(source, folder)
+            imports.module(source)
+        classes = load_classes(trial, folder)
+    except Exception as error:
+        raise StoreError(
+            f"can't load the optimizer of {entry.label}, from the suite's folder {folder}: {error}"
+        ) from None
+    body = _call(trial, classes, manifest.roles.get(entry.problem, {}), imports)
+    score = f"a median {study.metric(entry.problem)} of {number(entry.median)}"
+    notes = [f"{entry.label} on {entry.problem}, with {score}. Its training loop had:"]
+    notes += [f"  {line}" for line in _in_the_loop(trial, classes)]
+    notes += [f"Warning: {caveat.text}" for caveat in warnings_by_entry(study)[entry.problem, entry.label]]
+    # Python looks for an encoding in a comment on the first two lines, so the user's text can't stand there.
+    comment = "\n".join(f"# {' '.join(line.splitlines())}" for line in notes)
+    function = "\n".join(["def make_optimizer(model):", *(_INDENT + line for line in body)])
+    return f"{imports.text()}\n\n\n{comment}\n{function}"

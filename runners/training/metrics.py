@@ -1,0 +1,31 @@
+"""The names under which a problem's metrics are recorded."""
+
+from collections.abc import Collection, Iterable
+
+from psgd_bench.common.names import unknown
+from psgd_bench.results.storage.records import AXES
+
+# What the harness itself records at each point of a curve.
+RESERVED = (*AXES, "train_loss")
+
+
+class UnknownScore(ValueError):
+    pass
+
+
+def recorded_names(names: Iterable[str], taken: Collection[str], prefix: str) -> dict[str, str]:
+    """A name that is taken gets the prefix, until it is free."""
+    recorded = {name: name for name in names}
+    for name in recorded.keys() & taken:
+        while recorded[name] in taken or (recorded[name] != name and recorded[name] in recorded):
+            recorded[name] = prefix + recorded[name]
+    return recorded
+
+
+def score_name(wanted: str | None, names: Collection[str]) -> str:
+    """Which of the metrics of `evaluate` ranks the trials."""
+    if not names:
+        raise ValueError("the problem's evaluate() returned no metrics")
+    if wanted and wanted not in names:
+        raise UnknownScore(f"score must be one that evaluate() returns: {unknown('metric', wanted, names)}")
+    return wanted or next(iter(names))

@@ -1,0 +1,148 @@
+"""A problem made of a model, torch Datasets and a loss."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset, default_collate
+
+from psgd_bench.suites.batches import map_tensors
+from psgd_bench.suites.problem import Batch, Problem, epoch_indices
+
+SPLITS = ("train", "validation", "test")
+_HELD_OUT_SHARE, _MAX_HELD_OUT = 0.1, 5000
+
+
+def _checked(split: str, dataset: Any) -> Any:
+    call, kind = f"dataset({split!r})", type(dataset).__name__
+    if isinstance(dataset, DataLoader):
+        raise ValueError(f"{call} returned a DataLoader; return its dataset, and set batch_size and collate_fn")
+    if isinstance(dataset, IterableDataset) or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+        raise ValueError(f"{call} must return a map-style Dataset, with __len__ and __getitem__, not a {kind}")
+    if not len(dataset):
+        raise ValueError(f"{call} is empty")
+    if isinstance(dataset, tuple) and all(getattr(item, "ndim", 0) for item in dataset):
+        raise ValueError(f"{call} returned a tuple of arrays; return TensorDataset(x, y)")
+    return dataset
+
+
+class DatasetProblem(Problem):
+    """A subclass needs `model`, `dataset` and `loss`. Shuffling, collation, devices and evaluation are done for it.
+
+    Each epoch is shuffled by the trial's seed, and its last, short batch is left out. The global generators of
+    torch, numpy and Python are seeded for each batch, so a Dataset may augment with them.
+    """
+
+    batch_size: int = 32
+    # As a DataLoader's: from a list of examples to a batch.
+    collate_fn: Any = None
+
+    def __init__(self, batch_size: int | None = None) -> None:
+        if batch_size is not None:
+            self.batch_size = batch_size
+
+    def dataset(self, split: str) -> Any:
+        """The map-style Dataset for "train", "validation" or "test".
+
+        None for "validation" holds out a tenth of "train", and None for "test" does without.
+        """
+        raise NotImplementedError("a DatasetProblem needs dataset(split)")
+
+    def metrics(self, model: nn.Module, batch: Batch) -> dict[str, Any]:
+        """Means over one batch. `evaluate` and `test` average them over their split, as val_NAME and test_NAME."""
+        return {"loss": self.loss(model, batch)}
+
+    def batches(self, split: str) -> Iterator[Batch]:
+        """All of a split, in order, on the trial's device."""
+        return (batch for _, batch in self._in_order(split))
+
+    def batch(self, step: int, generator: torch.Generator) -> Batch:
+        train = self._splits()["train"]
+        return self._collated(train, epoch_indices(len(train), self.batch_size, step, generator).tolist())
+
+    def evaluate(self, model: nn.Module) -> dict[str, Any]:
+        return self._means(model, "validation", "val_")
+
+    def test(self, model: nn.Module) -> dict[str, Any]:
+        return self._means(model, "test", "test_")
+
+    def _placed(self, batch: Batch) -> Batch:
+        return map_tensors(self.place, batch)
+
+    def _prepare(self, seed_everything: Callable[[int], None]) -> None:
+        if not isinstance(self.batch_size, int) or self.batch_size < 1:
+            raise ValueError(f"batch_size must be a whole number of at least 1, got {self.batch_size!r}")
+        splits = {}
+        for seed, split in enumerate(SPLITS, 1):
+            seed_everything(seed)  # Data that is drawn must be the same in every worker, and other in each split.
+            splits[split] = self._load(split)
+        if splits["validation"] is None:
+            whole = splits["train"]
+            rows = torch.randperm(len(whole), generator=torch.Generator().manual_seed(0)).tolist()
+            count = min(_MAX_HELD_OUT, max(1, int(len(whole) * _HELD_OUT_SHARE)))
+            splits |= {
+                "train": _checked("train", Subset(whole, rows[count:])),
+                "validation": Subset(whole, rows[:count]),
+            }
+        self._loaded_splits = splits
+
+    def _load(self, split: str) -> Any:
+        try:
+            # Through the class, as a constructor's option may well be kept in `self.dataset`.
+            dataset = type(self).dataset(self, split)
+        except KeyError as error:
+            if error.args != (split,):
+                raise
+            if split != "test":
+                raise ValueError(
+                    f"dataset(split) doesn't know {split!r}; it is asked for {', '.join(SPLITS)}"
+                ) from None
+            return None
+        return None if dataset is None and split != "train" else _checked(split, dataset)
+
+    def _splits(self) -> dict[str, Any]:
+        if "_loaded_splits" not in vars(self):  # It is being used outside the harness.
+            self._prepare(lambda seed: None)
+        return self._loaded_splits
+
+    def _collate(self) -> Callable[[list[Any]], Batch]:
+        collate = self.collate_fn
+        # `collate_fn = function` in a class body makes a method of it.
+        if inspect.ismethod(collate) and collate.__self__ is self:
+            first, *others = inspect.signature(collate.__func__).parameters.values()
+            if first.name != "self" and all(other.default is not other.empty for other in others):
+                return collate.__func__
+        return collate or default_collate
+
+    def _collated(self, dataset: Any, rows: list[int]) -> Batch:
+        while type(dataset) is Subset:
+            dataset, rows = dataset.dataset, [dataset.indices[row] for row in rows]
+        if type(dataset) is TensorDataset and self.collate_fn is None:  # The same batch, without a call for each row.
+            index = torch.tensor(rows)
+            return [x[index] for x in dataset.tensors]
+        fetch = getattr(dataset, "__getitems__", None)
+        return self._collate()(fetch(rows) if fetch else [dataset[row] for row in rows])
+
+    def _in_order(self, split: str) -> Iterator[tuple[int, Batch]]:
+        """Each batch, and its number of examples."""
+        dataset = self._splits()[split]
+        size = 0 if dataset is None else len(dataset)
+        for start in range(0, size, self.batch_size):
+            rows = list(range(start, min(start + self.batch_size, size)))
+            yield len(rows), self._placed(self._collated(dataset, rows))
+
+    def _means(self, model: nn.Module, split: str, prefix: str) -> dict[str, Tensor]:
+        totals: dict[str, Any] = {}
+        counts: dict[str, int] = {}
+        for count, batch in self._in_order(split):
+            for name, mean in self.metrics(model, batch).items():
+                mean = torch.as_tensor(mean, dtype=torch.float64).detach()
+                if mean.numel() != 1:
+                    raise ValueError(
+                        f"the metric {name!r} must be a batch's mean, but has the shape {tuple(mean.shape)}"
+                    )
+                totals[name] = totals.get(name, 0) + mean * count
+                counts[name] = counts.get(name, 0) + count
+        return {prefix + name.removeprefix(prefix): total / counts[name] for name, total in totals.items()}
