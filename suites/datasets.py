@@ -8,11 +8,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset, default_collate
 
+from psgd_bench.common.names import unknown
 from psgd_bench.suites.batches import map_tensors
-from psgd_bench.suites.problem import Batch, Problem, epoch_indices
+from psgd_bench.suites.problem import Batch, Problem, epoch_indices, placed_items
 
 SPLITS = ("train", "validation", "test")
 _HELD_OUT_SHARE, _MAX_HELD_OUT = 0.1, 5000
+_KEPT_SPLITS = "_psgd_bench_splits"
 
 
 def _checked(split: str, dataset: Any) -> Any:
@@ -56,93 +58,98 @@ class DatasetProblem(Problem):
 
     def batches(self, split: str) -> Iterator[Batch]:
         """All of a split, in order, on the trial's device."""
-        return (batch for _, batch in self._in_order(split))
+        if split not in SPLITS:
+            raise ValueError(unknown("split", split, SPLITS))
+        return (batch for _, batch in _in_order(self, split))
 
     def batch(self, step: int, generator: torch.Generator) -> Batch:
-        train = self._splits()["train"]
-        return self._collated(train, epoch_indices(len(train), self.batch_size, step, generator).tolist())
+        train = splits_of(self)["train"]
+        return _collated(self, train, epoch_indices(len(train), self.batch_size, step, generator).tolist())
 
     def evaluate(self, model: nn.Module) -> dict[str, Any]:
-        return self._means(model, "validation", "val_")
+        return _means(self, model, "validation", "val_")
 
     def test(self, model: nn.Module) -> dict[str, Any]:
-        return self._means(model, "test", "test_")
+        return _means(self, model, "test", "test_")
 
-    def _placed(self, batch: Batch) -> Batch:
-        return map_tensors(self.place, batch)
 
-    def _prepare(self, seed_everything: Callable[[int], None]) -> None:
-        if not isinstance(self.batch_size, int) or self.batch_size < 1:
-            raise ValueError(f"batch_size must be a whole number of at least 1, got {self.batch_size!r}")
-        splits = {}
-        for seed, split in enumerate(SPLITS, 1):
-            seed_everything(seed)  # Data that is drawn must be the same in every worker, and other in each split.
-            splits[split] = self._load(split)
-        if splits["validation"] is None:
-            whole = splits["train"]
-            rows = torch.randperm(len(whole), generator=torch.Generator().manual_seed(0)).tolist()
-            count = min(_MAX_HELD_OUT, max(1, int(len(whole) * _HELD_OUT_SHARE)))
-            splits |= {
-                "train": _checked("train", Subset(whole, rows[count:])),
-                "validation": Subset(whole, rows[:count]),
-            }
-        self._loaded_splits = splits
+def placed(problem: Problem, batch: Batch) -> Batch:
+    """A batch of any problem, as its loss takes it."""
+    return map_tensors(problem.place, batch) if isinstance(problem, DatasetProblem) else placed_items(problem, batch)
 
-    def _load(self, split: str) -> Any:
-        try:
-            # Through the class, as a constructor's option may well be kept in `self.dataset`.
-            dataset = type(self).dataset(self, split)
-        except KeyError as error:
-            if error.args != (split,):
-                raise
-            if split != "test":
-                raise ValueError(
-                    f"dataset(split) doesn't know {split!r}; it is asked for {', '.join(SPLITS)}"
-                ) from None
-            return None
-        return None if dataset is None and split != "train" else _checked(split, dataset)
 
-    def _splits(self) -> dict[str, Any]:
-        if "_loaded_splits" not in vars(self):  # It is being used outside the harness.
-            self._prepare(lambda seed: None)
-        return self._loaded_splits
+def _loaded(problem: DatasetProblem, split: str) -> Any:
+    try:
+        # Through the class, as a constructor's option may well be kept in `self.dataset`.
+        dataset = type(problem).dataset(problem, split)
+    except KeyError as error:
+        if error.args != (split,):
+            raise
+        if split != "test":
+            raise ValueError(f"dataset(split) doesn't know {split!r}; it is asked for {', '.join(SPLITS)}") from None
+        return None
+    return None if dataset is None and split != "train" else _checked(split, dataset)
 
-    def _collate(self) -> Callable[[list[Any]], Batch]:
-        collate = self.collate_fn
-        # `collate_fn = function` in a class body makes a method of it.
-        if inspect.ismethod(collate) and collate.__self__ is self:
-            first, *others = inspect.signature(collate.__func__).parameters.values()
-            if first.name != "self" and all(other.default is not other.empty for other in others):
-                return collate.__func__
-        return collate or default_collate
 
-    def _collated(self, dataset: Any, rows: list[int]) -> Batch:
-        while type(dataset) is Subset:
-            dataset, rows = dataset.dataset, [dataset.indices[row] for row in rows]
-        if type(dataset) is TensorDataset and self.collate_fn is None:  # The same batch, without a call for each row.
-            index = torch.tensor(rows)
-            return [x[index] for x in dataset.tensors]
-        fetch = getattr(dataset, "__getitems__", None)
-        return self._collate()(fetch(rows) if fetch else [dataset[row] for row in rows])
+def _load_splits(problem: DatasetProblem, seed_everything: Callable[[int], None]) -> dict[str, Any]:
+    if not isinstance(problem.batch_size, int) or problem.batch_size < 1:
+        raise ValueError(f"batch_size must be a whole number of at least 1, got {problem.batch_size!r}")
+    splits = {}
+    for seed, split in enumerate(SPLITS, 1):
+        seed_everything(seed)  # Data that is drawn must be the same in every worker, and other in each split.
+        splits[split] = _loaded(problem, split)
+    if splits["validation"] is None:
+        whole = splits["train"]
+        rows = torch.randperm(len(whole), generator=torch.Generator().manual_seed(0)).tolist()
+        count = min(_MAX_HELD_OUT, max(1, int(len(whole) * _HELD_OUT_SHARE)))
+        splits |= {"train": _checked("train", Subset(whole, rows[count:])), "validation": Subset(whole, rows[:count])}
+    return splits
 
-    def _in_order(self, split: str) -> Iterator[tuple[int, Batch]]:
-        """Each batch, and its number of examples."""
-        dataset = self._splits()[split]
-        size = 0 if dataset is None else len(dataset)
-        for start in range(0, size, self.batch_size):
-            rows = list(range(start, min(start + self.batch_size, size)))
-            yield len(rows), self._placed(self._collated(dataset, rows))
 
-    def _means(self, model: nn.Module, split: str, prefix: str) -> dict[str, Tensor]:
-        totals: dict[str, Any] = {}
-        counts: dict[str, int] = {}
-        for count, batch in self._in_order(split):
-            for name, mean in self.metrics(model, batch).items():
-                mean = torch.as_tensor(mean, dtype=torch.float64).detach()
-                if mean.numel() != 1:
-                    raise ValueError(
-                        f"the metric {name!r} must be a batch's mean, but has the shape {tuple(mean.shape)}"
-                    )
-                totals[name] = totals.get(name, 0) + mean * count
-                counts[name] = counts.get(name, 0) + count
-        return {prefix + name.removeprefix(prefix): total / counts[name] for name, total in totals.items()}
+def splits_of(problem: DatasetProblem, seed_everything: Callable[[int], None] = lambda seed: None) -> dict[str, Any]:
+    """Loaded when first asked for, as a subclass's constructor need not call ours."""
+    if _KEPT_SPLITS not in vars(problem):
+        vars(problem)[_KEPT_SPLITS] = _load_splits(problem, seed_everything)
+    return vars(problem)[_KEPT_SPLITS]
+
+
+def _collate_function(problem: DatasetProblem) -> Callable[[list[Any]], Batch]:
+    collate = problem.collate_fn
+    # `collate_fn = function` in a class body makes a method of it.
+    if inspect.ismethod(collate) and collate.__self__ is problem:
+        first, *others = inspect.signature(collate.__func__).parameters.values()
+        if first.name != "self" and all(other.default is not other.empty for other in others):
+            return collate.__func__
+    return collate or default_collate
+
+
+def _collated(problem: DatasetProblem, dataset: Any, rows: list[int]) -> Batch:
+    while type(dataset) is Subset:
+        dataset, rows = dataset.dataset, [dataset.indices[row] for row in rows]
+    if type(dataset) is TensorDataset and problem.collate_fn is None:  # The same batch, without a call for each row.
+        index = torch.tensor(rows)
+        return [x[index] for x in dataset.tensors]
+    fetch = getattr(dataset, "__getitems__", None)
+    return _collate_function(problem)(fetch(rows) if fetch else [dataset[row] for row in rows])
+
+
+def _in_order(problem: DatasetProblem, split: str) -> Iterator[tuple[int, Batch]]:
+    """Each batch, after its number of examples."""
+    dataset = splits_of(problem)[split]
+    size = 0 if dataset is None else len(dataset)
+    for start in range(0, size, problem.batch_size):
+        rows = list(range(start, min(start + problem.batch_size, size)))
+        yield len(rows), placed(problem, _collated(problem, dataset, rows))
+
+
+def _means(problem: DatasetProblem, model: nn.Module, split: str, prefix: str) -> dict[str, Tensor]:
+    totals: dict[str, Any] = {}
+    counts: dict[str, int] = {}
+    for count, batch in _in_order(problem, split):
+        for name, mean in problem.metrics(model, batch).items():
+            mean = torch.as_tensor(mean, dtype=torch.float64).detach()
+            if mean.numel() != 1:
+                raise ValueError(f"the metric {name!r} must be a batch's mean, but has the shape {tuple(mean.shape)}")
+            totals[name] = totals.get(name, 0) + mean * count
+            counts[name] = counts.get(name, 0) + count
+    return {prefix + name.removeprefix("val_"): total / counts[name] for name, total in totals.items()}

@@ -1,6 +1,6 @@
 """The contract between a problem and the harness."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -46,7 +46,7 @@ class Problem:
     def evaluate(self, model: nn.Module) -> dict[str, Any]:
         """Validation metrics, as numbers or scalar tensors. By default, the loss on one fixed batch."""
         batch = self.batch(0, torch.Generator().manual_seed(2**31))
-        return {"objective": self.loss(model, self._placed(batch))}
+        return {"objective": self.loss(model, placed_items(self, batch))}
 
     def test(self, model: nn.Module) -> dict[str, Any]:
         """Test metrics. They are taken once, at the end of a final trial, and choose nothing."""
@@ -66,24 +66,35 @@ class Problem:
         dtype = self.dtype if x.is_floating_point() else x.dtype
         return x if x.dtype is dtype and x.device == self.device else x.to(self.device, dtype)
 
-    def _placed(self, batch: Batch) -> Batch:
-        if not isinstance(batch, tuple) and isinstance(batch, Mapping):
-            return map_tensors(self.place, batch)
-        if type(self).place is not Problem.place:  # A subclass's own may expect any kind of item.
-            return tuple(map(self.place, batch))
-        return tuple([self.place(x) if isinstance(x, Tensor) else map_tensors(self.place, x) for x in batch])
 
-    def _prepare(self, seed_everything: Callable[[int], None]) -> None:
-        """Load what depends on `dtype` and `device`."""
+# What only the harness needs is no method: a subclass's own helper could have its name.
 
 
-@lru_cache(maxsize=64)
-def _epoch(size: int, batch_size: int, seed: int, epoch: int) -> tuple[Tensor, ...]:
+def placed_items(problem: Problem, batch: Batch) -> Batch:
+    """A batch on the problem's device: a dict, or else a tuple."""
+    if not isinstance(batch, tuple) and isinstance(batch, Mapping):
+        return map_tensors(problem.place, batch)
+    if type(problem).place is not Problem.place:  # A subclass's own may expect any kind of item.
+        return tuple(map(problem.place, batch))
+    return tuple([problem.place(x) if isinstance(x, Tensor) else map_tensors(problem.place, x) for x in batch])
+
+
+def roles_of(problem: Problem, model: nn.Module) -> dict[str, str]:
+    return type(problem).roles(problem, model)
+
+
+def _shuffled(size: int, batch_size: int, seed: int, epoch: int) -> tuple[Tensor, ...]:
     return torch.randperm(size, generator=torch.Generator().manual_seed(seed * 1_000_003 + epoch)).split(batch_size)
+
+
+# A stack needs one for each of its seeds. Fewer are kept of those that take megabytes.
+_short_epoch, _long_epoch = lru_cache(maxsize=64)(_shuffled), lru_cache(maxsize=8)(_shuffled)
+_LONG_EPOCH = 2**18
 
 
 def epoch_indices(size: int, batch_size: int, step: int, generator: torch.Generator) -> Tensor:
     """The examples of one step, without replacement within an epoch. It depends on the seed and step alone."""
     batch_size = min(batch_size, size)
     epoch, position = divmod(step, size // batch_size)
-    return _epoch(size, batch_size, generator.initial_seed(), epoch)[position]
+    shuffled = _long_epoch if size > _LONG_EPOCH else _short_epoch
+    return shuffled(size, batch_size, generator.initial_seed(), epoch)[position]

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from psgd._harness import criterion
+from psgd._harness import BaseOptimizer, criterion
+from psgd_bench.suites.roles import ROLES
 
 
 @lru_cache(maxsize=256)
@@ -42,3 +43,47 @@ def needs_closure(optimizer: Any) -> bool:
     closure = inspect.signature(optimizer.step).parameters.get("closure")
     is_required = closure is not None and closure.default is closure.empty
     return is_required or is_like_original(optimizer) or criterion(type(optimizer)) == "newton"
+
+
+def _on_matrices(
+    cls: Any, options: Mapping[str, Any], groups: list[Mapping[str, Any]]
+) -> tuple[Any, list[torch.Tensor]]:
+    """The optimizer for one small matrix in each group."""
+    params = [torch.tensor([[1.0, 2.0], [-3.0, 5.0]], requires_grad=True) for _ in groups]
+    roles = {"parameter_roles": {role: params * (role == "hidden") for role in ROLES}} if takes_roles(cls) else {}
+    return cls([{"params": [p], **own} for p, own in zip(params, groups)], **(roles | dict(options))), params
+
+
+def _after_steps(optimizer: Any, params: list[torch.Tensor]) -> list[torch.Tensor]:
+    getattr(optimizer, "train", lambda: None)()
+    for _ in range(3):  # Momentum tells only from the second.
+        for p in params:
+            p.grad = p.detach().square()
+        optimizer.step()
+    return params
+
+
+def _reads_from_group(cls: Any, options: Mapping[str, Any], name: str, value: Any) -> bool:
+    optimizer, params = _on_matrices(cls, options, [{"is_kept": True}, {name: value}])
+    if not (optimizer.param_groups[0]["is_kept"] and name in optimizer.defaults):
+        return False
+    if needs_closure(optimizer):
+        return True
+    start = params[0].detach().clone()
+    plain, grouped = _after_steps(optimizer, params)
+    (alone,) = _after_steps(*_on_matrices(cls, {**options, name: value}, [{}]))
+    # One that draws noise, or pools its groups, matches none of the three.
+    return torch.equal(grouped, alone) or not (torch.equal(grouped, plain) or torch.equal(grouped, start))
+
+
+def reads_from_groups(cls: Any, options: Mapping[str, Any], wanted: Mapping[str, Any]) -> bool:
+    """Whether a second parameter group can set the wanted options.
+
+    A class that keeps one elsewhere, or looks at its first group only, would ignore them in silence. So it is tried.
+    """
+    if isinstance(cls, type) and issubclass(cls, BaseOptimizer):
+        return "seed" not in wanted
+    try:
+        return all(_reads_from_group(cls, options, name, value) for name, value in wanted.items())
+    except Exception:  # It takes no groups.
+        return False

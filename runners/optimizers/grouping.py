@@ -5,13 +5,11 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from psgd._harness import BaseOptimizer
 from psgd_bench.common.names import unknown
 from psgd_bench.runners.optimizers.combined import Combined
-from psgd_bench.runners.optimizers.conventions import takes_roles
+from psgd_bench.runners.optimizers.conventions import reads_from_groups, takes_roles
 from psgd_bench.suites.roles import ROLES, default_roles
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -73,19 +71,6 @@ class _Share:
     groups: list[tuple[list[str], dict[str, Any]]]
 
 
-def _reads_from_groups(cls: Any, options: Options, wanted: Options) -> bool:
-    """Whether a parameter group can set the wanted options. A class that keeps one elsewhere would ignore it."""
-    if isinstance(cls, type) and issubclass(cls, BaseOptimizer):
-        return "seed" not in wanted
-    param = torch.zeros(2, 2, requires_grad=True)
-    roles = {"parameter_roles": {role: [param] * (role == "hidden") for role in ROLES}} if takes_roles(cls) else {}
-    try:
-        optimizer = cls([{"params": [param], "is_kept": True}, {"params": []}], **(roles | dict(options)))
-        return optimizer.param_groups[0]["is_kept"] and all(name in optimizer.defaults for name in wanted)
-    except Exception:  # It takes no groups.
-        return False
-
-
 def _shares(parameters: Parameters, cls: Any, options: Options, groups: Sequence[Options]) -> list[_Share]:
     *members, rest = parameters.divided([group["params"] for group in groups])
     main, others, plain = _Share(cls, dict(options), []), [], set(rest)
@@ -95,7 +80,7 @@ def _shares(parameters: Parameters, cls: Any, options: Options, groups: Sequence
             plain.update(names)
         elif "optimizer" in group:
             others.append(_Share(group["optimizer"], own, [(names, {})]))
-        elif _reads_from_groups(cls, options, own):
+        elif reads_from_groups(cls, options, own):
             main.groups.append((names, own))
         else:
             others.append(_Share(cls, main.options | own, [(names, {})]))

@@ -13,6 +13,7 @@ from psgd_bench.runners.planning.plan import PlannedEntry, PlannedProblem
 from psgd_bench.runners.planning.recipes import ResolvedGroup
 from psgd_bench.runners.planning.sources import LoadedOptimizer
 from psgd_bench.suites.errors import Place
+from psgd_bench.suites.problem import roles_of
 from psgd_bench.suites.roles import ROLES
 
 
@@ -39,7 +40,7 @@ class Membership:
         if not self._latest or self._latest[0] is not planned:
             with blaming(planned.place), watching(planned, self._folder):
                 problem, model = model_to_inspect(planned, self._folder)
-                self._latest = planned, Parameters(model, problem.roles(model))
+                self._latest = planned, Parameters(model, roles_of(problem, model))
             planned.roles = self._latest[1].corrections
         return self._latest[1]
 

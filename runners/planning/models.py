@@ -20,6 +20,8 @@ from psgd_bench.suites.problem import Problem
 _QUICK_TO_BUILD = 2**25
 # A model with millions of layers takes long even there.
 _COUNTING_SECONDS = 3.0
+# The large models that have been outlined, by their problems. Doing it again would load their data again.
+_outlines: dict[str, nn.Module] = {}
 
 
 def load_problem(planned: PlannedProblem, folder: Path, device: str = "cpu") -> Problem:
@@ -84,7 +86,9 @@ def _outline(planned: PlannedProblem, problem: Problem) -> nn.Module | None:
 
 def model_to_inspect(planned: PlannedProblem, folder: Path) -> tuple[Problem, nn.Module]:
     """A large one may be on the meta device. Raises ValueError if training can't fit in memory."""
-    problem = load_problem(planned, folder)
+    problem, key = load_problem(planned, folder), repr([planned.name, planned.options, planned.dtype, folder])
+    if key in _outlines:
+        return problem, _outlines[key]
     try:
         with _stopping(lambda count: count > _QUICK_TO_BUILD):
             return problem, make_model(problem, 0)
@@ -99,4 +103,6 @@ def model_to_inspect(planned: PlannedProblem, folder: Path) -> tuple[Problem, nn
         model = make_model(problem, 0)
     sizes = [(_size(p), p.requires_grad) for p in model.parameters()]
     _require_room(planned, sum(size for size, _ in sizes), sum(size for size, trains in sizes if trains))
+    if any(p.is_meta for p in model.parameters()):
+        _outlines[key] = model
     return problem, model

@@ -17,6 +17,7 @@ from psgd_bench.runners.planning.plan import PlannedEntry, PlannedProblem, Stack
 from psgd_bench.runners.provenance.watch import Watch
 from psgd_bench.runners.training.building import Classes, make_model, make_optimizer
 from psgd_bench.runners.training.parts import load_classes, load_imports, parts_of
+from psgd_bench.suites.datasets import placed
 from psgd_bench.suites.problem import Problem
 
 # A stack saves the fixed cost of each call, which only matters while a trial's tensors are small.
@@ -90,7 +91,7 @@ def _activation_bytes(problem: Problem, model: torch.nn.Module) -> int:
         return x.detach()
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
-        problem.loss(model, problem._placed(problem.batch(0, torch.Generator().manual_seed(0))))
+        problem.loss(model, placed(problem, problem.batch(0, torch.Generator().manual_seed(0))))
     return sum(saved.values())
 
 

@@ -1,5 +1,6 @@
 """Trying a user's problem briefly, to see whether it keeps the promises that the verdicts rest on."""
 
+import math
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -22,7 +23,7 @@ from psgd_bench.runners.training.parts import import_parts, load_imports, proble
 from psgd_bench.runners.training.solo import Solo
 from psgd_bench.runners.training.stack import Stack
 from psgd_bench.runners.training.trainee import Trainee
-from psgd_bench.suites.datasets import DatasetProblem
+from psgd_bench.suites.datasets import DatasetProblem, placed, splits_of
 from psgd_bench.suites.problem import Problem
 
 # Any optimizer that stacks would do. This one doesn't import torch's compiler.
@@ -43,7 +44,7 @@ def _batches(problem: Problem, seed: int, count: int) -> list[str]:
     generator, found = torch.Generator().manual_seed(stream_seed(seed, Stream.BATCHES)), []
     for index in range(count):
         seed_batch(seed, index)
-        found.append(_digest(problem._placed(problem.batch(index, generator))))
+        found.append(_digest(placed(problem, problem.batch(index, generator))))
     return found
 
 
@@ -77,7 +78,7 @@ def _examples(dataset: Any, limit: int) -> list[str]:
 
 def _leaks(problem: DatasetProblem) -> Iterator[str]:
     """Judged from the first examples of each split."""
-    splits = {name: dataset for name, dataset in problem._splits().items() if dataset is not None}
+    splits = {name: dataset for name, dataset in splits_of(problem).items() if dataset is not None}
     seen = {name: _examples(dataset, _SAMPLED_EXAMPLES[name]) for name, dataset in splits.items()}
     for held_out, other in (("validation", "train"), ("test", "train"), ("test", "validation")):
         distinct = set(seen.get(held_out, []))
@@ -203,8 +204,10 @@ def probe(planned: PlannedProblem, folder: Path, imports: list[str], only_if_qui
     device = planned.context["device"] if torch.cuda.is_available() else "cpu"
     watch = Watch([problem_part(planned.name, planned.options), *import_parts(imports)], folder, folder)
     with watch.observing():
-        if only_if_quick and any(p.is_meta for p in model_to_inspect(planned, folder)[1].parameters()):
-            return Probe(complete=False), {}
+        is_remote = planned.memory == math.inf
+        if (only_if_quick or is_remote) and any(p.is_meta for p in model_to_inspect(planned, folder)[1].parameters()):
+            skipped = Probe(complete=False)
+            return skipped if only_if_quick else skipped.cut_short("its model may be too large for this machine"), {}
         examination = _Examination(planned, load_problem(planned, folder, device))
         try:
             examination.run(would_stack=stack_budget(planned, folder).limit > 0)

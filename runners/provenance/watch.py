@@ -30,7 +30,7 @@ _NO_EFFECT = tuple(f"psgd_bench.{name}" for name in ("common", "results", "suite
 _LOOP = (
     "psgd_bench.runners.training",
     *(f"psgd_bench.runners.optimizers.{name}" for name in ("combined", "conventions", "grouping")),
-    *(f"psgd_bench.suites.{name}" for name in ("batches", "problem", "roles")),
+    *(f"psgd_bench.suites.{name}" for name in ("batches", "datasets", "problem", "roles")),
 )
 # The inputs that have been worked out, each with the ledger's version then.
 _answers: dict[tuple[Any, ...], tuple[int, Inputs]] = {}

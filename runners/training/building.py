@@ -18,11 +18,13 @@ from psgd._harness import criterion
 from psgd_bench.results.storage.records import Trial
 from psgd_bench.runners.optimizers.conventions import constructor_parameters, lr_name, takes_roles
 from psgd_bench.runners.optimizers.grouping import build_optimizer
+from psgd_bench.suites.datasets import DatasetProblem, splits_of
 from psgd_bench.suites.plugins import load
-from psgd_bench.suites.problem import Problem
+from psgd_bench.suites.problem import Problem, roles_of
 
 # By their names in a trial, the classes of its optimizers.
 Classes = dict[str, Any]
+_SHARES = "_psgd_bench_shares_tensors"
 
 
 class Stream(IntEnum):
@@ -80,7 +82,8 @@ def _problem(reference: str, options: str, dtype: str, device: str, code: Path, 
     seed_everything(0)  # A constructor may draw data, and must draw the same in every worker.
     problem = cls(**_arguments(cls, json.loads(options)))
     problem.dtype, problem.device = getattr(torch, dtype), torch.empty(0, device=device).device
-    problem._prepare(seed_everything)
+    if isinstance(problem, DatasetProblem):
+        splits_of(problem, seed_everything)
     return problem
 
 
@@ -121,10 +124,10 @@ def _memory_of(model: nn.Module) -> set[int]:
 
 def _shares_tensors(problem: Problem) -> bool:
     """Whether its models have tensors in common, such as a backbone, so that one trial would train the next."""
-    if "_shares_tensors" not in vars(problem):
+    if _SHARES not in vars(problem):
         first, second = _new_model(problem, 0), _new_model(problem, 0)
-        vars(problem)["_shares_tensors"] = bool(_memory_of(first) & _memory_of(second))
-    return vars(problem)["_shares_tensors"]
+        vars(problem)[_SHARES] = bool(_memory_of(first) & _memory_of(second))
+    return vars(problem)[_SHARES]
 
 
 def make_model(problem: Problem, seed: int) -> nn.Module:
@@ -160,7 +163,7 @@ def group_arguments(trial: Trial, classes: Classes) -> list[dict[str, Any]]:
 def make_optimizer(problem: Problem, model: nn.Module, trial: Trial, classes: Classes) -> Any:
     cls = classes[trial.optimizer]
     options, groups = optimizer_arguments(cls, trial.options, trial.seed), group_arguments(trial, classes)
-    roles = problem.roles(model) if groups or takes_roles(cls) else None
+    roles = roles_of(problem, model) if groups or takes_roles(cls) else None
     seed_everything(stream_seed(trial.seed, Stream.NOISE))
     if roles is None:
         return cls([p for p in model.parameters() if p.requires_grad], **options)

@@ -14,6 +14,7 @@ from psgd_bench.results.storage.records import Trial
 from psgd_bench.runners.training import snapshots
 from psgd_bench.runners.training.building import Classes, Stream, make_model, make_optimizer, stream_seed
 from psgd_bench.runners.training.trainee import Metrics, Trainee
+from psgd_bench.suites.datasets import placed
 from psgd_bench.suites.problem import Batch, Problem
 
 # Attributes that a `state_dict` covers.
@@ -68,7 +69,7 @@ class Solo(Trainee):
     def step(self, index: int) -> list[float]:
         losses = []
         for number in self._batch_indices(index):
-            self.batch = self.problem._placed(self._draw(number, self.seeds[0], self.generators[0]))
+            self.batch = placed(self.problem, self._draw(number, self.seeds[0], self.generators[0]))
             losses.append(partial(self._seeded_loss, number, self.batch))
         if self._shares_streams:
             self._reseed(self._noise_seed + 2 * self.adapter.gradients)
@@ -84,7 +85,7 @@ class Solo(Trainee):
         for index in range(_STATISTICS_BATCHES):
             for norm in norms:
                 norm.momentum = 1 / (index + 1)
-            batch = self.problem._placed(self._draw(index, seed, generator))
+            batch = placed(self.problem, self._draw(index, seed, generator))
             self._reseed(self._dropout_seed + index)
             self._without_graph(partial(self.loss, self.model, batch))
         for norm, momentum in zip(norms, momenta):

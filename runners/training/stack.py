@@ -14,7 +14,8 @@ from psgd_bench.runners.training import snapshots
 from psgd_bench.runners.training.building import Classes, group_arguments, make_model, optimizer_arguments
 from psgd_bench.runners.training.trainee import Metrics, Trainee
 from psgd_bench.suites.batches import map_tensors, tensors_of
-from psgd_bench.suites.problem import Batch, Problem
+from psgd_bench.suites.datasets import placed
+from psgd_bench.suites.problem import Batch, Problem, roles_of
 
 
 def _merged(values: Sequence[Any], device: torch.device) -> Any:
@@ -71,7 +72,7 @@ class Stack(Trainee):
         for group, written in zip(groups, first.groups):
             if "optimizer" in written:
                 group["optimizer"] = classes[written["optimizer"]]
-        parameters = Parameters(model, self.problem.roles(model))
+        parameters = Parameters(model, roles_of(self.problem, model))
         parameters.trainable = {name: self._tensors[name] for name in parameters.trainable}
         return assemble(parameters, cls, _stacked_options(each, device), groups, construct)
 
@@ -91,7 +92,7 @@ class Stack(Trainee):
         nest = by_seed[0]
         is_flat = type(nest) is tuple and all(isinstance(x, Tensor) for x in nest)
         if not is_flat:
-            by_seed = [problem._placed(batch) for batch in by_seed]
+            by_seed = [placed(problem, batch) for batch in by_seed]
             nest = by_seed[0]
             if any(_besides_tensors(other) != _besides_tensors(nest) for other in by_seed[1:]):
                 raise ValueError("its batches differ between seeds in more than their tensors")

@@ -54,7 +54,7 @@ def _folder_paths(folder: Path) -> Iterator[Parts]:
     for child in sorted(folder.iterdir()):
         if child.name.lower() in _SPLITS and child.is_dir():
             yield from _walk(child, (child.name,))
-        elif child.is_dir():
+        elif child.is_dir() and os.access(child, os.R_OK):
             yield from ((child.name, inner.name, "…") for inner in child.iterdir() if inner.is_dir())
 
 

@@ -65,6 +65,7 @@ def test_an_augmenting_dataset_resumes_and_stacks(entry, run, tmp_path):
 
 def problem(dataset, **members):
     members = {"dataset": lambda _, split: dataset(split), "loss": lambda _, model, batch: batch[0].mean(), **members}
+    members |= dict.fromkeys(["_load", "_splits", "_collate", "_prepare"])  # A subclass's own helpers.
     return type("P", (DatasetProblem,), members)(4)
 
 

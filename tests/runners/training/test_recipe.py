@@ -44,6 +44,15 @@ OWN = header("""
             for group in self.param_groups:
                 group["weight_decay"] = self.decay
             super().step()
+    class ReadsItsDefaults(KeepsItsDecay):
+        def __init__(self, params, lr=0.1, weight_decay=0.0):
+            super().__init__(params, lr, weight_decay)
+            self.defaults["weight_decay"] = weight_decay
+    class FirstGroupOnly(torch.optim.SGD):
+        def step(self):
+            for p in (p for group in self.param_groups[1:] for p in group["params"]):
+                p.grad = None
+            super().step()
     class Original:
         def __init__(self, params, lr_params=0.1):
             self.params, self.lr_params = list(params), lr_params
@@ -142,9 +151,10 @@ def test_autocast(both):
     )
 
 
-def test_an_option_that_a_class_keeps_to_itself_still_reaches_its_group(both):
+@pytest.mark.parametrize("name", ["KeepsItsDecay", "ReadsItsDefaults", "FirstGroupOnly"])
+def test_groups_hold_for_a_class_that_would_ignore_them(both, name):
     outcome, expected = both(
-        "'o.py:KeepsItsDecay', weight_decay: 0.3", lambda n: [torch.optim.SGD(groups(n), LR, weight_decay=0.3)]
+        f"'o.py:{name}', weight_decay: 0.3", lambda n: [torch.optim.SGD(groups(n), LR, weight_decay=0.3)]
     )
     assert outcome.score == pytest.approx(expected, rel=1e-10)
 
