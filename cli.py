@@ -68,8 +68,8 @@ def _print_results(folder: Path) -> None:
         study = Study(store)
         for table in rankings(study):
             print_table(table.problem, table.caption, table.header, table.rows, TEXT_COLUMNS)
-            for line in table.warnings:
-                print(f"warning: {line}", flush=True)
+            for line in [*table.findings, *(f"warning: {warning}" for warning in table.warnings)]:
+                print(line, flush=True)
         failed = [(entry, run) for entry, run in study.runs() if not run.outcome.finished]
     if failed:
         errors = {(run.outcome.error or "").strip().splitlines()[-1]: (entry, run) for entry, run in failed}

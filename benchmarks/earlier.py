@@ -44,7 +44,7 @@ problems:
   - {name: delayed_xor, length: 4}
   - {name: cifar_resnet, dataset: digits, depth: 8, width: 2, batch_size: 16}
   - {name: vit, dataset: digits, layers: 1, width: 8, dropout: 0.1}
-  - {name: gpt, dataset: python_docs, layers: 1, width: 8, context: 8, eval_windows: 8}
+  - {name: gpt, dataset: text.txt, layers: 1, width: 8, context: 8, eval_windows: 8}
 x-grid: &grid {tune: {lr: [0.001, 0.003, 0.01]}}
 optimizers:
   - {<<: *grid, name: kron_whiten, sweep: {dQ: all}}
@@ -60,7 +60,6 @@ OTHERS = [
     "sgd",
     "adamw",
     "rmsprop",
-    "muon",
     "soap",
     "schedule_free_adamw",
 ]
@@ -110,6 +109,7 @@ def speed(environments: Environments, folder: Path) -> None:
 def scores(environments: Environments, folder: Path) -> bool:
     others = "\n".join(f"  - {{<<: *grid, name: {name}}}" for name in OTHERS)
     (suite := folder / "everything.yaml").write_text(EVERYTHING.replace("OTHERS", others))
+    (folder / "text.txt").write_text(" ".join(str(number**2) for number in range(2000)))
     values = {}
     for name, environment in environments.items():
         _run(environments, suite, name)

@@ -21,8 +21,8 @@ from torch.nn.functional import cross_entropy
 
 import psgd
 from benchmarks.common import command, hardware, interleaved, load_reference, paired, quietly, seconds_of, table
+from psgd_bench.runners.optimizers.axes import Axis
 from psgd_bench.runners.optimizers.registry import OPTIMIZERS
-from psgd_bench.runners.planning.axes import Axis
 from psgd_bench.runners.planning.planner import make_plan
 from psgd_bench.runners.training.execution import execute
 from psgd_bench.runners.training.jobs import Job

@@ -26,6 +26,12 @@ def number(value: Any, digits: int = 4) -> str:
     return re.sub(r"e\+?(-?)0*", r"e\1", f"{value:.{digits}g}")
 
 
+def settings_text(setting: dict[str, Any]) -> str:
+    """A momentum of 0.9995 must not read as 1."""
+    digits = {name: 6 if isinstance(x, float) and 0.99 < x < 1 else 3 for name, x in setting.items()}
+    return ", ".join(f"{name}={number(value, digits[name])}" for name, value in setting.items())
+
+
 def size(count: float | None) -> str:
     if count is None:
         return "–"

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from psgd_bench.common.names import match, unknown
+from psgd_bench.runners.optimizers.axes import Axis
 from psgd_bench.runners.optimizers.registry import OPTIMIZERS
 from psgd_bench.suites import plugins
 from psgd_bench.suites.errors import SuiteError, needs_extra
@@ -43,6 +44,10 @@ def problems(name: str | None) -> str:
     return f"{inspect.getdoc(cls)}\n\n{_columns(options)}\n\nLike every problem, it also takes: {common}"
 
 
+def _extent(axis: Axis) -> str:
+    return "{:g} to {:g}".format(*axis.values) if axis.scale else " or ".join(map(str, axis.values))
+
+
 def optimizers(name: str | None) -> str:
     if name is None:
         extras = {
@@ -66,7 +71,8 @@ def optimizers(name: str | None) -> str:
     options["lr"] = "tuned from {:g} to {:g}".format(*record.lr_range)
     if "dQ" in options:
         options["dQ"] += f" (one of {', '.join(psgd.geometries())})"
-    return f"{record.reference.replace(':', '.')}\n\n{_columns(options)}"
+    space = {key: _extent(axis) for key, axis in ({"lr": record.lr_axis} | record.space).items()}
+    return f"{record.reference.replace(':', '.')}\n\n{_columns(options)}\n\nWith a budget, it tunes:\n{_columns(space)}"
 
 
 def suites(name: str | None) -> str:

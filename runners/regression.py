@@ -71,7 +71,7 @@ def _as_written(entry: PlannedEntry, data: str) -> dict[str, Any]:
         "warmup": entry.warmup,
         "seeds": problem.seeds,
     }
-    later = {"recipe": entry.written_recipe, "score": problem.score}
+    later = {"recipe": entry.written_recipe, "score": problem.score, "train_for": problem.design.train_for}
     return _portable(written | {name: value for name, value in later.items() if value})
 
 
@@ -114,15 +114,23 @@ def make_baseline(suite: Suite, path: Path, folder: Path, workers: int | None, d
         contest, pool = session.contest(session.reuse(None)), session.pool(workers)
         session.probes.examine(session.existing_store(folder))
         tuner = session.dispatcher(pool, session.store_for_trials(folder))
-        for title, wanted in contest.tuning_rounds(tuner.outcomes):
-            tuner.complete(title, wanted, timed=False)
-        finals = [(e.planned, [_final(e.planned, t.options, t.seed) for t in e.final]) for e in contest.entries]
+        for round_ in contest.tuning_rounds(tuner.outcomes):
+            tuner.complete(round_.title, round_.wanted, round_.timed)
+        if failed := [entry for entry in contest.entries if entry.has_failed]:
+            return [f"{entry.planned}: {tuner.outcomes[entry.tune[0].key].error}" for entry in failed]
+        finals = [
+            (e.planned, [_final(e.planned, e.winner(), seed) for seed in range(e.planned.problem.seeds)])
+            for e in contest.entries
+        ]
         wanted = [(entry, trial) for entry, trials in finals for trial in trials]
         outcomes = _measure(session.dispatcher(pool, None, yardstick=True), wanted)
-    entries, errors = [], []
+    entries, errors, doubts = [], [], {}
     for entry, trials in finals:
         options = {key: value for key, value in trials[0].options.items() if key not in entry.defaulted}
-        seeds = [Seed.of(trial.seed, outcomes[trial.key]) for trial in trials]
+        if "warmup" in entry.axes:
+            options["warmup"] = trials[0].setting("warmup")
+        maximize = is_maximised(entry.problem.maximize, (outcomes[trial.key] for trial in trials))
+        seeds = [Seed.of(trial.seed, outcomes[trial.key]).judged(maximize) for trial in trials]
         entries.append(
             BaselineEntry(
                 problem=entry.problem.label,
@@ -130,22 +138,26 @@ def make_baseline(suite: Suite, path: Path, folder: Path, workers: int | None, d
                 suite=_as_written(entry, data[entry.problem.label]),
                 options=_portable(options),
                 seeds=seeds,
+                maximize=maximize,
             )
         )
         errors += [f"{entry}: {outcomes[t.key].error}" for t in trials if not outcomes[t.key].finished][:1]
         if count := sum(seed.status == "diverged" for seed in seeds):
             say(f"warning: {entry} diverged on {count} of {len(seeds)} seeds")
-        for remark in entry.remarks:
-            say(f"warning: {entry}: {remark}")
+    for running in contest.entries:
+        for remark in [*running.remarks(), *running.edge_warnings()]:
+            say(f"warning: {running.planned}: {remark}")
     for problem in session.plan.problems:
         trials = [t for e in contest.entries if e.planned.problem.label == problem.label for t in e.tune]
         known = [tuner.outcomes[t.key] for t in trials] + [outcomes[t.key] for e, t in wanted if e.problem is problem]
         if doubt := direction_doubt(problem.maximize, known):
+            doubts[problem.label] = doubt
             say(f"warning: {problem.label}: {doubt}")
     if (fewest := min(problem.seeds for problem in session.plan.problems)) < ENOUGH_SEEDS:
         say(f"warning: with {fewest} seeds a check sees only large changes; 8 or more are advised")
     if not errors:
-        write_baseline(Baseline(suite=suite.name, environment=_environment(session.plan), entries=entries), path)
+        environment = _environment(session.plan)
+        write_baseline(Baseline(suite=suite.name, environment=environment, entries=entries, doubts=doubts), path)
     return errors
 
 
@@ -164,6 +176,9 @@ def _matched(session: Session, baseline: Baseline, path: Path) -> Matched:
     found: Matched = {}
     for entry, skipped in zip(session.plan.entries, session.find_skips(session.plan.entries)):
         labels = (entry.problem.label, entry.label)
+        if entry.unmeasured and labels in frozen:  # The steps were measured once, and are frozen with the rest.
+            steps = frozen[labels].suite.get("steps")
+            entry = entry.lasting(steps) if isinstance(steps, int) and steps > 0 else entry
         found[labels] = skipped or entry
         if labels in frozen:
             cause = _mismatch(frozen[labels], _as_written(entry, data[entry.problem.label]))
@@ -191,6 +206,16 @@ def _revision(suite: Suite) -> dict[str, Any]:
     return {"commit": None, "dirty": False}
 
 
+def _check_direction(frozen: BaselineEntry, maximize: bool) -> None:
+    """A baseline that was tuned the other way guards the worst setting. An earlier release minimised every score."""
+    if maximize != bool(frozen.maximize):
+        way = "highest" if frozen.maximize else "lowest"
+        cause = f"the baseline tuned {frozen.optimizer} on {frozen.problem} for the {way} score, which is now the worst"
+        if frozen.maximize is not None:
+            raise StoreError(f"{cause}. Renew it with `psgd-bench baseline`")
+        say(f"warning: {cause}; renew it")
+
+
 def measure_against(session: Session, pool: Pool, baseline: Baseline, matched: Matched) -> list[Finding]:
     def wanted_for(frozen: BaselineEntry) -> Wanted:
         entry = matched.get((frozen.problem, frozen.optimizer))
@@ -207,7 +232,12 @@ def measure_against(session: Session, pool: Pool, baseline: Baseline, matched: M
         errors = [skipped] if isinstance(skipped, str) else [outcomes[trial.key].error for _, trial in items]
         seeds = [Seed.of(trial.seed, outcomes[trial.key]) for _, trial in items]
         maximize = bool(items) and is_maximised(items[0][0].problem.maximize, (outcomes[t.key] for _, t in items))
-        findings.append(Finding(frozen, seeds, next(filter(None, errors), None), maximize))
+        has_scores = any(outcomes[trial.key].metric for _, trial in items)
+        if has_scores and frozen.suite.get("tuned"):
+            _check_direction(frozen, maximize)
+        frozen = frozen.model_copy(update={"seeds": [seed.judged(maximize) for seed in frozen.seeds]})
+        judged = [seed.judged(maximize) for seed in seeds]
+        findings.append(Finding(frozen, judged, next(filter(None, errors), None), maximize))
     judge(findings, session.suite.tolerances.model_dump())
     return findings
 
@@ -222,6 +252,9 @@ def check(suite: Suite, path: Path, folder: Path, workers: int | None, device: s
         for name in ("torch", "device", "processor"):
             if baseline.environment.get(name) != environment[name]:
                 say(f"note: the baseline's {name} was {baseline.environment.get(name)}; here it is {environment[name]}")
+        for problem in session.plan.problems:  # A gate that faces the wrong way calls a collapse an improvement.
+            if problem.maximize is None and problem.label in baseline.doubts:
+                say(f"warning: {problem.label}: {baseline.doubts[problem.label]}")
         session.probes.examine(store)
         session.probes.save(store)
         findings = measure_against(session, session.pool(workers), baseline, matched)

@@ -10,6 +10,7 @@ import torch
 
 from psgd_bench.common.files import replacing
 from psgd_bench.common.names import chosen_label, match, unknown
+from psgd_bench.results.analysis.direction import is_maximised
 from psgd_bench.results.analysis.study import Study
 from psgd_bench.results.formatting import number
 from psgd_bench.results.storage.errors import NoStore, StoreError, WriteError
@@ -20,7 +21,7 @@ from psgd_bench.runners.planning.options import Known, Nodes
 from psgd_bench.runners.planning.plan import PlannedEntry
 from psgd_bench.runners.planning.planner import choose_device, optimizer_items
 from psgd_bench.runners.planning.preflight import find_skips
-from psgd_bench.runners.planning.problems import ProblemItem
+from psgd_bench.runners.planning.problems import Arena, ProblemItem
 from psgd_bench.runners.planning.sources import Sources
 from psgd_bench.runners.progress import say
 from psgd_bench.runners.provenance.machine import describe_machine
@@ -51,8 +52,10 @@ class Request:
 class _Stored:
     """The trials of a contestant on one problem, in the suite as last run."""
 
-    tuned: dict[str, Any]
+    tuned: list[str]
+    finals: list[Trial]
     trials: dict[str, tuple[Trial, Outcome]]
+    repeats: int = 1
 
 
 @dataclass
@@ -71,13 +74,19 @@ def _read_stored(out: Path, label: str) -> dict[str, _Stored]:
             entries = [entry for entry in Study(store).entries if entry.label == label] if store.manifest() else []
             return {
                 entry.problem: _Stored(
-                    {name: entry.params[name] for name in entry.tuned if entry.final_ids},
-                    {run.id: (run.trial, run.outcome) for run in entry.tune + entry.final},
+                    entry.tuned,
+                    [run.trial for run in entry.final],
+                    {run.id: (run.trial, run.outcome) for run in entry.tune + entry.final + entry.speedup},
+                    len(entry.searches) or 1,
                 )
                 for entry in entries
             }
     except NoStore:
         return {}
+
+
+def _settable(keys: Known) -> Known:
+    return {key: option for key, option in keys.items() if key != "label"}
 
 
 def _assigned(assignments: Sequence[str], of_optimizer: Known, of_problem: Known) -> tuple[Nodes, Nodes]:
@@ -90,7 +99,9 @@ def _assigned(assignments: Sequence[str], of_optimizer: Known, of_problem: Known
         place = Place("--set", 0, key)
         if not (key and equals and text):
             raise SuiteError(f"--set takes KEY=VALUE, as in lr=0.01, got {assignment!r}")
-        node, (scope, _, name) = parse(text, "--set").placed(place), key.rpartition(".")
+        node, (scope, _, name) = parse(text, "--set").placed(place), key.partition(".")
+        if not name or name.isdigit():  # As in betas.0
+            scope, name = "", key
         name = "lr" if name == "lr_params" else name
         scopes = {
             "optimizer": (optimizer, of_optimizer),
@@ -119,12 +130,31 @@ def _problem_label(request: Request, labels: list[str], stored: dict[str, _Store
     return chosen_label("problem", request.problem or labels[0], labels, SuiteError)
 
 
+def _sets_steps(request: Request) -> bool:
+    return any(assignment.partition("=")[0].strip().endswith("steps") for assignment in request.assignments)
+
+
+def _refuse_overridden(for_problem: Nodes, entry: PlannedEntry, arena: Arena) -> None:
+    """The optimizer's own key wins over the problem's, so setting that would do nothing."""
+    as_set = {"steps": arena.problem.steps, "schedule": arena.schedule, "warmup": arena.warmup}
+    as_run = {"steps": entry.steps, "schedule": entry.schedule, "warmup": entry.written_warmup}
+    for key in (key for key in as_set if key in for_problem and as_set[key] != as_run[key]):
+        raise for_problem[key].error(f"{entry.label} has its own {key}, which wins; use --set {key}=VALUE")
+
+
 def _trial(request: Request, entry: PlannedEntry, stored: _Stored, out: Path) -> Trial:
     earlier = stored.trials[request.trial_id][0] if request.trial_id else None
     seed = request.seed if request.seed is not None else earlier.seed if earlier else 0
     if earlier and not request.assignments:
         return replace(earlier, seed=seed, context=entry.problem.context | entry.context)
-    known = earlier.options if earlier else stored.tuned
+    # Final seeds take turns among the winners of the repeats.
+    source = earlier or (stored.finals[seed % min(stored.repeats, len(stored.finals))] if stored.finals else None)
+    known = {name: source.setting(name) for name in stored.tuned} if source else {}
+    known = (earlier.options if earlier else {}) | known
+    if entry.unmeasured and not source:
+        raise StoreError(f"{out} has no measured steps for {entry}. Run the suite first, or give --set steps=N")
+    if source and (entry.unmeasured or (source.phase == "speedup" and not _sets_steps(request))):
+        entry = entry.lasting(source.steps)
     if missing := [name for name in entry.axes if name not in known]:
         raise StoreError(
             f"{out} has no tuned {missing[0]} for {entry}. Run the suite first, name its results with --out, "
@@ -147,16 +177,19 @@ def prepare(suite: Suite, out: Path, request: Request) -> Replay:
     stored = _read_stored(where, request.label)
     problem = _problem_label(request, list(problems), stored, out)
     (optimizer_item, written), (problem_item, nodes) = contestants[request.label], problems[problem]
-    for_optimizer, for_problem = _assigned(request.assignments, optimizer_item.keys, problem_item.keys)
+    for_optimizer, for_problem = _assigned(
+        request.assignments, *map(_settable, (optimizer_item.keys, problem_item.keys))
+    )
     arena = problem_item.arena(problem, nodes | for_problem, *choose_device(request.device, remote=False))
     arena.overrides = [*arena.overrides, Item(request.label, Place("--set", 0), for_optimizer)]
     entry, groups = optimizer_item.entry(arena, request.label, written)
+    _refuse_overridden(for_problem, entry, arena)
     Membership(sources.folder).assign(entry, optimizer_item.optimizer, groups)
-    earlier = stored.get(problem, _Stored({}, {}))
+    earlier = stored.get(problem, _Stored([], [], {}))
     trial = _trial(request, entry, earlier, out)
     if reason := find_skips([entry], sources.folder, [])[0]:
         raise SuiteError(f"{entry} can't run: {reason}")
-    for remark in entry.remarks:
+    for remark in filter(None, [*entry.remarks, entry.warmup_remark()]):
         say(f"warning: {remark}")
     outcomes = {each.identity: outcome for each, outcome in earlier.trials.values()}
     is_as_tuned = entry.axes and not (request.assignments or request.trial_id)
@@ -198,7 +231,8 @@ def train(replay: Replay, show: Callable[[str], None]) -> Solo:
     for _ in training.steps():
         pass
     for result in filter(None, training.results()):
-        show(_conclusion(result.outcome, replay.stored))
+        maximize = is_maximised(replay.entry.problem.maximize, [result.outcome])
+        show(_conclusion(result.outcome.judged(maximize), replay.stored))
     return solo
 
 

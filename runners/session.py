@@ -15,10 +15,12 @@ from psgd_bench.results.storage.records import Manifest
 from psgd_bench.results.storage.store import Store
 from psgd_bench.results.view import Results
 from psgd_bench.results.wandb.runs import study_uploads
-from psgd_bench.runners.planning.plan import PlannedEntry, StackBudget
+from psgd_bench.runners.planning.plan import PlannedEntry, Question, StackBudget
 from psgd_bench.runners.progress import say
-from psgd_bench.runners.rounds.contest import Contest
+from psgd_bench.runners.rounds import proposals
+from psgd_bench.runners.rounds.contest import Contest, Wanted
 from psgd_bench.runners.rounds.dispatch import Dispatcher
+from psgd_bench.runners.rounds.preview import preview
 from psgd_bench.runners.rounds.probes import Probes
 from psgd_bench.runners.rounds.reuse import Freshness, Reuse
 from psgd_bench.runners.tracking import Mirror, wandb_settings
@@ -72,9 +74,18 @@ class Session:
         self.probes = Probes(self.plan, self.planner)
         self._budgets: dict[str, StackBudget] = {}
         self._said: set[str] = set()
+        self._workers = [self.planner]
+        self._store: Store | None = None
+        self._is_writing = False
 
     def find_skips(self, entries: list[PlannedEntry]) -> list[str | None]:
         return self.planner.call(calls.find_skips, entries, self.plan.folder, self.plan.imports) if entries else []
+
+    def find_invalid(self, trials: Wanted) -> list[str | None]:
+        return self.planner.call(calls.find_invalid, trials, self.plan.folder, self.plan.imports) if trials else []
+
+    def answers(self, questions: list[Question]) -> list[proposals.Answer]:
+        return proposals.answers(questions, self._store, self._workers, keep=self._is_writing)
 
     def _alone(self, subject: object, cause: str) -> StackBudget:
         if (message := f"{subject} runs its trials alone, not stacked: {cause}") not in self._said:
@@ -95,7 +106,7 @@ class Session:
         return Reuse(store, self._freshness, self.suite.settings.timed, rerun)
 
     def contest(self, reuse: Reuse) -> Contest:
-        return Contest(self.plan, reuse, self.find_skips)
+        return Contest(self.plan, reuse, self, self.suite.settings.margin, self.suite.settings.timed)
 
     def pool(self, workers: int | None, scheduler: str | None = None) -> Pool:
         pool: Pool
@@ -105,6 +116,7 @@ class Session:
             pool = ClusterPool(scheduler, self.plan.folder, self.planner.call(calls.files_to_ship, self.suite))
         else:
             pool = LocalPool(self.planner, workers, self.plan.gpus)
+            self._workers = pool.workers
         self.cleanup.callback(pool.close)
         return pool
 
@@ -116,9 +128,10 @@ class Session:
 
     def existing_store(self, folder: Path) -> Store | None:
         try:
-            return self.cleanup.enter_context(Store(folder))
+            self._store = self.cleanup.enter_context(Store(folder))
         except NoStore:
-            return None
+            self._store = None
+        return self._store
 
     def store_for_trials(self, folder: Path) -> Store:
         store = self.cleanup.enter_context(exclusive_store(folder))
@@ -131,6 +144,7 @@ class Session:
             )
         (folder / CHECKPOINTS).mkdir(exist_ok=True)
         self.probes.save(store)
+        self._store, self._is_writing = store, True
         return store
 
 
@@ -152,7 +166,7 @@ def preview_suite(suite: Suite, folder: Path, device: str, rerun: bool, remote: 
         reuse = session.reuse(store, rerun)
         contest = session.contest(reuse)
         session.probes.examine(None if rerun else store, only_if_quick=True)
-        return contest.preview(reuse)
+        return preview(contest, reuse)
 
 
 def _manifest(session: Session, contest: Contest, reuse: Reuse, folder: Path, wandb: dict[str, Any]) -> Manifest:
@@ -171,6 +185,7 @@ def _manifest(session: Session, contest: Contest, reuse: Reuse, folder: Path, wa
         roles={problem.label: problem.roles for problem in plan.problems if problem.roles},
         folder=os.path.relpath(plan.folder.resolve(), folder.resolve()),
         imports=plan.imports,
+        designs={problem.label: problem.design for problem in plan.problems},
     )
 
 
@@ -208,11 +223,10 @@ def run_suite(
             store.set_manifest(manifest)
             return manifest
 
-        for title, wanted in contest.tuning_rounds(dispatcher.outcomes):
-            record()
-            dispatcher.complete(title, wanted, timed=False)
-        dispatcher.on_progress = mirror.follow(record())
-        dispatcher.complete("final trials", contest.finals(), suite.settings.timed)
+        for round_ in contest.rounds(dispatcher.outcomes):
+            manifest = record()
+            dispatcher.on_progress = mirror.follow(manifest) if round_.is_final else lambda *_: None
+            dispatcher.complete(round_.title, round_.wanted, round_.timed)
         record(complete=True)
         pool.close()
         study = Study(store)

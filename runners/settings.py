@@ -136,10 +136,15 @@ def _entry(study: Study, label: str, problem: str | None) -> ScoredEntry:
         raise StoreError(f"settings are tuned for each problem; choose one with --problem: {', '.join(problems)}")
     problem = chosen_label("problem", problem or problems[0], problems, StoreError)
     entry = next((entry for entry in study.entries if (entry.problem, entry.label) == (problem, label)), None)
+    if (
+        entry
+        and entry.tune
+        and not any(run.outcome.status == "ok" for run in entry.tune)
+        and (entry.failed or entry.final)
+    ):
+        raise StoreError(f"{label} has no tuned settings on {problem}: all its tuning trials failed or diverged")
     if not (entry and entry.final):
         raise StoreError(f"{label} has no final trials on {problem}: it was skipped, or the run is unfinished")
-    if entry.tune and not any(run.outcome.finished for run in entry.tune):
-        raise StoreError(f"{label} has no tuned settings on {problem}: all its tuning trials failed")
     return entry
 
 

@@ -1,7 +1,8 @@
 """A problem made of a model, torch Datasets and a loss."""
 
 import inspect
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset,
 
 from psgd_bench.common.names import unknown
 from psgd_bench.suites.batches import map_tensors
-from psgd_bench.suites.problem import Batch, Problem, epoch_indices, placed_items
+from psgd_bench.suites.problem import Batch, Problem, epoch_indices, placed_items, whole_batches
 
 SPLITS = ("train", "validation", "test")
 _HELD_OUT_SHARE, _MAX_HELD_OUT = 0.1, 5000
@@ -113,6 +114,16 @@ def splits_of(problem: DatasetProblem, seed_everything: Callable[[int], None] = 
     return vars(problem)[_KEPT_SPLITS]
 
 
+def batches_in_epoch(problem: Problem) -> float | None:
+    """Of any problem, or None if it has no epochs."""
+    count = problem.batches_per_epoch
+    if count is None and isinstance(problem, DatasetProblem):
+        return whole_batches(len(splits_of(problem)["train"]), problem.batch_size)
+    if count is not None and not (isinstance(count, int | float) and 0 < count < math.inf):
+        raise ValueError(f"batches_per_epoch must be a number above 0, got {count!r}")
+    return count
+
+
 def _collate_function(problem: DatasetProblem) -> Callable[[list[Any]], Batch]:
     collate = problem.collate_fn
     # `collate_fn = function` in a class body makes a method of it.
@@ -146,7 +157,10 @@ def _means(problem: DatasetProblem, model: nn.Module, split: str, prefix: str) -
     totals: dict[str, Any] = {}
     counts: dict[str, int] = {}
     for count, batch in _in_order(problem, split):
-        for name, mean in problem.metrics(model, batch).items():
+        metrics = problem.metrics(model, batch)
+        if not isinstance(metrics, Mapping):
+            raise TypeError(f"metrics() must return a dict, such as {{'loss': 0.3}}, not a {type(metrics).__name__}")
+        for name, mean in metrics.items():
             mean = torch.as_tensor(mean, dtype=torch.float64).detach()
             if mean.numel() != 1:
                 raise ValueError(f"the metric {name!r} must be a batch's mean, but has the shape {tuple(mean.shape)}")

@@ -31,6 +31,8 @@ class Problem:
     score: str | None = None
     # Whether a higher score is better. None goes by the metric's name.
     maximize: bool | None = None
+    # How many batches make an epoch, for a suite that trains for epochs.
+    batches_per_epoch: float | None = None
 
     def model(self) -> nn.Module:
         """A new model. torch's global generator has been seeded for it."""
@@ -92,9 +94,14 @@ _short_epoch, _long_epoch = lru_cache(maxsize=64)(_shuffled), lru_cache(maxsize=
 _LONG_EPOCH = 2**18
 
 
+def whole_batches(size: int, batch_size: int) -> int:
+    """Those of an epoch, which leaves out a short last one."""
+    return max(1, size // batch_size)
+
+
 def epoch_indices(size: int, batch_size: int, step: int, generator: torch.Generator) -> Tensor:
     """The examples of one step, without replacement within an epoch. It depends on the seed and step alone."""
     batch_size = min(batch_size, size)
-    epoch, position = divmod(step, size // batch_size)
+    epoch, position = divmod(step, whole_batches(size, batch_size))
     shuffled = _long_epoch if size > _LONG_EPOCH else _short_epoch
     return shuffled(size, batch_size, generator.initial_seed(), epoch)[position]

@@ -24,4 +24,7 @@ optimizers:
   # - {name: ./mine.py:MyOptimizer, lr: 0.01}
 
 tuning: {seeds: 2, extend: true}     # add `trials: 16` for quasi-random points instead of the grid
+# tuning: {budget: 32}               # instead: all of each optimizer's main settings, in exactly 32 trials
+# reference: AdamW                   # verdicts are against this label; then try `seeds: {min: 4, max: 32}`
+# speedup: [0.5, 1, 2, 4]            # also train the reference for these multiples of its length
 # wandb: {project: my-project}       # online if a key is configured, else offline

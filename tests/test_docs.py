@@ -24,7 +24,8 @@ def unpack(page, folder):
 
 
 @pytest.mark.parametrize(
-    "name", ["README.md", "docs/optimizers.md", "docs/recipes.md", "docs/running.md", "docs/suites.md"]
+    "name",
+    ["README.md", "docs/optimizers.md", "docs/recipes.md", "docs/running.md", "docs/suites.md", "docs/tuning.md"],
 )
 def test_examples_run(name, tmp_path):
     script, suites = unpack(ROOT / name, tmp_path), list(tmp_path.glob("*.yaml"))
@@ -63,7 +64,7 @@ def test_links_lead_somewhere(page):
         path = page.parent / target
         assert path.exists()
         assert not anchor or re.search(
-            rf"(?im)^#+ {anchor.replace('-', ' ')}$", path.read_text("utf-8").replace("'", "")
+            rf"(?im)^#+ {anchor.replace('-', '[ -]')}$", re.sub("[',]", "", path.read_text("utf-8"))
         )
 
 

@@ -1,19 +1,25 @@
 """The warnings that go with a study's tables."""
 
+import itertools
+import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from psgd_bench.results.analysis.direction import direction_doubt
+from psgd_bench.results.analysis.comparison import planned_verdicts
+from psgd_bench.results.analysis.direction import direction_doubt, sign
+from psgd_bench.results.analysis.speedups import scaling_curve
 from psgd_bench.results.analysis.study import ScoredEntry, Study
 from psgd_bench.results.analysis.targets import Race, races
-from psgd_bench.results.formatting import listed
-from psgd_bench.results.storage.records import Outcome
+from psgd_bench.results.formatting import listed, number
+from psgd_bench.results.storage.records import Outcome, blew_up
 
 ENOUGH_SEEDS = 5
 # Loads differ when the shares of their seconds that two contestants spent waiting for a core differ by this much.
 _LOAD_GAP = 0.15
 # Less waiting than this, over a contestant's seeds, is a few turns of the scheduler and no sign of load.
 _NOTICEABLE_SECONDS = 0.1
+# How far a contestant's real cost may be from the one that the suite asks for.
+COST_GAP = 0.15
 
 
 @dataclass(frozen=True)
@@ -35,8 +41,56 @@ def _own_warnings(entry: ScoredEntry) -> Iterator[str]:
             yield f"{count} of {len(entry.final)} seeds {wording}"
     if count := sum(not run.outcome.finished for run in entry.tune):
         yield f"{count} of {len(entry.tune)} tuning trials failed or timed out"
+    if count := sum(not run.outcome.finished for run in entry.speedup):
+        yield f"{count} of {len(entry.speedup)} trials at other lengths failed or timed out"
+    outcomes = [run.outcome for run in entry.final]
+    if count := sum(blew_up(each.status, each.score, each.initial_score, entry.maximize) for each in outcomes):
+        yield f"{count} seeds blew up, which an earlier release didn't count as diverging; run it again"
     if count := sum(run.outcome.skipped_steps for run in entry.final if run.outcome.status == "ok"):
         yield f"{count} steps were skipped for non-finite gradients"
+
+
+def _cost_missed(entry: ScoredEntry, train_for: dict[str, float]) -> Iterator[str]:
+    """Epochs are counted, not measured."""
+    for unit, amount in train_for.items():
+        spent = [run.outcome.spent(unit) for run in entry.final if run.outcome.status == "ok"]
+        if unit == "epochs" or not spent:
+            continue
+        if None in spent:
+            yield f"its {unit} weren't checked against the {amount:g} asked for, as its trials weren't timed"
+        elif abs((usual := statistics.median(map(float, filter(None, spent)))) / amount - 1) > COST_GAP:
+            yield f"it spent {number(usual, 3)} {unit}, {usual / amount - 1:+.0%} off the {amount:g} of train_for"
+
+
+def _flat_curve(entry: ScoredEntry) -> Iterator[str]:
+    curve = scaling_curve(entry) if entry.speedup else {}
+    medians = [(steps, sign(entry.maximize) * statistics.median(scores.values())) for steps, scores in curve.items()]
+    for (shorter, before), (longer, after) in itertools.pairwise(medians):
+        if after >= before:
+            yield f"it ends no better after {longer:,} steps than after {shorter:,}, so speed-ups against it say little"
+            return
+
+
+def _lucky_searches(study: Study, problem: str) -> Iterator[str]:
+    """A verdict is on the mix of the repeats' winners. Their own seeds may tell another story."""
+    entries = {entry.label: entry for entry in study.ranked[problem]}
+    if all(len(entry.searches) < 2 for entry in entries.values()):
+        return
+    for labels, verdict in planned_verdicts(study, problem).items():
+        if verdict.verdict not in ("better", "worse"):
+            continue
+        first, second = (entries[label] for label in labels[:: 1 if verdict.verdict == "better" else -1])
+        count, way = max(1, len(first.searches), len(second.searches)), sign(first.maximize)
+        leads = [way * (b - a) if a != b else 0.0 for a, b in zip(first.scores, second.scores)]
+        if lost := sum(statistics.median(leads[turn::count] or [0]) < 0 for turn in range(count)):
+            yield f"the luck of the search matters: in {lost} of {count} repeats, {second.label} leads {first.label}"
+
+
+def _other_budgets(entries: list[ScoredEntry], is_format_1: bool) -> str | None:
+    """Format 1 allowed a factor of two, and its tables stay as they were."""
+    fewest, most = (end(len(entry.tune) for entry in entries) for end in (min, max))
+    differ = most > 2 * max(1, fewest) if is_format_1 else most > fewest
+    return f"unequal tuning budgets: from {fewest} to {most} trials" if differ else None
 
 
 def _timed(entry: ScoredEntry) -> list[Outcome]:
@@ -101,12 +155,14 @@ def _shared_warnings(study: Study, entries: list[ScoredEntry], race: Race | None
         yield "the run is unfinished; the same command continues it"
     problem = entries[0].problem
     yield from study.manifest.warnings.get(problem, [])
-    yield from filter(None, (_wrong_way(study, problem), _other_lengths(entries)))
+    design = study.design(problem)
+    yield from filter(None, (_wrong_way(study, problem), None if design.train_for else _other_lengths(entries)))
     yield from filter(None, (_other_machines(entries), _other_loads(entries)))
-    budgets = [max(1, len(entry.tune)) for entry in entries]
-    if max(budgets) > 2 * min(budgets):
-        yield f"unequal tuning budgets: from {min(len(entry.tune) for entry in entries)} to {max(budgets)} trials"
-    if (seeds := min(len(entry.final) for entry in entries)) < ENOUGH_SEEDS:
+    yield from filter(None, [_other_budgets(entries, is_format_1=study.store.version == 1)])
+    yield from _lucky_searches(study, problem)
+    if design.reference and not study.reference(problem) and study.manifest.complete:
+        yield f"the reference, {design.reference}, has no results here, so all pairs are compared"
+    if (seeds := design.looks[-1] if len(design.looks) > 1 else min(len(e.final) for e in entries)) < ENOUGH_SEEDS:
         yield f"too few seeds for firm verdicts: {seeds}, where {ENOUGH_SEEDS} or more are advised"
     comparable = len(study.leagues(problem)) == 1
     if race and comparable and (winners := race.axis_winners()):
@@ -120,7 +176,11 @@ def warnings_by_entry(study: Study, all_races: dict[str, Race] | None = None) ->
     for problem, entries in study.ranked.items():
         shared = [Caveat(text, shared=True) for text in _shared_warnings(study, entries, all_races.get(problem))]
         for entry in entries:
-            found[problem, entry.label] = [*map(Caveat, _own_warnings(entry)), *shared]
+            own = [*_own_warnings(entry), *_cost_missed(entry, study.design(problem).train_for), *_flat_curve(entry)]
+            found[problem, entry.label] = [*map(Caveat, own), *shared]
+    for entry in (entry for entry in study.entries if entry.failed):
+        own = [*_own_warnings(entry), *study.manifest.warnings.get(entry.problem, [])]
+        found[entry.problem, entry.label] = [*map(Caveat, own)]
     return found
 
 

@@ -1,26 +1,23 @@
 """Verdicts between the contestants of a study."""
 
 import itertools
-import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from psgd_bench.results.analysis.statistics import Paired, Verdict, rounding_floor, verdicts
-from psgd_bench.results.analysis.study import ScoredEntry, Study
+from psgd_bench.results.analysis.sequential import sequential_verdicts
+from psgd_bench.results.analysis.statistics import Paired, Verdict, rounding_floor
+from psgd_bench.results.analysis.study import Study, in_leagues
+from psgd_bench.results.storage.records import Design, Outcome
 
-# Scores that have all fallen by this factor are compared as ratios.
-_TWO_DECADES = 100
+Labels = tuple[str, str]
 
 
-def _paired(a: ScoredEntry, b: ScoredEntry) -> Paired | None:
-    """On the seeds that both finished. A crash says nothing about an optimizer, where a divergence does."""
-    first, second = ({run.trial.seed: run.outcome for run in c.final if run.outcome.finished} for c in (a, b))
-    seeds = sorted(first.keys() & second.keys())
-    if not seeds:
-        return None
-    initial = first[seeds[0]].initial_score
-    ours, theirs = ([side[seed].rank_score(a.maximize) for seed in seeds] for side in (first, second))
-    fell_decades = all(_TWO_DECADES * score < (initial or 0) for score in ours + theirs if math.isfinite(score))
-    return Paired.of(ours, theirs, rounding_floor(a.final[0].trial.dtype, initial), fell_decades or None, a.maximize)
+@dataclass
+class Finals:
+    """A contestant's final outcomes, by seed."""
+
+    label: str
+    criterion: str | None
+    outcomes: dict[int, Outcome]
 
 
 def _negated(verdict: Verdict) -> Verdict:
@@ -32,11 +29,82 @@ def _mirrored(verdict: Verdict) -> Verdict:
     return replace(_negated(verdict), verdict=word, diverged=(verdict.diverged[1], verdict.diverged[0]))
 
 
-def all_verdicts(study: Study, problem: str) -> dict[tuple[str, str], Verdict]:
-    """For every ordered pair of contestants. All the pairs on one problem are corrected as one family."""
-    rivals = [two for league in study.leagues(problem) for two in itertools.combinations(league, 2)]
-    pairs = {(a.label, b.label): pair for a, b in rivals if (pair := _paired(a, b))}
-    found = dict(zip(pairs, verdicts(list(pairs.values()), study.manifest.margin)))
-    if study.maximize[problem]:  # Differences are of the scores as the problem reports them.
-        found = {labels: _negated(verdict) for labels, verdict in found.items()}
-    return found | {(b, a): _mirrored(verdict) for (a, b), verdict in found.items()}
+@dataclass
+class Field:
+    """The contestants on one problem. A run asks it which verdicts are open, and a report what they are."""
+
+    finals: list[Finals]
+    design: Design
+    margin: float
+    maximize: bool
+    dtype: str
+
+    def _leagues(self) -> list[list[Finals]]:
+        names = (outcome.metric for each in self.finals for outcome in each.outcomes.values())
+        return in_leagues(self.finals, next(filter(None, names), ""))
+
+    def _paired(self, a: Finals, b: Finals, count: int | None) -> Paired | None:
+        """On the seeds that both finished. A crash says nothing about an optimizer, where a divergence does."""
+        common = a.outcomes.keys() & b.outcomes.keys()
+        if count and not common.issuperset(range(count)):
+            return None
+        seeds = [
+            s for s in (range(count) if count else sorted(common)) if a.outcomes[s].finished and b.outcomes[s].finished
+        ]
+        if not seeds:
+            return None
+        initial = a.outcomes[seeds[0]].initial_score
+        ours, theirs = ([side.outcomes[seed].rank_score(self.maximize) for seed in seeds] for side in (a, b))
+        return Paired.of(ours, theirs, rounding_floor(self.dtype, initial), maximize=self.maximize, initial=initial)
+
+    def _verdicts(self, rivals: list[tuple[Finals, Finals]]) -> dict[Labels, Verdict]:
+        by_labels, is_sequential = {(a.label, b.label): (a, b) for a, b in rivals}, len(self.design.looks) > 1
+
+        def pair_at(labels: Labels, look: int) -> Paired | None:
+            return self._paired(*by_labels[labels], look if is_sequential else None)
+
+        found = sequential_verdicts(list(by_labels), pair_at, self.design.looks or [0], self.margin)
+        # Differences are of the scores as the problem reports them.
+        return {labels: _negated(verdict) if self.maximize else verdict for labels, verdict in found.items()}
+
+    def planned_verdicts(self) -> dict[Labels, Verdict]:
+        """Each contestant against the reference, or where there is none, all pairs. They are one family."""
+        rivals: list[tuple[Finals, Finals]] = []
+        for league in self._leagues():
+            reference = next((each for each in league if each.label == self.design.reference), None)
+            rivals += (
+                [(each, reference) for each in league if each is not reference]
+                if reference
+                else itertools.combinations(league, 2)
+            )
+        return self._verdicts(rivals)
+
+    def all_verdicts(self) -> dict[Labels, Verdict]:
+        """For every ordered pair. Those that weren't planned are corrected as if all pairs had been."""
+        every_pair = [two for league in self._leagues() for two in itertools.combinations(league, 2)]
+        found: dict[Labels, Verdict] = {}
+        for family in [self._verdicts(every_pair), *([self.planned_verdicts()] if self.design.reference else [])]:
+            found |= family | {(b, a): _mirrored(verdict) for (a, b), verdict in family.items()}
+        return found
+
+
+def _field(study: Study, problem: str) -> Field:
+    entries = [entry for entry in study.entries if entry.problem == problem and entry.final]
+    finals = [Finals(e.label, e.criterion, {run.trial.seed: run.outcome for run in e.final}) for e in entries]
+    dtype = entries[0].final[0].trial.dtype
+    return Field(finals, study.design(problem), study.manifest.margin, study.maximize[problem], dtype)
+
+
+def all_verdicts(study: Study, problem: str) -> dict[Labels, Verdict]:
+    return _field(study, problem).all_verdicts()
+
+
+def planned_verdicts(study: Study, problem: str) -> dict[Labels, Verdict]:
+    return _field(study, problem).planned_verdicts()
+
+
+def against_reference(study: Study, problem: str) -> dict[str, Verdict]:
+    """By the contestant's label. It is empty without a reference."""
+    reference = study.reference(problem)
+    found = planned_verdicts(study, problem) if reference else {}
+    return {a: verdict for (a, b), verdict in found.items() if reference and b == reference.label}

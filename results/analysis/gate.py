@@ -75,9 +75,9 @@ def _judge_score(finding: Finding, pair: Paired, tolerance: float, levels: tuple
     margin, worse, better = pair.margin(tolerance), _tail(pair, 1), _tail(pair, -1)
     if pair.ratio:
         factor = math.exp(min(pair.mean, _LARGEST_LOG))
-        finding.change = f"{number(factor, 3)}×" if abs(pair.mean) > math.log(2) else f"{factor - 1:+.1%}"
+        finding.change = f"{number(factor, 3)}×" if abs(pair.mean) > math.log(2) else f"{factor - 1:+z.1%}"
     else:
-        finding.change = f"{sign(finding.maximize) * pair.mean / (float(np.mean(np.abs(pair.b))) or 1.0):+.1%}"
+        finding.change = f"{sign(finding.maximize) * pair.mean / (float(np.mean(np.abs(pair.b))) or 1.0):+z.1%}"
     finding.p_value = min(1.0, 2 * min(worse, better))
     if pair.mean > margin and (worse < levels[0] or pair.seeds == 1):
         certainty = (

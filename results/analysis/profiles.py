@@ -29,7 +29,7 @@ class Profile:
 
 
 def profiles(all_races: dict[str, Race], labels: list[str], axis: str, resamples: int = 1000) -> list[Profile]:
-    """Best first. The bootstrap resamples seeds, keeping them paired; problems and targets are fixed.
+    """Best first. The bootstrap resamples seeds, in pairs where their numbers agree; problems and targets are fixed.
 
     A contestant that didn't run on a problem has missed it.
     """
@@ -37,10 +37,12 @@ def profiles(all_races: dict[str, Race], labels: list[str], axis: str, resamples
         return []
     generator, ratios = np.random.default_rng(0), []
     for race in all_races.values():
-        seeds = max(map(len, race.times[axis].values()))
-        times = np.array([(race.times[axis].get(label, []) + [math.inf] * seeds)[:seeds] for label in labels]).T
-        picks = np.vstack([np.arange(seeds), generator.integers(seeds, size=(resamples, seeds))])
-        ratios.append(_ratios(np.median(times[picks], axis=1)))
+        times = [np.array(race.times[axis].get(label, [math.inf])) for label in labels]
+        picks = {
+            count: np.vstack([np.arange(count), generator.integers(count, size=(resamples, count))])
+            for count in sorted({len(seeds) for seeds in race.times[axis].values()})
+        } | {1: np.zeros((1 + resamples, 1), dtype=int)}
+        ratios.append(_ratios(np.stack([np.median(own[picks[len(own)]], axis=1) for own in times], axis=1)))
     stacked = np.stack(ratios)  # (problem, the data and then its resamples, contestant)
     scores = np.clip((MAX_RATIO - stacked) / (MAX_RATIO - 1), 0, None).mean(0)
     low, high = np.quantile(scores[1:], [0.025, 0.975], axis=0)

@@ -3,19 +3,28 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 from scipy import special
 
 ALPHA = 0.05
 _MAX_SEEDS_ADVISED = 10_000  # the most that a suite may have
-_EPSILON = {"float64": 2.0**-52, "float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}
+# Half precision rounds so coarsely that its floor would hide real differences, so it has that of float32.
+_EPSILON, _DOUBLE_EPSILON = 2.0**-23, 2.0**-52
+# However large the initial score, differences above this are never put down to rounding.
+_HIGHEST_FLOOR = 1e-12
+_DECADE = 10
+# The most of a test's level that may go to a lead on every seed. The t tests must keep some.
+_LEAD_SHARE = 0.7
+# The share of the rest for the t tests that leave out a side's best seeds, and how many those leave out.
+_TRIMMED_SHARE, _TRIMMED = 0.05, (1, 2, 4, 8)
 
 
 def rounding_floor(dtype: str, initial: float | None) -> float:
-    """ε²·(initial score): about the loss that rounding the solution to the dtype leaves."""
-    return _EPSILON[dtype] ** 2 * (abs(initial) if initial and math.isfinite(initial) else 1.0)
+    """ε²·(initial score): about the loss that rounding the solution leaves."""
+    scale = abs(initial) if initial and math.isfinite(initial) else 1.0
+    return min(_HIGHEST_FLOOR, (_DOUBLE_EPSILON if dtype == "float64" else _EPSILON) ** 2 * scale)
 
 
 def holm_levels(p_values: Sequence[float], alpha: float) -> list[float]:
@@ -34,12 +43,36 @@ def t_tail(mean: float, error: float, freedom: int) -> float:
     return float(special.stdtr(freedom, -mean / error)) if error else 0.0
 
 
+@lru_cache(maxsize=4096)
+def t_quantile(freedom: int, level: float) -> float:
+    """The t that is exceeded, in either direction, with that probability."""
+    return -float(special.stdtrit(freedom, level / 2))
+
+
+def _half_width(deviation: float, seeds: int, level: float) -> float:
+    return t_quantile(seeds - 1, level) * deviation / math.sqrt(seeds)
+
+
+def _spread(values: list[float]) -> tuple[float, float]:
+    """The mean and the standard deviation. For so few values, numpy's calls would be most of a simulation."""
+    mean = math.fsum(values) / len(values)
+    return mean, math.hypot(*(value - mean for value in values)) / math.sqrt(len(values) - 1)
+
+
+def _suits_ratios(both: np.ndarray, floor: float, initial: float | None) -> bool:
+    """Whether scores span over a decade, or have all fallen by two. A few zeros among like scores are no decades."""
+    above = both > floor
+    if (above.any(1) & ~above.all(1)).any():
+        return bool(both.max() > _DECADE**2 * both[above].min())
+    return bool(both.max() > _DECADE * both.min() or _DECADE**2 * both.max() < (initial or 0))
+
+
 @dataclass
 class Paired:
     """The scores of A and B on the seeds that both survived, and how many seeds each lost.
 
-    Scores are logarithms if they span more than a decade (`ratio`), with a floor at rounding level.
-    Maximised ones are negated, so that here lower is always better.
+    Scores are logarithms if `ratio`, with a floor at rounding level. Maximised ones are negated, so that here
+    lower is always better.
     """
 
     a: np.ndarray
@@ -47,23 +80,31 @@ class Paired:
     ratio: bool
     seeds: int
     diverged: tuple[int, int]
+    # A and B on the seeds that either survived, with infinity for the other.
+    with_lost: np.ndarray
 
     @classmethod
     def of(
-        cls, a: Sequence[float], b: Sequence[float], floor: float, ratio: bool | None = None, maximize: bool = False
+        cls,
+        a: Sequence[float],
+        b: Sequence[float],
+        floor: float,
+        ratio: bool | None = None,
+        maximize: bool = False,
+        initial: float | None = None,
     ) -> "Paired":
-        both = np.array([a, b], dtype=float)
-        lost = ~np.isfinite(both)
-        both = both[:, ~lost.any(0)]
-        if maximize:  # An accuracy near zero is no more telling than any other, so these are never ratios.
-            both, ratio = -both, False
-        elif both.size == 0 or both.min() < 0:
+        scores = np.array([a, b], dtype=float)
+        lost = ~np.isfinite(scores)
+        scores, survived = np.where(lost, np.inf, -scores if maximize else scores), ~lost.any(0)
+        # An accuracy near zero is no more telling than any other, so maximised scores are never ratios.
+        if maximize or not survived.any() or scores.min() < 0:
             ratio = False
         else:
-            both = both.clip(floor)
-            ratio = bool(both.max() > 10 * both.min()) if ratio is None else ratio
-        first, second = np.log(both) if ratio else both
-        return cls(first, second, ratio, len(a), (int(lost[0].sum()), int(lost[1].sum())))
+            scores = scores.clip(floor)
+            ratio = _suits_ratios(scores[:, survived], floor, initial) if ratio is None else ratio
+        scores = np.log(scores) if ratio else scores
+        first, second = scores[:, survived]
+        return cls(first, second, ratio, len(a), (int(lost[0].sum()), int(lost[1].sum())), scores[:, ~lost.all(0)])
 
     @cached_property
     def _differences(self) -> np.ndarray:
@@ -81,25 +122,62 @@ class Paired:
 
     @cached_property
     def deviation(self) -> float:
-        return float(self._differences.std(ddof=1)) if len(self.a) > 1 else math.inf
+        return _spread(self._differences.tolist())[1] if len(self.a) > 1 else math.inf
 
     def tail(self, direction: int) -> float:
         """The one-sided p-value for the sign of A − B. Only seeds with both scores add certainty."""
         count = len(self.a)
         return t_tail(direction * self.mean, self.deviation / math.sqrt(max(count, 1)), count - 1)
 
-    @cached_property
-    def divergence_p_value(self) -> float:
-        """Fisher's exact test that both diverge equally often. All of three or more against none counts as sure."""
-        fewer, total, count = min(self.diverged), sum(self.diverged), self.seeds
-        if fewer == 0 and total == count >= 3:
-            return 0.0
-        tail = sum(math.comb(count, k) * math.comb(count, total - k) for k in range(fewer + 1))
-        return min(1.0, 2 * tail / math.comb(2 * count, total))
+    def _lead_bounds(self, level: float) -> tuple[float, float, float]:
+        """Bounds on A − B that assume no distribution, and the part of the level that they take.
+
+        Among equals, one side leads on all n seeds with probability 2/2ⁿ, and its worst seed beats the other's
+        best with at most 2/C(2n, n).
+        """
+        (a, b), count = self.with_lost, self.with_lost.shape[1]
+        if (chance := 2.0 ** (1 - count)) <= _LEAD_SHARE * level:
+            return float((a - b).min()), float((a - b).max()), chance
+        if (chance := 2 / math.comb(2 * count, count)) <= _LEAD_SHARE * level:
+            return float(a.min() - b.max()), float(a.max() - b.min()), chance
+        return -math.inf, math.inf, 0.0
 
     @cached_property
-    def p_value(self) -> float:
-        return min(2 * self.tail(1 if self.mean > 0 else -1), self.divergence_p_value)
+    def _trimmed(self) -> list[tuple[int, tuple[float, float], tuple[float, float]]]:
+        """For each number left out, the mean and deviation without the highest differences, and without the lowest."""
+        ordered, count = sorted(self._differences.tolist()), len(self.a)
+        cuts = [cut for cut in _TRIMMED if count - cut >= 3 and cut <= max(2, count // 4)]
+        return [(cut, _spread(ordered[:-cut]), _spread(ordered[cut:])) for cut in cuts]
+
+    def interval(self, level: float) -> tuple[float, float]:
+        """For A − B, from three kinds of bound that share the level, so each end is the tightest of them.
+
+        A t interval alone widens when one of the leader's seeds gets better still. So there are also the bounds of a
+        lead on every seed, and t bounds without the k seeds that most favour the leader, corrected for the
+        C(n, k) ways to choose those.
+        """
+        count = len(self.a)
+        if not count:
+            return -math.inf, math.inf
+        low, high, taken = self._lead_bounds(level)
+        level -= taken
+        if count < 2:
+            return low, high
+        half = _half_width(self.deviation, count, level * (1 - _TRIMMED_SHARE * bool(self._trimmed)))
+        low, high = max(low, self.mean - half), min(high, self.mean + half)
+        for cut, (lower, lower_deviation), (upper, upper_deviation) in self._trimmed:
+            share = level * _TRIMMED_SHARE / len(self._trimmed) / math.comb(count, cut)
+            low = max(low, lower - _half_width(lower_deviation, count - cut, share))
+            high = min(high, upper + _half_width(upper_deviation, count - cut, share))
+        return low, high
+
+    def diverges_more(self, level: float, is_last_look: bool) -> bool:
+        """Whether one side does, by Fisher's exact test. In the end, all of three or more against none counts too."""
+        fewer, total, count = min(self.diverged), sum(self.diverged), self.seeds
+        if not total or (fewer == 0 and total == count >= 3 and is_last_look):
+            return bool(total)
+        tail = sum(math.comb(count, k) * math.comb(count, total - k) for k in range(fewer + 1))
+        return 2 * tail / math.comb(2 * count, total) < level
 
     def margin(self, fraction: float) -> float:
         if self.ratio or not len(self.a):
@@ -120,9 +198,9 @@ class Verdict:
     seeds_needed: int | None
     diverged: tuple[int, int]
 
-
-def _half_width(deviation: float, seeds: int, level: float) -> float:
-    return float(special.stdtrit(seeds - 1, 1 - level / 2)) * deviation / math.sqrt(seeds)
+    @property
+    def rules_out_zero(self) -> bool:
+        return self.verdict in ("better", "worse") or self.low > 0 or self.high < 0
 
 
 def _seeds_needed(pair: Paired, margin: float, level: float) -> int | None:
@@ -135,29 +213,39 @@ def _seeds_needed(pair: Paired, margin: float, level: float) -> int | None:
     return seeds if seeds <= _MAX_SEEDS_ADVISED else None
 
 
-def _verdict(pair: Paired, fraction: float, level: float) -> Verdict:
+def _verdict(pair: Paired, fraction: float, level: float, is_last_look: bool) -> Verdict:
     mean, margin, needed = pair.mean, pair.margin(fraction), None
-    half = _half_width(pair.deviation, len(pair.a), level) if len(pair.a) > 1 else math.inf
+    low, high = pair.interval(level)
     excess = pair.diverged[0] - pair.diverged[1]
     # Better scores don't make up for diverging on over a quarter of the seeds more.
     unreliable = excess * mean < 0 and 4 * abs(excess) > pair.seeds
-    if pair.divergence_p_value < level:
+    if pair.diverges_more(level, is_last_look):
         word = "worse" if excess > 0 else "better"
-    elif abs(mean) > max(half, margin) and not unreliable:
+    elif (low > 0 or high < 0) and abs(mean) > margin and not unreliable:
         word = "worse" if mean > 0 else "better"
-    elif abs(mean) + half <= margin and not any(pair.diverged):
+    elif -margin <= low and high <= margin and not any(pair.diverged):
         word = "equivalent"
     else:
         word = "inconclusive"
         settles = not unreliable and (abs(mean) > margin or not any(pair.diverged))
-        needed = _seeds_needed(pair, margin, level) if settles and half < math.inf else None
+        needed = _seeds_needed(pair, margin, level) if settles and len(pair.a) > 1 and is_last_look else None
     unit, scale = (math.log(10), "log10 ratio") if pair.ratio else (1.0, "difference")
-    return Verdict(
-        word, mean / unit, (mean - half) / unit, (mean + half) / unit, scale, pair.seeds, needed, pair.diverged
-    )
+    return Verdict(word, mean / unit, low / unit, high / unit, scale, pair.seeds, needed, pair.diverged)
 
 
-def verdicts(pairs: Sequence[Paired], margin: float) -> list[Verdict]:
-    """Paired t-tests over one family of comparisons, each with its interval at its Holm level."""
-    levels = holm_levels([pair.p_value for pair in pairs], ALPHA)
-    return [_verdict(pair, margin, level) for pair, level in zip(pairs, levels)]
+def verdicts(
+    pairs: Sequence[Paired], margin: float, alpha: float = ALPHA, others: int = 0, is_last_look: bool = True
+) -> list[Verdict]:
+    """One family of comparisons, by Holm's method: a pair that is found to differ passes its share of `alpha` on.
+
+    `others` more comparisons belong to the family, and keep their shares.
+    """
+    found: dict[int, Verdict] = {}
+    undecided = list(range(len(pairs)))
+    while undecided:
+        level = alpha / (len(undecided) + others)
+        found |= {i: _verdict(pairs[i], margin, level, is_last_look) for i in undecided}
+        before, undecided = len(undecided), [i for i in undecided if not found[i].rules_out_zero]
+        if len(undecided) == before:
+            break
+    return [found[i] for i in range(len(pairs))]

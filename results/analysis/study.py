@@ -1,16 +1,17 @@
 """The suite as last run in a folder, joined with its stored trials."""
 
+import itertools
 import math
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 from psgd_bench.results.analysis.direction import is_maximised, sign
 from psgd_bench.results.storage.errors import StoreError
-from psgd_bench.results.storage.records import AXES, Entry, Outcome, Point
+from psgd_bench.results.storage.records import AXES, Design, Entry, Outcome, Point
 from psgd_bench.results.storage.store import Store, StoredTrial
 
 # The three ways of counting cost.
@@ -29,7 +30,23 @@ class ScoredEntry(Entry):
 
     tune: list[StoredTrial] = field(default_factory=list)
     final: list[StoredTrial] = field(default_factory=list)
+    speedup: list[StoredTrial] = field(default_factory=list)
     maximize: bool = False
+
+    @property
+    def setting(self) -> dict[str, Any]:
+        """The tuned values. With repeats, they are the first search's."""
+        return {name: self.final[0].trial.setting(name) for name in self.tuned} if self.final else {}
+
+    @property
+    def steps(self) -> int:
+        return self.final[0].trial.steps
+
+    def by_search(self) -> list[list[StoredTrial]]:
+        """The tuning trials of each repeat, in the order that they were asked for."""
+        ids, stored = iter(self.tune_ids), {run.id: run for run in self.tune}
+        searches = [list(itertools.islice(ids, count)) for count in self.searches or [len(self.tune_ids)]]
+        return [[stored[name] for name in names if name in stored] for names in searches]
 
     @cached_property
     def scores(self) -> list[float]:
@@ -58,19 +75,41 @@ class ScoredEntry(Entry):
         return statistics.median(values) if values and None not in values else None
 
 
+class _HasCriterion(Protocol):
+    criterion: str | None
+
+
+Member = TypeVar("Member", bound=_HasCriterion)
+
+
+def in_leagues(members: list[Member], metric: str) -> list[list[Member]]:
+    """Sets whose scores mean the same. Each criterion has its own preconditioner error."""
+    if metric != "precond_error":
+        return [members]
+    by_criterion = defaultdict(list)
+    for member in members:
+        by_criterion[member.criterion == "whitening"].append(member)
+    return [by_criterion[key] for key in sorted(by_criterion)]
+
+
 class Study:
     def __init__(self, store: Store) -> None:
         manifest = store.manifest()
         if manifest is None:
             raise StoreError(f"no suite has been run in {store.folder}")
         self.store, self.manifest = store, manifest
-        trials = store.trials(name for entry in manifest.entries for name in entry.tune_ids + entry.final_ids)
+        trials = store.trials(name for e in manifest.entries for name in e.tune_ids + e.final_ids + e.speedup_ids)
 
         def stored(ids: list[str]) -> list[StoredTrial]:
             return [trials[name] for name in ids if name in trials]
 
         self.entries = [
-            ScoredEntry(**vars(entry), tune=stored(entry.tune_ids), final=stored(entry.final_ids))
+            ScoredEntry(
+                **vars(entry),
+                tune=stored(entry.tune_ids),
+                final=stored(entry.final_ids),
+                speedup=stored(entry.speedup_ids),
+            )
             for entry in manifest.entries
             if not entry.skipped
         ]
@@ -81,16 +120,30 @@ class Study:
         for entry in self.entries:
             if entry.final:
                 self.ranked.setdefault(entry.problem, []).append(entry)
-        self.maximize = {
-            problem: is_maximised(manifest.maximize.get(problem), self.outcomes(problem)) for problem in self.ranked
-        }
-        for problem, entries in self.ranked.items():
-            for entry in entries:
-                entry.maximize = self.maximize[problem]
+        outcomes: dict[str, list[Outcome]] = {entry.problem: [] for entry in self.entries}
+        for entry in self.entries:
+            outcomes[entry.problem] += (run.outcome for run in entry.final + entry.tune)
+        self.maximize = {name: is_maximised(manifest.maximize.get(name), found) for name, found in outcomes.items()}
+        for entry in self.entries:
+            entry.maximize = self.maximize[entry.problem]
+            for runs in (entry.tune, entry.final, entry.speedup):
+                runs[:] = [run.judge(entry.maximize) for run in runs]
+        for entries in self.ranked.values():
             entries.sort(key=standing)
 
+    def design(self, problem: str) -> Design:
+        return self.manifest.designs.get(problem) or Design()
+
+    def reference(self, problem: str) -> ScoredEntry | None:
+        """None also if it has no results there."""
+        return next((e for e in self.ranked.get(problem, []) if e.label == self.design(problem).reference), None)
+
+    def failed(self, problem: str) -> list[ScoredEntry]:
+        """The entries whose searches gave no setting. They have no final trials, so they aren't among the ranked."""
+        return [entry for entry in self.entries if entry.failed and entry.problem == problem]
+
     def runs(self) -> Iterator[tuple[ScoredEntry, StoredTrial]]:
-        return ((entry, run) for entry in self.entries for run in entry.tune + entry.final)
+        return ((entry, run) for entry in self.entries for run in entry.tune + entry.final + entry.speedup)
 
     def outcomes(self, problem: str) -> Iterator[Outcome]:
         return (run.outcome for entry in self.ranked[problem] for run in entry.final + entry.tune)
@@ -101,13 +154,7 @@ class Study:
         return self.manifest.environment | ({"trials ran on": "; ".join(map(str, machines))} if machines else {})
 
     def leagues(self, problem: str) -> list[list[ScoredEntry]]:
-        """The ranked entries, in sets whose scores mean the same. Each criterion has its own preconditioner error."""
-        if self.metric(problem) != "precond_error":
-            return [self.ranked[problem]]
-        by_criterion = defaultdict(list)
-        for entry in self.ranked[problem]:
-            by_criterion[entry.criterion == "whitening"].append(entry)
-        return [by_criterion[key] for key in sorted(by_criterion)]
+        return in_leagues(self.ranked[problem], self.metric(problem))
 
     def metric(self, problem: str) -> str:
         names = (run.outcome.metric for entry in self.ranked[problem] for run in entry.final)

@@ -1,11 +1,14 @@
 """The three tables, as rows of plain values."""
 
 import math
+import statistics
 from collections.abc import Iterator
 from typing import Any
 
 from psgd_bench.results.analysis.caveats import warnings_by_entry
-from psgd_bench.results.analysis.study import COSTS, Study, standing
+from psgd_bench.results.analysis.comparison import against_reference
+from psgd_bench.results.analysis.speedups import Speedup, speedups
+from psgd_bench.results.analysis.study import COSTS, ScoredEntry, Study, standing
 from psgd_bench.results.analysis.targets import Race, races
 from psgd_bench.results.storage.records import AXES, finite_or_none
 
@@ -29,7 +32,8 @@ COLUMNS = {
         *("problem", "optimizer", "rank", "score", "low", "high", "seeds", "diverged", "params", "warnings"),
         *("failed", "tuned", "tuning_trials", "evaluations", "seconds", "state_bytes", "target", "reached"),
         *(f"{axis}_to_target" for axis in COSTS),
-        *("metrics", "note", "maximize"),
+        *("metrics", "note", "maximize", "steps", "setting", "verdict"),
+        *("speedup", "speedup_low", "speedup_high", "speedup_seconds"),
     ],
 }
 
@@ -42,6 +46,7 @@ def trial_rows(study: Study) -> Iterator[Row]:
         row = {"trial": run.id, "problem": entry.problem, "optimizer": entry.label, "phase": trial.phase}
         row |= {"seed": trial.seed, "params": trial.options}  # type: ignore[dict-item]
         row |= {name: getattr(run.outcome, name) for name in [*_OUTCOME, "skipped_steps"]}
+        row |= {} if run.outcome.status == "ok" else {"score": None}  # type: ignore[dict-item]
         yield finite_or_none(
             {**row, "problem_params": trial.problem_options | settings, "machine": run.outcome.machine}
         )
@@ -68,38 +73,65 @@ def median_interval(scores: list[float]) -> tuple[float, float]:
     return ordered[cut], ordered[-1 - cut]
 
 
+def _speedup_cells(found: Speedup | None) -> Row:
+    """Past the measured lengths there is no value. An end of the interval that is past them on the value's own
+    side is the last length, which is all that is known; one on the other side is missing."""
+    if found is None:
+        return {}
+    value = found.value if found.is_measured else None
+    return {
+        "speedup": value,
+        "speedup_low": found.most if found.low == math.inf else found.low or None,
+        "speedup_high": found.least if found.high == 0 else found.high,
+        "speedup_seconds": value * found.step_ratio if value and found.step_ratio else None,
+    }
+
+
+def _score_cells(entry: ScoredEntry, race: Race | None) -> Row:
+    low, high = median_interval(entry.scores)
+    gradients, hvps = entry.typical("gradients"), entry.typical("hvps")
+    times = {axis: by_label[entry.label] for axis, by_label in race.times.items()} if race else {}
+    return {
+        "score": entry.median,
+        "low": low,
+        "high": high,
+        "evaluations": None if gradients is None or hvps is None else gradients + hvps,
+        "seconds": entry.typical("seconds"),
+        "state_bytes": entry.typical("state_bytes"),
+        "reached": sum(map(math.isfinite, times.get("steps", []))),
+        "steps": entry.steps,
+    } | {f"{axis}_to_target": statistics.median(seeds) for axis, seeds in times.items()}
+
+
 def summary_rows(study: Study, all_races: dict[str, Race] | None = None) -> Iterator[Row]:
+    """A contestant whose search has failed comes last, without a score."""
     all_races = races(study) if all_races is None else all_races
     warnings = warnings_by_entry(study, all_races)
-    for problem, entries in study.ranked.items():
+    for problem in study.maximize:
         race, ranks = all_races.get(problem), {}  # type: ignore[var-annotated]
-        to_target = {axis: race.medians(axis) for axis in race.times} if race else {}
-        for position, entry in enumerate(entries, 1):
-            low, high = median_interval(entry.scores)
-            gradients, hvps = entry.typical("gradients"), entry.typical("hvps")
-            row = {
+        verdicts, faster = against_reference(study, problem), speedups(study, problem)
+        for position, entry in enumerate(study.ranked.get(problem, []) + study.failed(problem), 1):
+            row = dict.fromkeys(COLUMNS["summary"]) | {
                 "problem": problem,
                 "optimizer": entry.label,
-                "rank": ranks.setdefault(standing(entry), position),
-                "score": entry.median,
-                "low": low,
-                "high": high,
+                "rank": ranks.setdefault(standing(entry) if entry.final else None, position),
                 "seeds": len(entry.final),
                 "diverged": entry.count("diverged"),
                 "params": entry.params,
                 "warnings": [warning.text for warning in warnings[problem, entry.label]],
-                "failed": entry.count("failed", "timeout"),
+                "failed": entry.count("failed", "timeout") if entry.final else len(entry.tune),
                 "tuned": entry.tuned,
                 "tuning_trials": len(entry.tune),
-                "evaluations": None if gradients is None or hvps is None else gradients + hvps,
-                "seconds": entry.typical("seconds"),
-                "state_bytes": entry.typical("state_bytes"),
                 "target": race.target if race else None,
-                "reached": sum(map(math.isfinite, race.times["steps"][entry.label])) if race else 0,
+                "reached": 0,
+                "metrics": entry.metrics,
+                "note": study.manifest.notes.get(problem),
+                "maximize": entry.maximize,
+                "setting": entry.setting,
+                "verdict": verdicts[entry.label].verdict if entry.label in verdicts else None,
             }
-            row |= {f"{axis}_to_target": to_target.get(axis, {}).get(entry.label) for axis in COSTS}
-            row |= {"metrics": entry.metrics, "note": study.manifest.notes.get(problem), "maximize": entry.maximize}
-            yield finite_or_none(row)
+            row |= _score_cells(entry, race) if entry.final else {}
+            yield finite_or_none(row | _speedup_cells(faster.get(entry.label)))
 
 
 ROWS = {"trials": trial_rows, "curves": curve_rows, "summary": summary_rows}

@@ -4,11 +4,13 @@ import math
 import statistics
 from dataclasses import dataclass
 
+from psgd_bench.results.analysis.direction import sign
 from psgd_bench.results.analysis.study import COSTS, Study, cost
 from psgd_bench.results.storage.store import StoredTrial
 
 # Costs within this ratio of the lowest count as a tie.
 _NEAR_TIE = 1.1
+_FLOAT32_ROUNDING = 2.0**-23
 
 
 @dataclass
@@ -32,25 +34,39 @@ class Race:
         return {} if set.intersection(*leaders) else {axis: min(m, key=m.__getitem__) for axis, m in medians.items()}
 
 
+def _meets(value: float | None, target: float, maximize: bool) -> bool:
+    return value is not None and (value >= target if maximize else value <= target)
+
+
 def _first_hit(run: StoredTrial, target: float, maximize: bool) -> dict[str, float | None]:
+    if run.trial.dtype != "float64":  # 90 of 100 is 0.89999998 in float32.
+        target += sign(maximize) * _FLOAT32_ROUNDING * abs(target)
     if run.outcome.status == "ok":  # A trial that went on to diverge has reached nothing.
         for point in run.curve():
-            value = point.get(run.outcome.metric or "")
-            if value is not None and (value >= target if maximize else value <= target):
+            if _meets(point.get(run.outcome.metric or ""), target, maximize):
                 return {axis: cost(point, axis) for axis in COSTS}
     return dict.fromkeys(COSTS, math.inf)
 
 
+def _derived_target(study: Study, problem: str) -> float | None:
+    """The reference's final score, or else the middle contestant's, among those that no untrained model meets."""
+    entries, maximize, reference = study.ranked[problem], study.maximize[problem], study.reference(problem)
+    middle = statistics.median_low if maximize else statistics.median_high  # The easier of two.
+    starts = [run.outcome.initial_score for entry in entries for run in entry.final]
+    scores = {entry.label: middle(entry.scores) for entry in entries if math.isfinite(entry.median)}
+    scores = {label: score for label, score in scores.items() if not any(_meets(x, score, maximize) for x in starts)}
+    if reference and reference.label in scores:
+        return scores[reference.label]
+    return middle(scores.values()) if scores else None
+
+
 def races(study: Study) -> dict[str, Race]:
-    """Where the suite sets no target, it is the final median score of the middle contestant."""
     found = {}
     for problem, entries in study.ranked.items():
         given, maximize = study.manifest.targets.get(problem), study.maximize[problem]
-        middle = statistics.median_low if maximize else statistics.median_high  # The easier of two.
-        medians = [middle(entry.scores) for entry in entries if math.isfinite(entry.median)]
-        if given is None and not medians:
+        target = _derived_target(study, problem) if given is None else given
+        if target is None:
             continue
-        target = middle(medians) if given is None else given
         hits = {entry.label: [_first_hit(run, target, maximize) for run in entry.final] for entry in entries}
         timed = all(run.outcome.seconds is not None for c in entries for run in c.final if run.outcome.status == "ok")
         times = {

@@ -1,8 +1,6 @@
-"""The figures of a report."""
+"""The figures of final trials."""
 
 import math
-import statistics
-from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -15,13 +13,12 @@ from psgd_bench.results.analysis.study import COSTS, ScoredEntry, Study, cost
 from psgd_bench.results.formatting import number
 from psgd_bench.results.report.canvas import fit_rising_scores, fit_scores, label_inches, panel_grid, text
 from psgd_bench.results.report.styles import Styles
-from psgd_bench.results.storage.records import searched_rate
 from psgd_bench.results.text.ranking import METRIC_NAMES, length, metric_name
 
 AXIS_NAMES = {"steps": "steps", "evaluations": "gradient + Hessian-vector evaluations", "seconds": "seconds"}
 _MAX_RANKED = 40
-_HIGHER = "; higher is better"
-_BACKGROUND = {"color": "#dcdcdc", "linewidth": 0.7, "zorder": 1}
+HIGHER = "; higher is better"
+BACKGROUND = {"color": "#dcdcdc", "linewidth": 0.7, "zorder": 1}
 
 
 @dataclass
@@ -51,7 +48,7 @@ def _band(entry: ScoredEntry, metric: str, maximize: bool) -> _Band | None:
     return _Band(medians, values.min(0), np.median(values, 0), values.max(0))
 
 
-def _titled(study: Study, problem: str, title: str) -> str:
+def titled(study: Study, problem: str, title: str) -> str:
     note = study.manifest.notes.get(problem)
     return f"{problem}: {title}" + (f". {note}" if note else "")
 
@@ -65,7 +62,7 @@ def curves(study: Study, problem: str, metric: str, styles: Styles, target: floa
     axes_names = [axis for axis in COSTS if all(axis in band.costs for band in bands.values())]
     seeds = max(len(entry.final) for entry in entries.values())
     figure, rows = panel_grid(
-        _titled(study, problem, f"median and range of {seeds} seed{'s' * (seeds > 1)}"),
+        titled(study, problem, f"median and range of {seeds} seed{'s' * (seeds > 1)}"),
         list(bands),
         styles,
         len(axes_names),
@@ -79,13 +76,13 @@ def curves(study: Study, problem: str, metric: str, styles: Styles, target: floa
     )
     top = rows[0][1][0].get_ylim()[1]
     for members, row in rows:
-        row[0].set_ylabel(text(METRIC_NAMES.get(metric, metric) + _HIGHER * maximize, 30))
+        row[0].set_ylabel(text(METRIC_NAMES.get(metric, metric) + HIGHER * maximize, 30))
         for axis, axes in zip(axes_names, row):
             for order, (label, band) in enumerate(bands.items()):
                 x = band.costs[axis]
                 y = np.where(np.isfinite(band.middle), band.middle.clip(floor, None), np.nan)
                 if label not in members:
-                    axes.plot(x, y, **_BACKGROUND)
+                    axes.plot(x, y, **BACKGROUND)
                     continue
                 style, spacing = styles.line[label], max(1, len(x) // 5)
                 axes.fill_between(
@@ -116,7 +113,7 @@ def finals(study: Study, problem: str, styles: Styles) -> Figure:
     entries = [entry for league in study.leagues(problem) for entry in league[:_MAX_RANKED]]
     labels = [text(entry.label) for entry in entries]
     maximize = study.maximize[problem]
-    title = text(_titled(study, problem, f"final scores after {length(study, problem)}{_HIGHER * maximize}"), 70)
+    title = text(titled(study, problem, f"final scores after {length(study, problem)}{HIGHER * maximize}"), 70)
     height = 0.9 + 0.2 * sum(line.count("\n") + 1 for line in [title, *labels])
     figure = Figure((4.2 + label_inches(labels), height), layout="constrained")
     figure.suptitle(title, x=0.008, ha="left", fontsize=9.5)
@@ -142,56 +139,6 @@ def finals(study: Study, problem: str, styles: Styles) -> Figure:
     return figure
 
 
-def _by_rate(entry: ScoredEntry) -> dict[float, float]:
-    """The mean tuning score at each learning rate, with the other tuned settings at their best for it."""
-    scores, name = defaultdict(list), searched_rate(entry.tuned)
-    for run in entry.tune if name else []:
-        scores[run.trial.options[name or ""], repr(run.trial.options)].append(run.outcome.rank_score(entry.maximize))
-    best: dict[float, float] = {}
-    for (rate, _), values in sorted(scores.items()):
-        if rate > 0:
-            mean = statistics.fmean(values)
-            best[rate] = (max if entry.maximize else min)(best.get(rate, mean), mean)
-    return best
-
-
-def sensitivity(study: Study, problem: str, styles: Styles) -> Figure | None:
-    entries = {entry.label: entry for entry in study.ranked[problem]}
-    lines = {label: line for label, entry in entries.items() if (line := _by_rate(entry))}
-    if not lines:
-        return None
-    names = {label: searched_rate(entries[label].tuned) or "" for label in lines}
-    figure, rows = panel_grid(_titled(study, problem, "learning-rate sensitivity"), list(lines), styles, 1)
-    starts = [run.outcome.initial_score or 0 for entry in entries.values() for run in entry.tune]
-    shown, maximize = [x for line in lines.values() for x in line.values()], study.maximize[problem]
-    if maximize:
-        floor = fit_rising_scores(rows[0][1][0].yaxis, shown, min(starts))
-    else:  # Scores above the start would flatten the valleys.
-        valleys = [1.1 * best for line in lines.values() if (best := min(line.values())) < math.inf]
-        floor = fit_scores(rows[0][1][0].yaxis, shown, max([*map(abs, starts), *valleys]) or math.inf)
-    top = rows[0][1][0].get_ylim()[1]
-    for members, (axes,) in rows:
-        axes.set(
-            xscale="log",
-            ylabel=text(f"{metric_name(study, problem)}, tuning seeds{_HIGHER * maximize}", 24 + 6 * maximize),
-        )
-        for label, line in lines.items():
-            rates, scores = np.array(list(line)), np.array(list(line.values()))
-            drawn = scores.clip(floor, top)
-            if label not in members:
-                axes.plot(rates, drawn, **_BACKGROUND)
-                continue
-            style, off = styles.line[label], scores < floor if maximize else scores > top
-            chosen = rates == entries[label].params.get(names[label])
-            axes.plot(rates, drawn, markevery=list(~off), **style)
-            axes.plot(rates[off], drawn[off], "x", color=style["color"], markersize=6, clip_on=False)
-            axes.plot(
-                rates[chosen], drawn[chosen], "o", color=style["color"], markersize=9, fillstyle="none", clip_on=False
-            )
-    rows[-1][1][0].set_xlabel(f"{' or '.join(sorted(set(names.values())))} (○ chosen, × diverged or off the chart)")
-    return figure
-
-
 def _heat_number(x: float) -> str:
     """Losses such as 2.23 often differ only in their fourth digit."""
     return number(x, 4 if 1 <= abs(x) < 10 else 3)
@@ -208,7 +155,7 @@ def heat_map(
     problems = list(study.ranked)
     rising = [problem for problem in problems if of_scores and study.maximize[problem]]
     if of_scores:
-        title += f"{_HIGHER} where marked ↑" if rising else "; lower is better"
+        title += f"{HIGHER} where marked ↑" if rising else "; lower is better"
     found = {(c.label, problem): value(c) for problem, entries in study.ranked.items() for c in entries}
     labels = [label for label in study.contestants if any((label, problem) in found for problem in problems)][:120]
     values = np.array([[found.get((label, problem)) for problem in problems] for label in labels], dtype=float)

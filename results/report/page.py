@@ -11,17 +11,18 @@ from matplotlib.figure import Figure
 from psgd_bench.common.files import replacing
 from psgd_bench.results.analysis.comparison import all_verdicts
 from psgd_bench.results.analysis.profiles import profiles
+from psgd_bench.results.analysis.speedups import seconds_a_step, speedups
 from psgd_bench.results.analysis.statistics import Verdict
 from psgd_bench.results.analysis.study import COSTS, ScoredEntry, Study
 from psgd_bench.results.analysis.targets import Race, races
 from psgd_bench.results.formatting import file_stem, listed, number, size
-from psgd_bench.results.report import figures
+from psgd_bench.results.report import figures, tuning_figures
 from psgd_bench.results.report.canvas import house_style, save
 from psgd_bench.results.report.styles import styles_for
 from psgd_bench.results.storage.errors import write_error
 from psgd_bench.results.storage.folder import FIGURES, REPORT
-from psgd_bench.results.text.compare import sentence
 from psgd_bench.results.text.ranking import TEXT_COLUMNS, Ranking, metric_name, rankings
+from psgd_bench.results.text.verdicts import sentence, tuning_text
 
 _MAX_MATRIX = 40  # contestants; a wider table of verdicts can't be read
 _MADE = ".made-by-report"
@@ -33,6 +34,9 @@ class _Section:
     finding: list[str]
     labels: list[str]
     verdicts: dict[tuple[str, str], Verdict]
+    entries: dict[str, ScoredEntry] = field(default_factory=dict)
+    reference: str | None = None
+    looks: list[int] = field(default_factory=list)
     images: list[tuple[str, str]] = field(default_factory=list)
 
 
@@ -59,12 +63,14 @@ def _leader(study: Study, problem: str, entries: list[ScoredEntry], verdicts: di
         if labels := [label for label, found in words.items() if found == word]:
             everyone = "any other" if word == "inconclusive" else "all the others"
             parts.append(wording.format(everyone if len(labels) == len(rest) > 1 else listed(labels)))
+    if best.tune and not study.reference(problem):  # With a reference, each verdict says this itself.
+        parts.append(f"Its {listed(best.tuned)} took {len(best.tune)} tuning trials; the table has the others'.")
     return " ".join(parts)
 
 
 def _milliseconds_a_step(entry: ScoredEntry) -> float | None:
-    seconds = entry.typical("seconds")
-    return None if seconds is None else 1000 * seconds / entry.final[0].trial.steps
+    seconds = seconds_a_step(entry)
+    return None if seconds is None else 1000 * seconds
 
 
 class _Gallery:
@@ -97,8 +103,10 @@ def _sections(study: Study, all_races: dict[str, Race], gallery: _Gallery) -> li
             sections.append(_Section(ranking, ["There are no results for this problem."], [], {}))
             continue
         verdicts, metric, stem = all_verdicts(study, problem), study.metric(problem), file_stem(problem)
-        labels = [entry.label for entry in study.ranked[problem]]
-        section = _Section(ranking, _finding(study, problem, verdicts), labels[:_MAX_MATRIX], verdicts)
+        entries, reference = {entry.label: entry for entry in study.ranked[problem]}, study.reference(problem)
+        finding = _finding(study, problem, verdicts) + ranking.findings
+        section = _Section(ranking, finding, list(entries)[:_MAX_MATRIX], verdicts, entries)
+        section.reference, section.looks = reference.label if reference else None, study.design(problem).looks
         target = all_races[problem].target if problem in all_races else None
         section.images += gallery.add(f"{stem}-finals", "Final scores", figures.finals(study, problem, styles))
         section.images += gallery.add(
@@ -107,9 +115,14 @@ def _sections(study: Study, all_races: dict[str, Race], gallery: _Gallery) -> li
         if metric != "precond_error":
             errors = figures.curves(study, problem, "precond_error", styles, None)
             section.images += gallery.add(f"{stem}-preconditioner", "Preconditioner error", errors)
-        section.images += gallery.add(
-            f"{stem}-sensitivity", "Learning-rate sensitivity", figures.sensitivity(study, problem, styles)
-        )
+        scaling = tuning_figures.scaling(study, problem, styles, speedups(study, problem))
+        section.images += gallery.add(f"{stem}-scaling", "The reference at each length", scaling)
+        for name, description, draw in [
+            ("tuning", "The best score against trials spent", tuning_figures.progress),
+            ("settings", "Which settings mattered", tuning_figures.mattered),
+            ("sensitivity", "Learning-rate sensitivity", tuning_figures.sensitivity),
+        ]:
+            section.images += gallery.add(f"{stem}-{name}", description, draw(study, problem, styles))
         sections.append(section)
     return sections
 
@@ -164,6 +177,7 @@ def write_report(study: Study) -> Path:
             warnings=_shared_warnings(sections),
             text_columns=TEXT_COLUMNS,
             sentence=sentence,
+            tuning_text=tuning_text,
             styles=styles_for(study.contestants).line,
             **overview,
         )

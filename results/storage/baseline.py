@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from psgd_bench.common.files import replacing
 from psgd_bench.results.storage.errors import StoreError, WriteError, refuse_newer
-from psgd_bench.results.storage.records import Outcome, rank_score
+from psgd_bench.results.storage.records import Outcome, blew_up, rank_score
 
 FORMAT, VERSION = "psgd-bench baseline", 1
 
@@ -25,6 +25,11 @@ class Seed(BaseModel):
     def rank_score(self, maximize: bool) -> float:
         return rank_score(self.status, self.score, maximize)
 
+    def judged(self, maximize: bool) -> "Seed":
+        """With a finite blow-up as a divergence. A baseline of an earlier release may have one that is "ok"."""
+        diverged = blew_up(self.status, self.score, self.initial_score, maximize)
+        return self.model_copy(update={"status": "diverged", "score": None}) if diverged else self
+
     @classmethod
     def of(cls, seed: int, outcome: Outcome) -> "Seed":
         fields = {name: getattr(outcome, name) for name in ("status", "score", "initial_score", "state_bytes")}
@@ -40,24 +45,29 @@ class BaselineEntry(BaseModel):
     suite: dict[str, Any]
     options: dict[str, Any]
     seeds: list[Seed] = Field(min_length=1)
+    # The direction that it was tuned in. An earlier release didn't record it.
+    maximize: bool | None = None
 
 
 class Baseline(BaseModel):
     suite: str
     environment: dict[str, Any]
     entries: list[BaselineEntry] = Field(min_length=1)
+    # By problem, the warning that its score may be upside down.
+    doubts: dict[str, str] = {}
 
 
 def _text(baseline: Baseline) -> str:
     """A line for each seed and each group of settings, which makes for short diffs."""
 
     def block(entry: BaselineEntry) -> str:
-        fields = entry.model_dump()
+        fields = entry.model_dump(exclude=set() if entry.maximize is not None else {"maximize"})
         seeds = ",\n".join(f"    {json.dumps(seed)}" for seed in fields.pop("seeds"))
         head = ",\n   ".join(f"{json.dumps(key)}: {json.dumps(value, sort_keys=True)}" for key, value in fields.items())
         return f'  {{{head},\n   "seeds": [\n{seeds}]}}'
 
     header = {"format": FORMAT, "version": VERSION, "suite": baseline.suite, "environment": baseline.environment}
+    header |= {"doubts": baseline.doubts} if baseline.doubts else {}
     lines = [f" {json.dumps(key)}: {json.dumps(value)}," for key, value in header.items()]
     return "\n".join(["{", *lines, ' "entries": [', ",\n".join(map(block, baseline.entries)), " ]", "}", ""])
 

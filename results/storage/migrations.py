@@ -20,10 +20,11 @@ _SCRIPTS = [
     PRAGMA application_id = {APPLICATION_ID};
     """,
     # Many trials have the same inputs, so those are stored once, under their digest.
+    # Memos are what takes seconds to work out: probes, and the proposals of searches.
     """
     CREATE TABLE inputs (digest TEXT PRIMARY KEY, inputs TEXT NOT NULL);
     ALTER TABLE trials ADD COLUMN inputs TEXT;
-    CREATE TABLE probes (key TEXT PRIMARY KEY, record TEXT NOT NULL);
+    CREATE TABLE memos (key TEXT PRIMARY KEY, record TEXT NOT NULL);
     """,
 ]
 

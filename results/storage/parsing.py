@@ -1,7 +1,7 @@
 """From the store's JSON values to records. A value of the wrong shape raises ValueError."""
 
 from functools import cache
-from typing import Any
+from typing import Annotated, Any
 
 from pydantic import BaseModel, Field, TypeAdapter
 
@@ -54,6 +54,10 @@ def curve(value: Any) -> list[Point]:
 
 def probe(value: Any) -> tuple[Probe, Inputs]:
     return _adapter(tuple[Probe, Inputs]).validate_python(value)
+
+
+def points(value: Any) -> list[list[float]]:
+    return _adapter(list[list[Annotated[float, Field(ge=0, le=1)]]]).validate_python(value)
 
 
 def manifest(value: Any) -> Manifest:

@@ -4,12 +4,17 @@ import hashlib
 import json
 import math
 from collections.abc import Collection
-from dataclasses import MISSING, dataclass, field, fields
+from dataclasses import MISSING, dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any
 
 AXES = ("step", "gradients", "hvps", "seconds")
 STATUSES = ("ok", "diverged", "failed", "timeout")
+
+# Final seeds count from 0 and stay below this, so the two never meet.
+FIRST_TUNING_SEED = 10_000
+# A minimised, positive score that ends over this many times its first value has diverged.
+BLOW_UP = 10
 
 # Raise this only to make every stored trial run again.
 KEY_VERSION = 2
@@ -53,6 +58,10 @@ def rank_score(status: str, score: float | None, maximize: bool) -> float:
     return -math.inf if maximize else math.inf
 
 
+def blew_up(status: str, score: float | None, initial: float | None, maximize: bool) -> bool:
+    return status == "ok" and not maximize and 0 < BLOW_UP * (initial or 0) < (score or 0)
+
+
 @dataclass(frozen=True)
 class Trial:
     """What is known of one training run before it starts.
@@ -85,6 +94,18 @@ class Trial:
     def optimizers(self) -> list[str]:
         """Its own, and those of its groups."""
         return list(dict.fromkeys([self.optimizer, *(g["optimizer"] for g in self.groups if "optimizer" in g)]))
+
+    @property
+    def is_tuning(self) -> bool:
+        """Whether it serves to choose a setting. The phase "speedup" has both kinds."""
+        return self.seed >= FIRST_TUNING_SEED
+
+    def setting(self, name: str) -> Any:
+        """The value of a tuned setting: an option, an element of one such as `betas.0`, or the steps of warm-up."""
+        if name in self.options:
+            return self.options[name]
+        option, _, index = name.rpartition(".")
+        return self.options[option][int(index)] if option else self.warmup
 
     def _is_default(self, name: str) -> bool:
         declared = self.__dataclass_fields__[name]
@@ -147,6 +168,16 @@ class Outcome:
     def rank_score(self, maximize: bool) -> float:
         return rank_score(self.status, self.score, maximize)
 
+    def spent(self, unit: str) -> float | None:
+        """Its cost in seconds or evaluations."""
+        return self.seconds if unit == "seconds" else self.gradients + self.hvps
+
+    def judged(self, maximize: bool) -> "Outcome":
+        """With a finite blow-up as a divergence. That depends on the score's direction, so it is not stored."""
+        return (
+            replace(self, status="diverged") if blew_up(self.status, self.score, self.initial_score, maximize) else self
+        )
+
 
 # One evaluation: the AXES, and the metrics by name.
 Point = dict[str, Any]
@@ -185,6 +216,25 @@ class Entry:
     unsteady: list[str] = field(default_factory=list)
     # Where it doesn't run as the suite seems to say.
     remarks: list[str] = field(default_factory=list)
+    # Of a budgeted search and its repeats, how many of the tuning trials each had. Final seeds take turns among them.
+    searches: list[int] = field(default_factory=list)
+    # The reference's trials at other lengths.
+    speedup_ids: list[str] = field(default_factory=list)
+    # Whether its search has ended without a setting, as no trial finished.
+    failed: bool = False
+
+
+@dataclass
+class Design:
+    """How a problem's contestants are to be compared."""
+
+    reference: str | None = None
+    # The numbers of final seeds at which verdicts are tried. One at most is a fixed design.
+    looks: list[int] = field(default_factory=list)
+    # Multiples of the reference's length.
+    speedup: list[float] = field(default_factory=list)
+    # The unit of equal cost, with its amount.
+    train_for: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass
@@ -224,3 +274,4 @@ class Manifest:
     # The way from the results to the suite's folder, and the suite's `imports`.
     folder: str | None = None
     imports: list[str] = field(default_factory=list)
+    designs: dict[str, Design] = field(default_factory=dict)

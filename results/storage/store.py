@@ -8,7 +8,7 @@ import shutil
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -16,7 +16,7 @@ from psgd_bench.common.files import replacing
 from psgd_bench.results.storage import migrations, parsing
 from psgd_bench.results.storage.errors import DamagedStore, NoStore, StoreError, is_locked, refuse_newer, write_error
 from psgd_bench.results.storage.folder import EARLIER_FORMAT, STORE
-from psgd_bench.results.storage.records import Inputs, Manifest, Outcome, Point, Probe, Result, Trial, digest
+from psgd_bench.results.storage.records import Inputs, Manifest, Outcome, Point, Result, Trial, digest
 
 T = TypeVar("T")
 # Our own readers and writers hold the lock for far less.
@@ -34,6 +34,11 @@ class StoredTrial:
     _store: "Store"
     _trial: "str | Trial"
     _outcome: "str | Outcome"
+
+    def judge(self, maximize: bool) -> "StoredTrial":
+        """A copy in which a finite blow-up is a divergence. Format 1 had no such rule, and stays as it was."""
+        judged = self.outcome.judged(maximize) if self.inputs_digest else self.outcome
+        return self if judged is self.outcome else replace(self, _outcome=judged)
 
     @property
     def trial(self) -> Trial:
@@ -171,23 +176,22 @@ class Store:
         rows = self._rows("SELECT points FROM curves WHERE key = ?", trial_id)
         return self.parsed(parsing.curve, rows[0][0], f"the curve of trial {trial_id}") if rows else []
 
-    def add_probe(self, key: str, probe: Probe, inputs: Inputs) -> None:
+    def add_memo(self, key: str, value: Any) -> None:
         if self.version == 1:  # A check doesn't migrate its store.
             return
         with self._writing():
-            self._db.execute("INSERT OR REPLACE INTO probes VALUES (?, ?)", (key, json.dumps([vars(probe), inputs])))
+            self._db.execute("INSERT OR REPLACE INTO memos VALUES (?, ?)", (key, json.dumps(value, default=vars)))
 
-    def probe(self, key: str) -> tuple[Probe, Inputs] | None:
+    def memo(self, key: str, parse: Callable[[Any], T]) -> T | None:
         """A damaged one counts as none, since it takes only seconds to make."""
-        for (text,) in self._rows("SELECT record FROM probes WHERE key = ?", key) if self.version > 1 else []:
+        for (text,) in self._rows("SELECT record FROM memos WHERE key = ?", key) if self.version > 1 else []:
             with suppress(DamagedStore):
-                return self.parsed(parsing.probe, text, "a probe")
+                return self.parsed(parse, text, "a memo")
         return None
 
     def set_manifest(self, manifest: Manifest) -> None:
         with self._writing():
-            text = json.dumps({**vars(manifest), "entries": [vars(entry) for entry in manifest.entries]})
-            self._db.execute("INSERT OR REPLACE INTO manifest VALUES (1, ?)", (text,))
+            self._db.execute("INSERT OR REPLACE INTO manifest VALUES (1, ?)", (json.dumps(manifest, default=vars),))
 
     def manifest(self) -> Manifest | None:
         for (text,) in self._rows("SELECT manifest FROM manifest"):

@@ -1,4 +1,4 @@
-"""Verdicts in words, and the rows of `psgd-bench compare`."""
+"""The rows of `psgd-bench compare`."""
 
 import math
 from dataclasses import asdict
@@ -7,39 +7,14 @@ from typing import Any
 from psgd_bench.common.names import chosen_label
 from psgd_bench.results.analysis.caveats import warnings_by_entry
 from psgd_bench.results.analysis.comparison import all_verdicts
+from psgd_bench.results.analysis.speedups import speedups
 from psgd_bench.results.analysis.statistics import Verdict
 from psgd_bench.results.analysis.study import COSTS, Study
 from psgd_bench.results.analysis.targets import Race, races
 from psgd_bench.results.formatting import listed, number
 from psgd_bench.results.storage.errors import StoreError
 from psgd_bench.results.storage.records import finite_or_none
-
-_LARGEST_EXPONENT = 308  # of a float
-
-
-def size_of(verdict: Verdict) -> str:
-    """The difference and its interval, in words."""
-    if math.isnan(verdict.difference):
-        return "no score to compare"
-    values = (verdict.difference, verdict.low, verdict.high)
-    if verdict.scale == "difference":
-        name, (middle, low, high) = "difference", (("+" if x > 0 else "") + number(x, 3) for x in values)
-    else:
-        name, (middle, low, high) = "ratio", (number(10.0 ** min(x, _LARGEST_EXPONENT), 3) + "×" for x in values)
-    return f"{name} {middle}" + (f", interval {low} to {high}" if math.isfinite(verdict.low) else "")
-
-
-def sentence(a: str, b: str, verdict: Verdict) -> str:
-    claim = {
-        "better": f"{a} is better than {b}",
-        "worse": f"{a} is worse than {b}",
-        "equivalent": f"{a} and {b} are equivalent",
-        "inconclusive": f"{a} against {b} is inconclusive",
-    }[verdict.verdict]
-    details = [size_of(verdict), f"{verdict.seeds} seeds" if verdict.seeds > 1 else "1 seed"]
-    details += [f"{label} diverged on {count}" for label, count in zip((a, b), verdict.diverged) if count]
-    needed = f" About {verdict.seeds_needed} seeds would settle it." if verdict.seeds_needed else ""
-    return f"{claim} ({'; '.join(details)}).{needed}"
+from psgd_bench.results.text.verdicts import sentence, speedup_text, tuning_text
 
 
 def _race_between(race: Race | None, a: str, b: str) -> dict[str, Any]:
@@ -72,12 +47,25 @@ def compare(study: Study, a: str, b: str) -> list[dict[str, Any]]:
             f"{label}: {warning.text}" for label in (a, b) for warning in warnings[problem, label] if not warning.shared
         ]
         notes += dict.fromkeys(w.text for label in (a, b) for w in warnings[problem, label] if w.shared)
-        row = {"problem": problem, **asdict(verdict), **costs, "sentence": sentence(a, b, verdict), "warnings": notes}
+        reference = study.reference(problem)
+        if reference and reference.label not in (a, b):
+            notes.append(
+                f"the suite planned only comparisons with {reference.label}, so this is corrected for all pairs"
+            )
+        words = sentence(by_label[a], by_label[b], verdict)
+        faster = speedups(study, problem) if reference and reference.label in (a, b) else {}
+        row = {"problem": problem, **asdict(verdict), **costs, "sentence": words, "warnings": notes}
         row |= _race_between(all_races.get(problem), a, b) | {"note": study.manifest.notes.get(problem)}
+        row["tuning"] = tuning_text(by_label[a], by_label[b])
+        row["speedup_text"] = next(
+            (f"Speed-up of {x}: {speedup_text(faster[x])}." for x in (a, b) if x in faster), None
+        )
         row["maximize"] = study.maximize[problem]
         rows.append(finite_or_none(row))
     if not rows:
-        raise StoreError(f"{a} and {b} have no problem in common with stored results")
+        failed = next((entry.label for entry in study.entries if entry.failed and entry.label in (a, b)), None)
+        cause = f": every tuning trial of {failed} failed" if failed else ""
+        raise StoreError(f"{a} and {b} have no problem in common with stored results{cause}")
     return rows
 
 
@@ -89,6 +77,7 @@ def paragraph(row: dict[str, Any]) -> str:
     """A row of `compare` as text."""
     heading = row["problem"] + ", where higher is better" * row["maximize"]
     lines, target = [f"{heading}: {row['sentence']}"], number(row["target"])
+    lines += filter(None, [row["speedup_text"], row["tuning"]])
     if costs := _multiples({"time": row["seconds_ratio"], "optimizer memory": row["state_bytes_ratio"]}):
         lines.append(f"The first takes {costs}.")
     if costs := _multiples({axis: row[f"{axis}_to_target_ratio"] for axis in COSTS}):

@@ -4,10 +4,12 @@ import itertools
 from dataclasses import dataclass, field
 
 from psgd_bench.results.analysis.caveats import warning_lines
+from psgd_bench.results.analysis.speedups import speedups
 from psgd_bench.results.analysis.study import COSTS, Study
 from psgd_bench.results.analysis.tables import Row, summary_rows
 from psgd_bench.results.analysis.targets import Race, races
-from psgd_bench.results.formatting import number, size
+from psgd_bench.results.formatting import number, settings_text, size
+from psgd_bench.results.text.verdicts import findings, speedup_text
 
 _HEADER = ["#", "optimizer", "score", "interval", "seeds", "tuned", "budget", "to target", "seconds", "state"]
 TEXT_COLUMNS = (1, 5)
@@ -25,6 +27,8 @@ class Ranking:
     caption: str = "No results."
     header: list[str] = field(default_factory=_HEADER.copy)
     rows: list[list[str]] = field(default_factory=list)
+    # The verdicts against the reference.
+    findings: list[str] = field(default_factory=list)
 
 
 def metric_name(study: Study, problem: str) -> str:
@@ -32,13 +36,15 @@ def metric_name(study: Study, problem: str) -> str:
 
 
 def length(study: Study, problem: str) -> str:
-    steps = [entry.final[0].trial.steps for entry in study.ranked[problem]]
-    return f"{min(steps):,}{f' to {max(steps):,}' * (max(steps) > min(steps))} steps"
+    steps = [entry.steps for entry in study.ranked[problem]]
+    text = f"{min(steps):,}{f' to {max(steps):,}' * (max(steps) > min(steps))} steps"
+    costs = [f"{amount:,g} {unit} ({text})" for unit, amount in study.design(problem).train_for.items()]
+    return costs[0] if costs else text
 
 
 def _to_target(row: Row, axes: list[str]) -> str:
     if row["steps_to_target"] is None:
-        return "missed"
+        return "–" if row["target"] is None else "missed"
     return " / ".join(number(row[f"{axis}_to_target"], 2 if axis == "seconds" else 4) for axis in axes)
 
 
@@ -46,14 +52,14 @@ def _cells(row: Row, axes: list[str], test_metrics: list[str]) -> list[str]:
     lost = "diverged" if row["diverged"] >= row["failed"] else "failed"
     ends = [lost if row[end] is None else number(row[end], 3) for end in ("low", "high")]
     interval = "–" if ends == [lost, lost] or row["seeds"] == 1 else " – ".join(ends)
-    finished = row["seeds"] - row["diverged"] - row["failed"]
+    finished = max(0, row["seeds"] - row["diverged"] - row["failed"])
     return [
         str(row["rank"]),
         row["optimizer"],
         lost if row["score"] is None else number(row["score"]),
         interval,
         str(finished) if finished == row["seeds"] else f"{finished} of {row['seeds']}",
-        ", ".join(f"{name}={number(row['params'].get(name), 3)}" for name in row["tuned"]) or "–",
+        settings_text(row["setting"]) or "–",
         str(row["tuning_trials"]),
         _to_target(row, axes),
         number(row["seconds"], 2),
@@ -68,13 +74,37 @@ def _telling_axes(race: Race | None) -> list[str]:
     return [axis for axis in COSTS if axis in times and (axis != "evaluations" or times[axis] != times["steps"])]
 
 
+def _design_columns(table: Ranking, study: Study, rows: list[Row]) -> None:
+    problem = table.problem
+    cost, reference, faster = study.design(problem).train_for, study.reference(problem), speedups(study, problem)
+    columns = {
+        name: [number(row[name], 6) for row in rows] for name in ("steps", *cost.keys() & {"evaluations"}) if cost
+    }
+    if reference:
+        columns["verdict"] = [
+            "reference" if row["optimizer"] == reference.label else row["verdict"] or "–" for row in rows
+        ]
+        table.findings = findings(study, problem, faster)
+    if faster:
+        columns["speed-up"] = [speedup_text(found) if (found := faster.get(row["optimizer"])) else "–" for row in rows]
+    for name, cells in columns.items():
+        table.header.append(name)
+        for row, cell in zip(table.rows, cells):
+            row.append(cell)
+
+
 def _fill(table: Ranking, study: Study, rows: list[Row], race: Race | None) -> None:
     problem, axes = table.problem, _telling_axes(race)
     test_metrics = list(dict.fromkeys(name for row in rows for name in row["metrics"] if name.startswith("test_")))
     table.header += [name.replace("_", " ") for name in test_metrics]
     table.rows = [_cells(row, axes, test_metrics) for row in rows]
+    if problem not in study.ranked:
+        return
+    _design_columns(table, study, rows)
     caption = f"Median {metric_name(study, problem)} after {length(study, problem)}; "
     caption += f"{'higher' if study.maximize[problem] else 'lower'} is better. The budget is in tuning trials."
+    if any(len(entry.searches) > 1 for entry in study.ranked[problem]):
+        caption += " The seeds take turns among the repeats' winners, and the first one's settings are shown."
     if race:
         costs = " / ".join(axes).capitalize()
         caption += f" {costs} to a target of {number(race.target)}{' (derived)' if race.derived else ''}."

@@ -52,6 +52,7 @@ def trial_upload(
     config |= {"recipe": trial.recipe} if trial.recipe else {}
     # `maximize` is an option of torch's optimizers.
     config["score_maximize"] = maximize = is_maximised(manifest.maximize.get(entry.problem), [outcome])
+    outcome = outcome.judged(maximize)
     name = f"{entry.label} on {entry.problem}, seed {trial.seed}"
     tags = [suite, entry.problem, trial.optimizer, trial.options.get("dQ")]
     identity = [suite, entry.problem, entry.label, trial_id, *filter(None, [outcome.revision])]

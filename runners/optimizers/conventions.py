@@ -24,6 +24,13 @@ def lr_name(cls: Any) -> str | None:
     return "lr" if "lr" in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values()) else None
 
 
+def default_lr(cls: Any) -> float | None:
+    """The learning rate that the constructor takes if it is given none, where its signature tells."""
+    parameters = constructor_parameters(cls)
+    defaults = (parameters[name].default for name in ("lr", "lr_params") if name in parameters)
+    return next((float(default) for default in defaults if isinstance(default, int | float)), None)
+
+
 def takes_roles(cls: Any) -> bool:
     """Whether it has the argument `parameter_roles`, or passes `**kwargs` on to a base class that has."""
     for each in cls.__mro__ if inspect.isclass(cls) else [cls]:

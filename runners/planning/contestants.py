@@ -6,17 +6,15 @@ from typing import Any
 
 from psgd import _harness
 from psgd_bench.common.names import match
+from psgd_bench.runners.optimizers.axes import Axis
 from psgd_bench.runners.optimizers.registry import OPTIMIZERS
-from psgd_bench.runners.planning.axes import Axis
+from psgd_bench.runners.planning.choices import choose
 from psgd_bench.runners.planning.options import (
-    DEFAULT_POINTS,
     Known,
     Nodes,
-    default_options,
+    element_options,
     keys_of,
     label_of,
-    read_axis,
-    read_option,
     spelled,
     swept,
     taken,
@@ -26,13 +24,13 @@ from psgd_bench.runners.planning.plan import PlannedEntry
 from psgd_bench.runners.planning.problems import Arena
 from psgd_bench.runners.planning.recipes import Recipe, ResolvedGroup, as_in_trial, read_recipe, resolve_group
 from psgd_bench.runners.planning.sources import LoadedOptimizer, Sources
-from psgd_bench.suites.format.options import read_model
+from psgd_bench.suites.format.options import Option, read_model
 from psgd_bench.suites.format.schema import (
     MAX_TRIALS,
     Item,
     OptimizerSettings,
+    Warmup,
     YieldingOptimizerSettings,
-    warmup_steps,
 )
 
 
@@ -44,6 +42,7 @@ class _Written:
     tune: Nodes
     keys: Nodes
     recipe: Recipe
+    tunes: bool = True
 
 
 def _may_use_geometries(name: str, options: dict[str, Any], axes: dict[str, Axis]) -> bool:
@@ -79,16 +78,18 @@ class OptimizerItem:
         self.optimizer = sources.optimizer(item.name, item.place)
         known = self.optimizer.known
         self._own = keys_of(OptimizerSettings) | yielding_keys(YieldingOptimizerSettings, ["recipe"], known)
-        self.keys = known | self._own
+        self._options = known | element_options(known)
+        self._tunable = {"warmup": Option(Warmup, None)} | self._options
+        self.keys = self._options | self._own
         fixed, sweep, tune = spelled(item, self.keys)
         self.contestants: list[tuple[str, _Written]] = []
         for nodes, variation in swept(sweep, self.keys, MAX_TRIALS):
-            written = self._written(fixed | nodes, tune, self._own)
+            written = replace(self._written(fixed | nodes, tune, self._own), tunes=item.tunes is not False)
             label = read_model(OptimizerSettings, dict(written.keys)).label
             self.contestants.append((label_of(label, self.optimizer.name, variation), written))
 
     def _written(self, fixed: Nodes, tune: Nodes, own: Known) -> _Written:
-        for node in (node for key, node in tune.items() if key not in self.optimizer.known):
+        for node in (node for key, node in tune.items() if key not in self._tunable):
             raise node.error("can be swept, but not tuned")
         keys = taken(fixed, own)
         return _Written(fixed, tune, keys, read_recipe(keys.pop("recipe", None), self._sources))
@@ -99,11 +100,14 @@ class OptimizerItem:
 
     def _overridden(self, written: _Written, override: Item) -> _Written:
         own = {key: option for key, option in self._own.items() if key != "label" and key not in self.optimizer.known}
-        fixed, _, tune = spelled(override, self.optimizer.known | own)
+        fixed, _, tune = spelled(override, self._options | own)
         new = self._written(fixed, tune, own)
+        settled = new.fixed | new.keys
+        kept = {key: node for key, node in written.tune.items() if not {key, key.partition(".")[0]} & settled.keys()}
         return _Written(
             fixed={key: node for key, node in written.fixed.items() if key not in new.tune} | new.fixed,
-            tune={key: node for key, node in written.tune.items() if key not in new.fixed} | new.tune,
+            tune={} if override.tunes is False else kept | new.tune,
+            tunes=bool(new.tune) or (written.tunes if override.tunes is None else override.tunes),
             keys=written.keys | new.keys,
             recipe=new.recipe.within(written.recipe),
         )
@@ -116,44 +120,35 @@ class OptimizerItem:
         groups = [resolve_group(group, self.optimizer, self._sources) for group in recipe.groups]
         entry = self._entry(arena, label, replace(written, recipe=recipe), groups)
         entry.remarks += _autocast_remarks(entry)
+        if entry.written.get("maximize"):
+            entry.remarks.append("its `maximize` makes it climb the loss; for a higher score, put that on the problem")
         return entry, groups
 
     def _entry(self, arena: Arena, label: str, written: _Written, groups: list[ResolvedGroup]) -> PlannedEntry:
         optimizer, sources, keys = self.optimizer, self._sources, dict(written.keys)
-        known, record = optimizer.known, optimizer.record
-        given = {key: read_option(key, node, known) for key, node in written.fixed.items()}
-        axes = {key: read_axis(key, node, known) for key, node in written.tune.items()}
-        if "lr" in known and "lr" not in given | axes:
-            axes["lr"] = Axis.spanning(*record.lr_range, DEFAULT_POINTS, "log")
+        tune, has_budget = written.tune if written.tunes else None, bool(arena.problem.tuning.budget)
+        choices = choose(self.item, optimizer, self._tunable, written.fixed, tune, has_budget)
         inner = read_model(YieldingOptimizerSettings, keys)
-        steps = inner.steps or arena.problem.steps
-        warmup = warmup_steps(arena.warmup if inner.warmup is None else inner.warmup, steps)
-        chosen = record.preset | record.preset_for_length(steps, warmup) | given
-        defaults = default_options(known, chosen | axes, self.item.name, self.item.place)
-        options = {key: value for key, value in (defaults | chosen).items() if key not in axes}
 
         schedule_place = keys["schedule"].place if "schedule" in keys else arena.schedule_place
-        schedule = read_model(OptimizerSettings, keys).schedule or record.schedule or arena.schedule
+        schedule = read_model(OptimizerSettings, keys).schedule or optimizer.record.schedule or arena.schedule
         recipe = as_in_trial(written.recipe.settings, [group.in_trial for group in groups])
 
         expected = sources.imports.expected | optimizer.expected | sources.schedule(schedule, schedule_place)
-        may_use_geometries = _may_use_geometries(optimizer.name, options, axes)
+        may_use_geometries = _may_use_geometries(optimizer.name, choices.options, choices.axes)
         for group in groups:
             expected |= group.optimizer.expected
             may_use_geometries |= _may_use_geometries(group.optimizer.name, group.in_trial["options"], {})
         of_groups = {key: node for group in groups for key, node in group.source.options.items()}
-        return PlannedEntry(
+        entry = PlannedEntry(
             problem=arena.problem,
             label=label,
             name=optimizer.name,
-            options=options,
-            written=given,
-            defaulted=[key for key in options if key not in chosen],
-            defaults=defaults,
-            axes=axes,
-            steps=steps,
+            **vars(choices),
+            steps=arena.problem.steps,
             schedule=schedule,
-            warmup=warmup,
+            written_warmup=arena.warmup if inner.warmup is None else inner.warmup,
+            has_own_warmup="warmup" in optimizer.known,
             recipe=recipe,
             written_recipe=as_in_trial(written.recipe.settings, [group.written for group in groups]),
             criterion=_harness.criterion(optimizer.cls),
@@ -164,3 +159,4 @@ class OptimizerItem:
             places={key: node.place for key, node in (of_groups | written.fixed | written.tune).items()},
             unstackable=_unstackable(recipe, [group.optimizer for group in groups]),
         )
+        return entry.lasting(inner.steps) if inner.steps else arena.with_length(entry)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from psgd_bench.common.names import unknown
+from psgd_bench.results.formatting import listed
 from psgd_bench.runners.optimizers.conventions import takes_roles
 from psgd_bench.runners.optimizers.grouping import Parameters
 from psgd_bench.runners.optimizers.muon import Muon
@@ -24,6 +25,12 @@ def _idle_optimizer(entry: PlannedEntry, main: LoadedOptimizer, parameters: Para
     if main.cls is Muon and not Muon.matrices(parameters.by_role(Muon, names)):
         return "the model has no hidden matrix for Muon, so this is AdamW"
     return None
+
+
+def _idle_settings(entry: PlannedEntry, groups: list[ResolvedGroup]) -> list[str]:
+    """For a contestant whose parameters are all in those groups."""
+    idle = [name for name in entry.axes if all(name.partition(".")[0] in g.written["options"] for g in groups)]
+    return [f"tuning {listed(idle)} does nothing, as every parameter's group has its own"] if idle else []
 
 
 class Membership:
@@ -57,6 +64,12 @@ class Membership:
         *entry.members, rest = parameters.divided([list(group.source.patterns) for group in groups])
         filled = [(group, names) for group, names in zip(groups, entry.members) if names]
         entry.remarks += [group.remark() for group, _ in filled if group.lacking]
+        for group in (group for group, names in zip(groups, entry.members) if not names):
+            if taken := [pattern for pattern in group.source.patterns if parameters.named_by(pattern)]:
+                entry.remarks.append(
+                    f"the recipe's group for {listed(taken)} is not applied, as earlier groups have all its parameters"
+                )
+        entry.remarks += [] if rest else _idle_settings(entry, [group for group, _ in filled])
         rest += [name for group, names in filled if group.optimizer is main for name in names]
         entry.remarks += filter(None, [_idle_optimizer(entry, main, parameters, rest)])
 

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
@@ -10,14 +11,16 @@ from pydantic import BaseModel, Field
 import psgd
 from psgd._harness import criterion, find_geometry
 from psgd_bench.common.names import match, unknown
+from psgd_bench.runners.optimizers.axes import Axis, magnitude
 from psgd_bench.runners.optimizers.conventions import lr_name
-from psgd_bench.runners.planning.axes import Axis
 from psgd_bench.suites.errors import Place
 from psgd_bench.suites.format.document import Node, respelled
 from psgd_bench.suites.format.options import REQUIRED, Option, as_json, constructor_options, read
 from psgd_bench.suites.format.schema import Item, NonNegative
 
 DEFAULT_POINTS = 5
+# Options that can't pass 1.
+_FRACTIONS = ("preconditioner_update_probability", "betaL", "init_lr")
 Nodes = dict[str, Node]
 Known = dict[str, Option]
 
@@ -35,6 +38,17 @@ def optimizer_options(cls: Any) -> Known:
     if "parameter_roles" in known:  # The harness supplies it, unless the suite does.
         known["parameter_roles"] = Option(known["parameter_roles"].kind, ...)
     return ({"lr": Option(NonNegative, ...)} if lr_name(cls) else {}) | known
+
+
+def element_options(known: Known) -> Known:
+    """`betas.0` and the like, for each option whose default is a tuple of numbers."""
+    return {
+        f"{name}.{index}": Option(float if isinstance(element, float) else int | float, ...)
+        for name, option in known.items()
+        if isinstance(option.default, tuple | list)
+        for index, element in enumerate(option.default)
+        if magnitude(element) is not None
+    }
 
 
 def registered(name: str, place: Place, kind: str, registry: Collection[str]) -> str:
@@ -100,11 +114,15 @@ def _range(name: str, node: Node, known: Known) -> Axis:
     if len(scales) != 1 or len(entries[scales[0]].items()) != 2:
         raise node.error("a range is written {log: [low, high], points: N}, or with `linear` for `log`")
     low, high = (read_option(name, end, known) for end in entries[scales[0]].items())
-    if not all(isinstance(x, int | float) and math.isfinite(x) for x in (low, high)) or low >= high:
+    low = "0%" if low == 0 and isinstance(high, str) else low
+    start, end = magnitude(low), magnitude(high)
+    if start is None or end is None or not -math.inf < start < end < math.inf:
         raise node.error("a range needs two finite numbers, the lower one first")
-    if scales[0] == "log" and low <= 0:
+    if isinstance(low, str) != isinstance(high, str):
+        raise node.error("give both ends in steps, or both in percent")
+    if scales[0] == "log" and start <= 0:
         raise node.error("a log range must start above 0")
-    if not math.isfinite(high / low if scales[0] == "log" else high - low):
+    if not math.isfinite(end / start if scales[0] == "log" else end - start):
         raise node.error("this range is too wide")
     points = read(entries["points"], Annotated[int, Field(ge=2, le=10_000)]) if "points" in entries else DEFAULT_POINTS
     return Axis.spanning(low, high, points, scales[0], whole=isinstance(low, int) and isinstance(high, int))
@@ -112,7 +130,7 @@ def _range(name: str, node: Node, known: Known) -> Axis:
 
 def _choices(name: str, node: Node, known: Known) -> list[Node]:
     if isinstance(node.value, dict):
-        return [Node(repr(value), node.place) for value in _range(name, node, known).values]
+        return [Node(str(value), node.place) for value in _range(name, node, known).values]
     if name == "dQ" and isinstance(node.value, str) and node.value.lower() == "all":
         return [Node(geometry, node.place) for geometry in psgd.geometries()]
     return node.items()
@@ -120,8 +138,10 @@ def _choices(name: str, node: Node, known: Known) -> list[Node]:
 
 def read_axis(name: str, node: Node, known: Known) -> Axis:
     if isinstance(node.value, dict):
-        return _range(name, node, known)
-    return Axis([read_option(name, choice, known) for choice in _choices(name, node, known)])
+        axis = _range(name, node, known)
+    else:
+        axis = Axis([read_option(name, choice, known) for choice in _choices(name, node, known)])
+    return replace(axis, limits=(1.0,)) if name in _FRACTIONS else axis
 
 
 def _shown(value: Any) -> str:

@@ -8,6 +8,7 @@ import torch
 from psgd_bench.common.memory import memory_limit
 from psgd_bench.common.names import match, unknown
 from psgd_bench.runners.planning.contestants import OptimizerItem
+from psgd_bench.runners.planning.designs import resolve_reference
 from psgd_bench.runners.planning.membership import Membership
 from psgd_bench.runners.planning.plan import Plan, PlannedEntry, PlannedProblem
 from psgd_bench.runners.planning.problems import MAX_PROBLEMS, ProblemItem
@@ -15,7 +16,7 @@ from psgd_bench.runners.planning.recipes import read_recipe
 from psgd_bench.runners.planning.sources import Sources
 from psgd_bench.runners.provenance import machine
 from psgd_bench.suites.errors import Place, SuiteError
-from psgd_bench.suites.format.schema import MAX_TRIALS, Suite
+from psgd_bench.suites.format.schema import MAX_TRIALS, Suite, seed_range
 
 
 def _check_unique(labelled: list[tuple[str, Place]]) -> None:
@@ -40,7 +41,7 @@ def optimizer_items(suite: Suite, sources: Sources) -> list[OptimizerItem]:
     found: list[OptimizerItem] = []
     for item in suite.optimizers:
         found.append(OptimizerItem(item, sources))
-        if sum(len(each.contestants) for each in found) * suite.settings.seeds > MAX_TRIALS:
+        if sum(len(each.contestants) for each in found) * seed_range(suite.settings.seeds)[0] > MAX_TRIALS:
             raise item.place.error(f"the suite has more than the limit of {MAX_TRIALS:,} trials")
     _check_unique([(label, each.item.place) for each in found for label, _ in each.contestants])
     names = [name for each in found for label, _ in each.contestants for name in each.names(label)]
@@ -53,7 +54,9 @@ def optimizer_items(suite: Suite, sources: Sources) -> list[OptimizerItem]:
 def _trial_count(entry: PlannedEntry) -> int:
     tuning = entry.problem.tuning
     grid = tuning.trials or math.prod(len(axis.values) for axis in entry.axes.values())
-    return entry.problem.seeds + (grid * tuning.seeds if entry.axes else 0)
+    searched = tuning.budget * tuning.repeats if tuning.budget else grid * tuning.seeds
+    lengths = len(entry.problem.design.speedup) if match(entry.problem.design.reference or "", [entry.label]) else 0
+    return entry.problem.seeds * max(1, lengths) + (searched if entry.axes else 0)
 
 
 def make_plan(suite: Suite, device: str, remote: bool) -> Plan:
@@ -77,6 +80,7 @@ def make_plan(suite: Suite, device: str, remote: bool) -> Plan:
                     raise entry.place.error(
                         f"the suite has more than the limit of {MAX_TRIALS:,} trials or {MAX_PROBLEMS:,} problems"
                     )
+            resolve_reference(arena.problem.design, entries[-len(contestants) :], arena.places)
     _check_unique([(problem.label, problem.place) for problem in problems])
     membership.refuse_unmatched()
     gpus = torch.cuda.device_count() if device == "cuda" else 0

@@ -1,7 +1,9 @@
 """Trying out models and optimizers before anything runs. This runs in a worker."""
 
 import itertools
-from collections.abc import Callable
+import random
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,6 +13,7 @@ from torch import Tensor, nn
 
 from psgd._harness import criterion
 from psgd_bench.results.storage.records import Trial
+from psgd_bench.runners.optimizers.axes import Setting, grid
 from psgd_bench.runners.planning.blame import blaming
 from psgd_bench.runners.planning.models import load_problem, model_to_inspect, watching
 from psgd_bench.runners.planning.plan import PlannedEntry, PlannedProblem, StackBudget
@@ -23,6 +26,7 @@ from psgd_bench.suites.problem import Problem
 # A stack saves the fixed cost of each call, which only matters while a trial's tensors are small.
 _WORTH_STACKING_BYTES = {"cpu": 2**22, "cuda": 2**28}
 _STACK_BYTES = {"cpu": 2**28, "cuda": 2**31}
+_TRIES = 200
 
 
 def _refusal(build: Callable[..., Any], *arguments: Any) -> Exception | None:
@@ -48,26 +52,52 @@ def _with_group_options(trial: Trial) -> list[Trial]:
     return [replace(trial, options=trial.options | options, recipe={}) for options in own]
 
 
-def _settings(entry: PlannedEntry) -> list[dict[str, Any]]:
-    """Enough settings to try every tuned value, or both ends of a range."""
-    first = {name: axis.values[0] for name, axis in entry.axes.items()}
-    others = ((name, axis.values[-1:] if axis.scale else axis.values[1:]) for name, axis in entry.axes.items())
-    return [first, *(first | {name: value} for name, values in others for value in values)]
+def _settings(entry: PlannedEntry) -> Iterator[Setting]:
+    """Enough to find a valid one if there are any: the first of a grid, and some all over the ranges."""
+    axes, generator = entry.axes, random.Random(0)
+    yield from itertools.islice(grid(axes), _TRIES)
+    for _ in range(_TRIES if axes else 0):
+        yield {name: axis.at(generator.random()) for name, axis in axes.items()}
+
+
+def _observed(entry: PlannedEntry, folder: Path) -> AbstractContextManager[Any]:
+    return Watch(parts_of(entry.trial(next(grid(entry.axes)), 0, "tune"), stacked=False), folder, folder).observing()
 
 
 def _skip_reason(entry: PlannedEntry, problem: Problem, model: nn.Module, folder: Path) -> str | None:
-    reason, trials = None, [entry.trial(setting, 0, "tune") for setting in _settings(entry)]
-    for trial in [*trials, *_with_group_options(trials[0])]:
-        with Watch(parts_of(trial, stacked=False), folder, folder).observing():
-            classes = load_classes(trial, folder)
-            if error := _refusal(make_optimizer, problem, model, trial, classes):
-                if general := _refusal(_on_any_model, trial, classes):
-                    with blaming(entry.place, entry.places):
-                        raise general
-                reason = str(error) if trial in trials else reason
+    trials = (entry.trial(setting, 0, "tune") for setting in _settings(entry))
+    first = next(trials)
+    with _observed(entry, folder):
+        classes = load_classes(first, folder)
+
+        def refusal(trial: Trial) -> Exception | None:
+            return _refusal(make_optimizer, problem, model, trial, classes)
+
+        valid = next((trial for trial in itertools.chain([first], trials) if not refusal(trial)), None)
+        for trial in [*([] if valid else [first]), *_with_group_options(valid or first)]:
+            if refusal(trial) and (general := _refusal(_on_any_model, trial, classes)):
+                with blaming(entry.place, entry.places):
+                    raise general
+        reason = None if valid else str(refusal(first))
     if problem.score == "precond_error" and not criterion(classes[entry.name]):
         return "the score is the error of a PSGD preconditioner"
     return reason
+
+
+def find_invalid(asked: list[tuple[PlannedEntry, Trial]], folder: Path, imports: list[str]) -> list[str | None]:
+    """For each trial, why its optimizer refuses its settings, or None."""
+    load_imports(imports, folder, folder)
+    reasons: list[str | None] = []
+    for planned, on_problem in itertools.groupby(asked, lambda item: item[0].problem):
+        with blaming(planned.place), watching(planned, folder):
+            problem, model = model_to_inspect(planned, folder)
+        for entry, of_entry in itertools.groupby(on_problem, lambda item: item[0]):
+            trials = [trial for _, trial in of_entry]
+            with _observed(entry, folder):
+                classes = load_classes(trials[0], folder)
+                errors = [_refusal(make_optimizer, problem, model, trial, classes) for trial in trials]
+            reasons += [None if error is None else str(error) or type(error).__name__ for error in errors]
+    return reasons
 
 
 def find_skips(entries: list[PlannedEntry], folder: Path, imports: list[str]) -> list[str | None]:

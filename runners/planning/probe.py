@@ -185,6 +185,8 @@ class _Examination:
         if self._planned.built_in:  # Only the name of its score is in doubt.
             Solo(self._problem, self._trial(0), _CLASSES).evaluate(0, test=False)
             return
+        if hasattr(self._problem, "maximise"):
+            self._warn("its `maximise` is not read; the name is `maximize`")
         if warning := _batch_warning(self._problem):
             self._warn(warning, "its batches don't repeat" if warning == _UNREPEATABLE_BATCHES else None)
         for leak in _leaks(self._problem) if isinstance(self._problem, DatasetProblem) else []:

@@ -3,10 +3,12 @@
 import inspect
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from psgd_bench.results.analysis.caveats import COST_GAP
 from psgd_bench.results.analysis.direction import by_name
 from psgd_bench.runners.planning.blame import blaming
+from psgd_bench.runners.planning.designs import read_design, read_tuning
 from psgd_bench.runners.planning.options import (
     Nodes,
     default_options,
@@ -19,15 +21,16 @@ from psgd_bench.runners.planning.options import (
     taken,
     yielding_keys,
 )
-from psgd_bench.runners.planning.plan import PlannedProblem
+from psgd_bench.runners.planning.plan import PlannedEntry, PlannedProblem
 from psgd_bench.runners.planning.recipes import Recipe, read_recipe
 from psgd_bench.runners.planning.sources import Sources, expected, watch
 from psgd_bench.runners.training.building import is_built_in, make_problem, problem_context
 from psgd_bench.runners.training.parts import problem_part, problem_reference
 from psgd_bench.suites import plugins
+from psgd_bench.suites.datasets import batches_in_epoch
 from psgd_bench.suites.errors import Place
-from psgd_bench.suites.format.options import constructor_options, read_block, read_model
-from psgd_bench.suites.format.schema import Item, ProblemSettings, Suite, Tuning, YieldingProblemSettings
+from psgd_bench.suites.format.options import constructor_options, read_model
+from psgd_bench.suites.format.schema import MAX_STEPS, Item, ProblemSettings, Suite, YieldingProblemSettings
 from psgd_bench.suites.problem import Problem
 from psgd_bench.suites.registry import PROBLEMS
 
@@ -44,6 +47,23 @@ class Arena:
     warmup: int | str
     recipe: Recipe
     overrides: list[Item]
+    # How many make an epoch, where the suite trains for epochs.
+    batches: float | None
+    # Of the keys that the problem or the suite has.
+    places: dict[str, Place]
+
+    def with_length(self, entry: PlannedEntry) -> PlannedEntry:
+        """Epochs are turned into steps here. Other costs need a measurement."""
+        cost = self.problem.design.train_for
+        if not self.batches:
+            return replace(entry.lasting(self.problem.steps), unmeasured=cost)
+        steps = round(cost["epochs"] * self.batches / entry.recipe.get("accumulate", 1))
+        if not 1 <= steps <= MAX_STEPS:
+            raise self.places["train_for"].error(f"that is {steps:,} steps, where 1 to {MAX_STEPS:,} can be run")
+        spent = steps * entry.recipe.get("accumulate", 1) / self.batches
+        if abs(spent / cost["epochs"] - 1) > COST_GAP:
+            entry.remarks.append(f"its {steps} steps are {spent:.3g} epochs, not the {cost['epochs']:g} of train_for")
+        return entry.lasting(steps)
 
 
 def _direction(problem: Problem, settings: YieldingProblemSettings) -> bool | None:
@@ -81,9 +101,10 @@ class ProblemItem:
         suite, name, folder, nodes = self._suite, self._name, self._sources.folder, dict(nodes)
         places = suite.places | {key: node.place for key, node in nodes.items() if key in self._yielding}
         own = taken(nodes, self._yielding)
-        tuning = read_block(Tuning, own.pop("tuning", None)).model_dump(exclude_unset=True)
+        tuning = read_tuning(suite, own.pop("tuning", None), places)
         recipe = read_recipe(own.pop("recipe", None), self._sources).within(read_recipe(suite.recipe, self._sources))
         inner, settings = read_model(YieldingProblemSettings, own), read_model(ProblemSettings, nodes)
+        design = read_design(suite, inner, settings.steps, tuning, places)
         written = {key: read_option(key, node, self._known) for key, node in nodes.items()}
         options = default_options(self._known, written, self.item.name, self.item.place) | written
         part = problem_part(name, options)
@@ -93,6 +114,11 @@ class ProblemItem:
         ):
             problem = make_problem(problem_reference(name), options, settings.dtype, "cpu", folder)
             context, maximize = problem_context(problem) | {"device": device}, _direction(problem, inner)
+            batches = batches_in_epoch(problem) if "epochs" in design.train_for else None
+        if "epochs" in design.train_for and not batches:
+            raise places["train_for"].error(
+                f"{label} has no epochs; train for seconds or evaluations, or give its class `batches_per_epoch`"
+            )
         planned = PlannedProblem(
             label=label,
             name=name,
@@ -102,8 +128,8 @@ class ProblemItem:
             dtype=settings.dtype,
             eval_every=settings.eval_every,
             evaluations=problem.evaluations,
-            seeds=inner.seeds or suite.settings.seeds,
-            tuning=suite.tuning.model_copy(update=tuning),
+            design=design,
+            tuning=tuning,
             score=inner.score,
             maximize=maximize,
             built_in=is_built_in(problem),
@@ -117,4 +143,4 @@ class ProblemItem:
         )
         schedule, place = inner.schedule or suite.settings.schedule, places.get("schedule", self.item.place)
         warmup = suite.settings.warmup if inner.warmup is None else inner.warmup
-        return Arena(planned, schedule, place, warmup, recipe, self.item.overrides)
+        return Arena(planned, schedule, place, warmup, recipe, self.item.overrides, batches, places)

@@ -97,11 +97,11 @@ class Sources:
         return LoadedOptimizer(name, record, cls, known, per_trial, expected(part, self.folder))
 
     def schedule(self, name: str, place: Place) -> Stamps:
-        """A user's is tried at its start and middle. No step is at its end."""
+        """A user's is tried all along. No step is at its end."""
         for part in schedule_parts(name) if name not in self._schedules else []:
             with blaming(place), watch(part, self.folder).observing():
                 schedule = load_schedule(name, self.folder)
-                for progress in (0.0, 0.5):
-                    schedule(progress)
+                for percent in range(100):
+                    schedule(percent / 100)
             self._schedules[name] = expected(part, self.folder)
         return self._schedules.get(name, {})

@@ -1,119 +1,160 @@
 """Tune, then confirm: the rounds of a suite."""
 
-from collections.abc import Callable, Iterator, Mapping
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Protocol
 
-from psgd_bench.results.formatting import listed
+from psgd_bench.results.analysis.comparison import Field, Finals
+from psgd_bench.results.analysis.direction import is_maximised
 from psgd_bench.results.storage.records import Entry, Outcome, Trial
-from psgd_bench.runners.planning.axes import Setting
-from psgd_bench.runners.planning.plan import FIRST_TUNING_SEED, Plan, PlannedEntry
+from psgd_bench.runners.planning.plan import Plan, PlannedEntry, Question
 from psgd_bench.runners.progress import say
-from psgd_bench.runners.rounds.reuse import Reuse, changed_inputs, describe
-from psgd_bench.runners.rounds.searches import Search
+from psgd_bench.runners.rounds.entries import RunningEntry
+from psgd_bench.runners.rounds.pacing import Pacer
+from psgd_bench.runners.rounds.reuse import Reuse
+from psgd_bench.runners.rounds.tuners import Tuner
 
 Wanted = list[tuple[PlannedEntry, Trial]]
+Outcomes = Mapping[str, Outcome]
 
 
-class RunningEntry:
-    """An entry on its way through the rounds. `final` is empty until its search has settled."""
+@dataclass
+class Round:
+    """Trials that can run side by side. `timed` ones run alone."""
 
-    def __init__(self, planned: PlannedEntry) -> None:
-        self.planned, problem = planned, planned.problem
-        self.skipped: str | None = None
-        self.tune: list[Trial] = []
-        self.final: list[Trial] = []
-        self._search = Search(planned.axes, problem.tuning.trials, problem.tuning.extend, problem.maximize)
-        self._propose(self._search.first())
-
-    def _propose(self, settings: list[Setting]) -> None:
-        seeds = range(FIRST_TUNING_SEED, FIRST_TUNING_SEED + self.planned.problem.tuning.seeds)
-        self._proposed = [(x, [self.planned.trial(x, seed, "tune") for seed in seeds]) for x in settings]
-        self.tune += self.proposed()
-        if not settings:
-            best = self._search.best()
-            self.final = [self.planned.trial(best, seed, "final") for seed in range(self.planned.problem.seeds)]
-
-    def proposed(self) -> list[Trial]:
-        """The tuning trials whose outcomes it waits for."""
-        return [trial for _, trials in self._proposed for trial in trials]
-
-    def hear(self, outcomes: Mapping[str, Outcome]) -> None:
-        """Take the outcomes of the proposed settings, and propose more or settle on the best."""
-        for setting, trials in self._proposed:
-            self._search.record(setting, [outcomes[trial.key] for trial in trials])
-        self._propose(self._search.further())
-
-    def as_stored(self, ids: Mapping[str, str], reuse: Reuse) -> Entry:
-        planned = self.planned
-        if self.skipped:
-            return Entry(planned.problem.label, planned.label, skipped=self.skipped)
-        return Entry(
-            problem=planned.problem.label,
-            label=planned.label,
-            tune_ids=[ids[trial.key] for trial in self.tune],
-            final_ids=[ids[trial.key] for trial in self.final],
-            params=self.final[0].options if self.final else planned.options,
-            tuned=list(planned.axes),
-            edge=self._search.edge_warning() if self.final else None,
-            criterion=planned.criterion,
-            unsteady=reuse.unsteady(self.tune + self.final),
-            remarks=planned.remarks,
-        )
+    title: str
+    wanted: Wanted
+    timed: bool = False
+    is_final: bool = False
 
 
-def _particulars(entry: PlannedEntry) -> Iterator[str]:
-    for group, names in zip(entry.recipe.get("groups", []), entry.members):
-        yield f"  {', '.join(group['params'])}: {listed(names) or 'no parameters'}"
-    yield from (f"  warning: {remark}" for remark in entry.remarks)
+class Helper(Protocol):
+    """What a contest needs torch for."""
+
+    def find_skips(self, entries: list[PlannedEntry]) -> list[str | None]: ...
+
+    def find_invalid(self, trials: Wanted) -> list[str | None]: ...
+
+    def answers(self, questions: list[Question]) -> list[list[list[float]]]: ...
+
+
+def _are_known(trials: Iterable[Trial], outcomes: Outcomes) -> bool:
+    return all(trial.key in outcomes for trial in trials)
 
 
 class Contest:
-    def __init__(self, plan: Plan, reuse: Reuse, find_skips: Callable[[list[PlannedEntry]], list[str | None]]) -> None:
+    """Its rounds are generators. The caller adds each round's outcomes before it asks for the next, and an entry
+    whose outcomes are missing goes no further. So a preview follows the same path as a run, as far as the store allows.
+    """
+
+    def __init__(self, plan: Plan, reuse: Reuse, helper: Helper, margin: float, timed: bool) -> None:
         """Raises SuiteError for bad options. An entry whose first trials are stored needs no trying out."""
+        self._reuse, self._helper, self._margin, self._timed = reuse, helper, margin, timed
         self._everyone = [RunningEntry(planned) for planned in plan.entries]
-        decisions = reuse.decide(trial for entry in self._everyone for trial in entry.tune + entry.final)
-        unproven = [e for e in self._everyone if not all(decisions[t.key].outcome for t in e.tune + e.final)]
-        for entry, reason in zip(unproven, find_skips([entry.planned for entry in unproven])):
+        first = [(entry, entry.first_trials()) for entry in self._everyone]
+        decisions = reuse.decide(trial for _, trials in first for trial in trials)
+        unproven = [entry for entry, trials in first if not all(decisions[trial.key].outcome for trial in trials)]
+        for entry, reason in zip(unproven, helper.find_skips([entry.planned for entry in unproven])):
             if reason:
                 entry.skipped = reason
                 say(f"skipping {entry.planned}: {reason}")
         self.entries = [entry for entry in self._everyone if not entry.skipped]
         if not self.entries:
             raise plan.entries[0].place.error(f"nothing can run: {self._everyone[0].skipped}")
+        self._leave_out_invalid([tuner for entry in self.entries for tuner in entry.tuners])
 
-    def tuning_rounds(self, outcomes: Mapping[str, Outcome]) -> Iterator[tuple[str, Wanted]]:
-        """Each round's title and trials. An entry goes on to the next if its outcomes have been added by then."""
-        title, searching = "tuning", self.entries
-        while searching := [entry for entry in searching if entry.proposed()]:
-            yield title, [(entry.planned, trial) for entry in searching for trial in entry.proposed()]
-            searching = [entry for entry in searching if all(trial.key in outcomes for trial in entry.proposed())]
-            for entry in searching:
-                entry.hear(outcomes)
-            title = "extending grids"
+    def _leave_out_invalid(self, tuners: list[Tuner]) -> None:
+        proposed = [(tuner.planned, trials[0]) for tuner in tuners for _, trials in tuner.proposed]
+        decisions = self._reuse.decide(trial for _, trial in proposed)
+        unproven = [(planned, trial) for planned, trial in proposed if not decisions[trial.key].outcome]
+        causes = {trial.key: cause for (_, trial), cause in zip(unproven, self._helper.find_invalid(unproven)) if cause}
+        for tuner in tuners if causes else []:
+            tuner.leave_out(causes)
 
-    def finals(self) -> Wanted:
-        return [(entry.planned, trial) for entry in self.entries for trial in entry.final]
+    def _pacing_rounds(self, outcomes: Outcomes) -> Iterator[Round]:
+        pacers = {e: Pacer(e.planned, e.typical_setting()) for e in self.entries if e.planned.unmeasured}
+        waiting = list(pacers.values())
+        while pilots := [(pacer, pacer.pilot) for pacer in waiting if pacer.pilot]:
+            yield Round(
+                "measuring the cost of a step", [(p.planned.lasting(t.steps), t) for p, t in pilots], timed=True
+            )
+            waiting = [pacer for pacer, pilot in pilots if pilot.key in outcomes]
+            for pacer, pilot in pilots:
+                if pilot.key in outcomes:
+                    pacer.hear(outcomes[pilot.key])
+        for entry, pacer in pacers.items():
+            entry.begin(pacer.planned)
+        self._leave_out_invalid([tuner for entry in pacers for tuner in entry.tuners])
+
+    def _propose(self, tuners: list[Tuner]) -> None:
+        questions = {tuner: question for tuner in tuners if (question := tuner.search.question())}
+        answers = dict(zip(questions, self._helper.answers(list(questions.values())))) if questions else {}
+        for tuner in tuners:
+            tuner.propose(answers.get(tuner, []))
+        self._leave_out_invalid(tuners)
+
+    def _search_rounds(self, title: str, tuners: list[Tuner], outcomes: Outcomes) -> Iterator[Round]:
+        """All searches move in step, so that the stacks of a resumed run are those of an unbroken one."""
+        for number in itertools.count(1):
+            tuners = [tuner for tuner in tuners if not tuner.has_settled]
+            if not tuners:
+                return
+            if wanted := [(tuner.planned, trial) for tuner in tuners for trial in tuner.waiting()]:
+                has_budget = any(tuner.search.extent == "range" for tuner in tuners)
+                yield Round(
+                    title if number == 1 else f"{title}, round {number}" if has_budget else "extending grids", wanted
+                )
+            tuners = [tuner for tuner in tuners if _are_known(tuner.waiting(), outcomes)]
+            for tuner in tuners:
+                tuner.hear(outcomes)
+            self._propose(tuners)
+
+    def tuning_rounds(self, outcomes: Outcomes) -> Iterator[Round]:
+        yield from self._pacing_rounds(outcomes)
+        tuners = [tuner for entry in self.entries if not entry.planned.unmeasured for tuner in entry.tuners]
+        yield from self._search_rounds("tuning", tuners, outcomes)
+
+    def _unsettled(self, entries: list[RunningEntry], outcomes: Outcomes) -> list[RunningEntry]:
+        """Of one problem's entries, those with a planned verdict that is still open."""
+        problem, entries = entries[0].planned.problem, [entry for entry in entries if not entry.has_failed]
+        if not entries or not all(entry.final and _are_known(entry.final, outcomes) for entry in entries):
+            return []
+        maximize = is_maximised(problem.maximize, (outcomes[t.key] for e in entries for t in e.final + e.tune))
+        finals = [
+            Finals(e.planned.label, e.planned.criterion, {t.seed: outcomes[t.key].judged(maximize) for t in e.final})
+            for e in entries
+        ]
+        verdicts = Field(finals, problem.design, self._margin, maximize, problem.dtype).planned_verdicts()
+        labels = {label for pair, verdict in verdicts.items() if verdict.verdict == "inconclusive" for label in pair}
+        return [entry for entry in entries if entry.planned.label in labels]
+
+    def _final_rounds(self, outcomes: Outcomes) -> Iterator[Round]:
+        measured = [entry for entry in self.entries if not entry.planned.unmeasured]
+        problems = [list(each) for _, each in itertools.groupby(self.entries, lambda e: e.planned.problem.label)]
+        for look in itertools.count():
+            if look:
+                problems = [entries for entries in problems if look < len(entries[0].planned.problem.design.looks)]
+            chosen = [e for entries in problems for e in self._unsettled(entries, outcomes)] if look else measured
+            wanted = [(e.planned, trial) for e in chosen for trial in e.confirm(e.planned.problem.design.looks[look])]
+            if not wanted:
+                return
+            yield Round("more seeds for open verdicts" if look else "final trials", wanted, self._timed, is_final=True)
+
+    def _speedup_rounds(self, outcomes: Outcomes) -> Iterator[Round]:
+        references = [entry for entry in self.entries if entry.is_reference and entry.final]
+        tuners = [tuner for entry in references for tuner in entry.stretch()]
+        self._propose(tuners)
+        yield from self._search_rounds("tuning the reference's other lengths", tuners, outcomes)
+        if wanted := [item for entry in references for item in entry.confirm_lengths()]:
+            yield Round("the reference at other lengths", wanted)
+
+    def rounds(self, outcomes: Outcomes) -> Iterator[Round]:
+        yield from self.tuning_rounds(outcomes)
+        yield from self._final_rounds(outcomes)
+        yield from self._speedup_rounds(outcomes)
 
     def as_stored(self, reuse: Reuse) -> list[Entry]:
-        decisions = reuse.decide(trial for entry in self.entries for trial in entry.tune + entry.final)
+        decisions = reuse.decide(trial for entry in self.entries for trial in entry.trials)
         ids = {key: decision.id for key, decision in decisions.items()}
         return [entry.as_stored(ids, reuse) for entry in self._everyone]
-
-    def preview(self, reuse: Reuse) -> list[str]:
-        """What would run, following each search as far as stored results take it."""
-        outcomes: dict[str, Outcome] = {}
-        for _, wanted in self.tuning_rounds(outcomes):
-            decisions = reuse.decide(trial for _, trial in wanted)
-            outcomes.update((key, decision.outcome) for key, decision in decisions.items() if decision.outcome)
-        decisions = reuse.decide(trial for entry in self.entries for trial in entry.tune + entry.final)
-        lines = []
-        for entry in self.entries:
-            line = describe(str(entry.planned), (decisions[trial.key] for trial in entry.tune + entry.final))
-            lines.append(line if entry.final else f"{line}, then {entry.planned.problem.seeds} final")
-            lines += _particulars(entry.planned)
-        later = sum(entry.planned.problem.seeds for entry in self.entries if not entry.final)
-        tail = f", then {later} final trials and any grid extensions" if later else ""
-        return [
-            *lines,
-            describe("in all", decisions.values()) + tail,
-            *changed_inputs(decisions.values(), in_full=True),
-        ]

@@ -1,5 +1,6 @@
 """Each problem's probe: from the store if nothing that it used has changed, or else from a worker."""
 
+from psgd_bench.results.storage import parsing
 from psgd_bench.results.storage.records import Inputs, Probe, digest
 from psgd_bench.results.storage.store import Store
 from psgd_bench.runners.planning.plan import Plan, PlannedProblem
@@ -21,7 +22,7 @@ class Probes:
         self._unsaved: dict[str, tuple[Probe, Inputs]] = {}
 
     def _stored(self, key: str, store: Store | None) -> Probe | None:
-        probe, inputs = (store and store.probe(key)) or (None, {})
+        probe, inputs = (store and store.memo(key, parsing.probe)) or (None, {})
         return probe if probe and self._worker.call(calls.changes, [inputs], self._plan.folder) == [{}] else None
 
     def _made(self, key: str, problem: PlannedProblem, only_if_quick: bool) -> Probe:
@@ -47,4 +48,4 @@ class Probes:
 
     def save(self, store: Store) -> None:
         for key, (probe, inputs) in self._unsaved.items():
-            store.add_probe(key, probe, inputs)
+            store.add_memo(key, [probe, inputs])

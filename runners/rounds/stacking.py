@@ -12,21 +12,24 @@ from psgd_bench.runners.planning.plan import PlannedEntry, StackBudget
 MAX_MEMBERS = 128
 # For fewer trials than this, vmap costs more than it saves.
 MIN_MEMBERS = 3
+# At 0, these go through the same arithmetic as at any other value. Searches often try that.
+_PLAIN_AT_ZERO = ("weight_decay", "betas")
 # Both are generous, for second derivatives, evaluation and the optimizers' temporaries.
 _ACTIVATION_COPIES = 4
 _STATE_BYTES = 16  # for each number of state
 
 
-def _role(value: Any) -> Any:
+def _role(name: str, value: Any) -> Any:
     """Numbers may differ within a stack, unless they switch a feature off."""
     if isinstance(value, list):
-        return [_role(item) for item in value]
-    return "number" if isinstance(value, int | float) and 0 < value < math.inf else value
+        return [_role(name, item) for item in value]
+    is_number = isinstance(value, int | float) and (value > 0 or name in _PLAIN_AT_ZERO) and value < math.inf
+    return "number" if is_number else value
 
 
 def _kinship(entry: PlannedEntry, trial: Trial) -> str:
     free = entry.per_trial or frozenset()
-    options = {name: _role(value) if name in free else value for name, value in sorted(trial.options.items())}
+    options = {name: _role(name, value) if name in free else value for name, value in sorted(trial.options.items())}
     course = [trial.phase, trial.steps, trial.schedule, trial.warmup, trial.recipe]
     return repr([entry.problem.label, trial.optimizer, options, *course, trial.context])
 

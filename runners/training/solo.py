@@ -76,6 +76,10 @@ class Solo(Trainee):
         start = self.now()
         first = self.adapter.step(losses)
         self.seconds += self.now() - start
+        if first.numel() != 1:
+            raise ValueError(
+                f"loss() must return one number, such as a batch's mean, not the shape {tuple(first.shape)}"
+            )
         return [first.item()]
 
     def _refresh_statistics(self, norms: list[Any]) -> None:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from psgd_bench.results.storage.records import Inputs, Probe, Result
-from psgd_bench.runners.planning.plan import Plan, PlannedEntry, PlannedProblem, StackBudget
+from psgd_bench.results.storage.records import Inputs, Probe, Result, Trial
+from psgd_bench.runners.planning.plan import Plan, PlannedEntry, PlannedProblem, Question, StackBudget
 from psgd_bench.runners.training.jobs import Emit, Job
 from psgd_bench.suites.format.schema import Suite
 
@@ -45,6 +45,18 @@ def find_skips(entries: list[PlannedEntry], folder: Path, imports: list[str]) ->
     from psgd_bench.runners.planning import preflight
 
     return preflight.find_skips(entries, folder, imports)
+
+
+def find_invalid(asked: list[tuple[PlannedEntry, Trial]], folder: Path, imports: list[str]) -> list[str | None]:
+    from psgd_bench.runners.planning import preflight
+
+    return preflight.find_invalid(asked, folder, imports)
+
+
+def propose(question: Question) -> list[list[float]]:
+    from psgd_bench.runners.planning import sampler
+
+    return sampler.propose(question)
 
 
 def stack_budget(problem: PlannedProblem, folder: Path) -> StackBudget:

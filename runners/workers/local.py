@@ -44,7 +44,7 @@ class LocalPool:
         devices = visible_gpus(gpus)
         size = size or len(devices) or default_workers()
         # The first worker sees every GPU, and uses the first.
-        self._workers = [first, *(Worker(devices[i % len(devices)] if devices else None) for i in range(1, size))]
+        self.workers = [first, *(Worker(devices[i % len(devices)] if devices else None) for i in range(1, size))]
         self._serving = 0
 
     def _serve(self, worker: Worker) -> None:
@@ -64,11 +64,11 @@ class LocalPool:
 
     def submit(self, job: Job) -> None:
         self._jobs.put(job)
-        if self._serving < len(self._workers):
-            threading.Thread(target=self._serve, args=(self._workers[self._serving],), daemon=True).start()
+        if self._serving < len(self.workers):
+            threading.Thread(target=self._serve, args=(self.workers[self._serving],), daemon=True).start()
             self._serving += 1
 
     def close(self) -> None:
-        for worker in self._workers:
+        for worker in self.workers:
             worker.close()
             self._jobs.put(None)

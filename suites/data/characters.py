@@ -92,6 +92,8 @@ def _load(dataset: str, encoding: str | None) -> Characters:
     path = Path(dataset)
     if dataset == "tiny_shakespeare":
         path = download([SHAKESPEARE_URL], data_folder() / "tinyshakespeare.txt", "sha256", SHAKESPEARE_SHA256)
+    elif path.is_dir():
+        raise ValueError(f"the dataset {path} is a folder; give one text file")
     elif not path.is_file():
         raise ValueError(f"there is no file {path}, and {unknown('dataset', path.name, NAMES)}")
     try:

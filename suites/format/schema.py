@@ -1,7 +1,9 @@
 """The suite format. Options of problems and optimizers stay nodes here: the planner knows their types."""
 
+import math
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -19,12 +21,15 @@ TEMPLATE = Path(__file__).parents[1] / "template.yaml"
 MAX_TRIALS = 100_000
 MAX_SEEDS = 10_000
 MAX_ACCUMULATED = 10_000
+MAX_BUDGET = 1000
+MAX_STEPS = 10**9
 
-Count = Annotated[int, Field(ge=1, le=10**9)]
+Count = Annotated[int, Field(ge=1, le=MAX_STEPS)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Label = Annotated[str, Field(max_length=200)]
 Seeds = Annotated[int, Field(ge=1, le=MAX_SEEDS)]
+_MAX_LENGTHS = 16
 SCHEDULES = ("constant", "cosine", "linear", "wsd")
 
 
@@ -47,6 +52,52 @@ def warmup_steps(warmup: int | str, steps: int) -> int:
     return warmup if isinstance(warmup, int) else round(float(warmup[:-1]) * steps / 100)
 
 
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and 0 < value < math.inf
+
+
+def _keyed(value: dict[Any, Any], valid: Sequence[str]) -> dict[str, Any]:
+    for key in (key for key in value if not match(str(key), valid)):
+        raise ValueError(unknown("key", str(key), valid))
+    return {match(str(key), valid) or "": item for key, item in value.items()}
+
+
+def _seeds(value: Any) -> int | dict[str, int]:
+    ends = _keyed(value, ("min", "max")) if isinstance(value, dict) else {"min": value, "max": value}
+    if len(ends) != 2:
+        raise ValueError("a range of seeds needs both ends, as in {min: 4, max: 32}")
+    for end in (end for end in ends.values() if not (_is_number(end) and end == int(end) and end <= MAX_SEEDS)):
+        raise ValueError(f"expected a whole number from 1 to {MAX_SEEDS:,}, got {str(end)[:80]!r}")
+    if ends["min"] > ends["max"]:
+        raise ValueError(f"min is {ends['min']}, which is above the max of {ends['max']}")
+    return {name: int(end) for name, end in ends.items()} if isinstance(value, dict) else int(value)
+
+
+def seed_range(seeds: int | dict[str, int]) -> tuple[int, int]:
+    return (seeds, seeds) if isinstance(seeds, int) else (seeds["min"], seeds["max"])
+
+
+def _train_for(value: Any) -> dict[str, float]:
+    costs = _keyed(value, ("seconds", "evaluations", "epochs")) if isinstance(value, dict) else {}
+    if len(costs) != 1:
+        raise ValueError("expected one of seconds, evaluations and epochs, as in {seconds: 20}")
+    for unit, amount in costs.items():
+        if not _is_number(amount):
+            raise ValueError(f"expected a number of {unit} above 0, got {str(amount)[:80]!r}")
+    return costs
+
+
+def _multiples(value: Any) -> list[float]:
+    if not (isinstance(value, list) and all(map(_is_number, value)) and len(value) <= _MAX_LENGTHS):
+        raise ValueError(f"expected up to {_MAX_LENGTHS} multiples of the reference's length, as in [0.5, 1, 2, 4]")
+    if value and set(value) == {1}:
+        raise ValueError("a speed-up needs another length than 1, as in [0.5, 1, 2, 4]")
+    return sorted({1.0, *map(float, value)}) if value else []
+
+
+FinalSeeds = Annotated[int | dict[str, int], PlainValidator(_seeds)]
+TrainFor = Annotated[dict[str, float], PlainValidator(_train_for)]
+Multiples = Annotated[list[float], PlainValidator(_multiples)]
 Schedule = Annotated[str, AfterValidator(_schedule)]
 Warmup = Annotated[int | str, PlainValidator(_warmup)]
 
@@ -54,7 +105,10 @@ Warmup = Annotated[int | str, PlainValidator(_warmup)]
 class Settings(BaseModel):
     name: Label | None = None
     steps: Count = 300
-    seeds: Seeds = 3
+    train_for: TrainFor | None = None
+    seeds: FinalSeeds = 3
+    reference: Label | None = None
+    speedup: Multiples = []
     schedule: Schedule = "constant"
     warmup: Warmup = 0
     timed: bool = True
@@ -66,6 +120,8 @@ class Tuning(BaseModel):
     seeds: Seeds = 2
     extend: bool = True
     trials: Annotated[int, Field(ge=1, le=MAX_TRIALS)] | None = None
+    budget: Annotated[int, Field(ge=1, le=MAX_BUDGET)] | None = None
+    repeats: Annotated[int, Field(ge=1, le=100)] = 1
 
 
 class Wandb(BaseModel):
@@ -99,7 +155,10 @@ class YieldingProblemSettings(BaseModel):
 
     score: Label | None = None
     maximize: bool | None = None
-    seeds: Seeds | None = None
+    train_for: TrainFor | None = None
+    seeds: FinalSeeds | None = None
+    reference: Label | None = None
+    speedup: Multiples | None = None
     schedule: Schedule | None = None
     warmup: Warmup | None = None
 
@@ -134,6 +193,8 @@ class Item:
     sweep: dict[str, Node] = field(default_factory=dict)
     tune: dict[str, Node] = field(default_factory=dict)
     overrides: list["Item"] = field(default_factory=list)
+    # What `tune` says, where it is true or false.
+    tunes: bool | None = None
 
 
 @dataclass
@@ -167,6 +228,8 @@ def _item(node: Node, blocks: tuple[str, ...], name: str | None = None) -> Item:
     def block(key: str) -> dict[str, Node]:
         return found[key].mapping() if key in found else {}
 
+    if "tune" in found and isinstance(found["tune"].plain(), bool):
+        item.tunes = found.pop("tune").plain()
     item.sweep, item.tune = block("sweep"), block("tune")
     item.overrides = [_item(node, ("tune",), key or "?") for key, node in block("optimizers").items()]
     return item

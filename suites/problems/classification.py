@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from psgd_bench.suites.data.labelled import Labelled, load_labelled
-from psgd_bench.suites.problem import Batch, Problem, epoch_indices
+from psgd_bench.suites.problem import Batch, Problem, epoch_indices, whole_batches
 from psgd_bench.suites.problems.common import cross_entropy
 
 _SMALL_ENTRIES = 2**22  # 16 MB in float32
@@ -30,6 +30,7 @@ class Classification(Problem):
     def __init__(self, dataset: str, batch_size: int, augment: bool = False) -> None:
         self.data: Labelled = load_labelled(dataset)
         self.batch_size, self.augment = batch_size, augment
+        self.batches_per_epoch = whole_batches(len(self.data.train[1]), batch_size)
         # Small sets are standardised once. Large ones stay bytes until a batch is needed.
         self._small = self.data.train[0].numel() < _SMALL_ENTRIES
         splits = {"train": self.data.train, "val": self.data.validation, "test": self.data.test}

@@ -4,12 +4,14 @@ import math
 import numpy as np
 import pytest
 from harness_tools import cli, invent_store
+from hypothesis import given
+from hypothesis import strategies as st
 from scipy import stats
 
-from benchmarks.verdicts import KINDS, false_call_rate, power
+from benchmarks.verdicts import GAPS, KINDS, LOOKS, false_call_rate, power, power_and_seeds, sequential_false_call_rate
 from psgd_bench.results import load_results
 from psgd_bench.results.analysis.profiles import profiles
-from psgd_bench.results.analysis.statistics import Paired, holm_levels, verdicts
+from psgd_bench.results.analysis.statistics import Paired, holm_levels, rounding_floor, verdicts
 from psgd_bench.results.analysis.study import Study
 from psgd_bench.results.analysis.tables import median_interval
 from psgd_bench.results.analysis.targets import races
@@ -22,14 +24,62 @@ def verdict(a, b):
     return verdicts([Paired.of(a, b, 1e-14)], 0.01)[0]
 
 
-def test_the_interval_is_scipys_paired_one():
-    a, b = [1.0, 1.3, 1.1, 1.6, 1.2], [1.2, 1.4, 1.5, 1.7, 1.5]
-    found, expected = verdict(a, b), stats.ttest_rel(a, b).confidence_interval()
-    assert (found.verdict, found.low, found.high) == (
-        "better",
-        pytest.approx(expected.low),
-        pytest.approx(expected.high),
-    )
+@pytest.mark.parametrize(("seeds", "level"), [(3, 0.05), (5, (0.05 - 2 / 252) * 0.95)])
+def test_the_interval_is_scipys_paired_one_at_its_share_of_the_level(seeds, level):
+    a, b = [1.0, 1.3, 1.1, 1.6, 1.2][:seeds], [1.2, 1.4, 1.5, 1.7, 1.5][:seeds]
+    found, expected = verdict(a, b), stats.ttest_rel(a, b).confidence_interval(1 - level)
+    assert (found.low, found.high) == pytest.approx((expected.low, expected.high))
+
+
+B = [0.2, 0.21, 0.22, 0.2, 0.19, 0.2, 0.21, 0.2]
+
+
+@pytest.mark.parametrize("rivals", [0, 20])
+@pytest.mark.parametrize(
+    ("a", "b"),
+    [
+        ([0, 0.01, 0.01, 0.02, 0, 0.01, 0.01, 0.02], B),
+        ([0, 0.01, 0.011], B[:3]),
+        ([0.1, 0.11, 0.1, 0.12, 0.1, 0.11, 0.1, 0.1], [*B[:7], 1e30]),
+        ([0.1, 0.11, 0.1, 0.12, 0.1, 0.11, 0.1, 0.1], [*B[:2], *[INF] * 6]),
+        ([-1e9, 0.11, 0.1, 0.12, 0.1, 0.11, 0.1, 0.1], B),
+    ],
+)
+def test_a_clear_lead_is_better_whatever_its_zeros_and_outliers(a, b, rivals):
+    assert verdicts([Paired.of(a, b, 1e-14)], 0.01, others=rivals)[0].verdict == "better"
+
+
+@given(st.data(), st.integers(6, 12))
+def test_a_lead_on_every_seed_survives_any_change_in_its_favour(data, seeds):
+    def each(numbers):
+        return np.array(data.draw(st.lists(numbers, min_size=seeds, max_size=seeds)))
+
+    b = each(st.floats(1, 5))
+    a = (b - each(st.floats(0.1, 0.9))) * each(st.sampled_from([1, 1, 0.5, 1e-9, 0]))
+    b = b * each(st.sampled_from([1, 1, 3, 1e30, INF]))
+    assert verdict(a, b).verdict == "better" and verdict(b, a).verdict == "worse"
+
+
+def test_one_outlier_in_its_favour_leaves_a_lead_that_lacks_a_seed():
+    b = 2 + np.random.default_rng(0).normal(size=12) / 100
+    a = np.array([2.03, *[1.9] * 11])
+    assert verdict(a, b).verdict == verdict([*a[:-1], 0.3], b).verdict == "better"
+
+
+@pytest.mark.parametrize(("dtype", "initial"), [("bfloat16", 2e4), ("float16", 1e6), ("float32", 1e20)])
+def test_the_floor_hides_no_visible_difference(dtype, initial):
+    pair = Paired.of([0.01, 0.011, 0.012], [1, 1.1, 1.25], rounding_floor(dtype, initial), initial=initial)
+    assert verdicts([pair], 0.01)[0].verdict == "better"
+
+
+@pytest.mark.parametrize("kind", ["normal", "skewed", "partly diverged"])
+def test_false_calls_over_all_looks(kind):
+    assert sequential_false_call_rate(kind, repeats=400) <= 0.05
+
+
+def test_looking_saves_half_the_seeds_of_a_fixed_design():
+    found, seeds = power_and_seeds("normal", GAPS[0], LOOKS, repeats=150)
+    assert power_and_seeds("normal", GAPS[0], [math.ceil(2 * seeds)], repeats=150)[0] < found
 
 
 @pytest.mark.parametrize(

@@ -73,6 +73,20 @@ def test_a_constructors_option_wins(plan):
     assert (entry.options["warmup"], entry.warmup, entry.recipe) == (7, 4, {})
 
 
+def test_easy_slips_are_remarked_on(plan):
+    entries, _ = plan("""
+        steps: 20
+        problems: ["t.py:Tokens"]
+        optimizers:
+          - {name: adamw, label: up, maximize: true}
+          - {name: adamw, label: idle, recipe: {groups: [{params: "*", lr: 0.02}]}}
+          - {name: adamw, label: cold, warmup: 500}
+    """)
+    up, idle, cold = entries.values()
+    assert "climb the loss" in up.remarks[0] and "tuning lr does nothing" in idle.remarks[0]
+    assert "the schedule never begins" in cold.warmup_remark() and up.warmup_remark() is None
+
+
 def test_what_is_not_applied_is_said(plan):
     entries, skips = plan("""
         recipe: {groups: [{params: norm, weight_decay: 0}]}
@@ -86,7 +100,10 @@ def test_what_is_not_applied_is_said(plan):
     assert {name: entry.remarks for name, entry in entries.items() if entry.remarks} == {
         "lbfgs on Tokens": ["the recipe's weight_decay for norm is not applied, as lbfgs has no such option"],
         "muon on logistic_regression": ["the model has no hidden matrix for Muon, so this is AdamW"],
-        "sgd on Tokens": ["its groups leave no parameter to sgd itself"],
+        "sgd on Tokens": [
+            "the recipe's group for norm is not applied, as earlier groups have all its parameters",
+            "its groups leave no parameter to sgd itself",
+        ],
         "sgd on logistic_regression": ["its groups leave no parameter to sgd itself"],
     }
     assert skips[:3] == [None] * 3 and "only one optimizer of a trial can use a closure" in skips[3]

@@ -1,0 +1,129 @@
+"""Speed-ups: how long the reference has to train, with a whole schedule, to end where a contestant ends."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import special
+
+from psgd_bench.results.analysis.direction import sign
+from psgd_bench.results.analysis.statistics import ALPHA, rounding_floor, t_quantile
+from psgd_bench.results.analysis.study import ScoredEntry, Study
+from psgd_bench.results.storage.store import StoredTrial
+
+_RESAMPLES = 1000
+# By seed, with the worst infinity for a divergence. Seeds that crashed are left out.
+Scores = dict[int, float]
+
+
+@dataclass
+class Speedup:
+    """The reference's cost over a contestant's, with a 95% interval, which one seed doesn't give (NaN).
+
+    Only speed-ups from `least` to `most` can be measured. Above those it is infinity, and below them 0.
+    """
+
+    value: float
+    low: float
+    high: float
+    least: float
+    most: float
+    # The seconds of the reference's step over those of the contestant's, if both were timed.
+    step_ratio: float | None = None
+
+    @property
+    def is_measured(self) -> bool:
+        return 0 < self.value < math.inf
+
+
+def _scores(runs: list[StoredTrial], maximize: bool) -> Scores:
+    return {run.trial.seed: run.outcome.rank_score(maximize) for run in runs if run.outcome.finished}
+
+
+def scaling_curve(reference: ScoredEntry) -> dict[int, Scores]:
+    """Its final scores at each length, from the shortest."""
+    runs: dict[int, list[StoredTrial]] = {}
+    for run in reference.final + reference.speedup:
+        if not run.trial.is_tuning:
+            runs.setdefault(run.trial.steps, []).append(run)
+    return {steps: scores for steps in sorted(runs) if (scores := _scores(runs[steps], reference.maximize))}
+
+
+def _matching(log_lengths: np.ndarray, curve: np.ndarray, score: float) -> float:
+    """The log length at which the curve first falls to the score, or an infinity past its ends."""
+    from scipy.interpolate import PchipInterpolator
+
+    reached = np.flatnonzero(curve <= score)
+    if not len(reached):
+        return math.inf
+    first = last = end = int(reached[0])
+    if curve[end] == score < math.inf or (end and curve[end - 1] == math.inf):
+        return float(log_lengths[end])
+    if end == 0:
+        return -math.inf
+    while first and curve[first] < curve[first - 1] < math.inf:
+        first -= 1
+    while last + 1 < len(curve) and curve[last + 1] < curve[last]:
+        last += 1
+    # A monotone cubic follows the bend of the curve, where straight pieces would cut across it.
+    cubic = PchipInterpolator(log_lengths[first : last + 1], curve[first : last + 1])
+    between = np.linspace(log_lengths[end - 1], log_lengths[end])
+    return float(np.interp(-score, -cubic(between), between))
+
+
+def _resampled_centres(scores: np.ndarray) -> np.ndarray:
+    """(column, seed) → (the data and then its resamples, column). A column with a divergence has its median.
+
+    With few seeds a bootstrap is too narrow, so its means are spread by t/z·√(n/(n − 1)), as a t interval would be.
+    """
+    count = scores.shape[1]
+    picks = np.vstack([np.arange(count), np.random.default_rng(0).integers(count, size=(_RESAMPLES, count))])
+    widening = (
+        t_quantile(count - 1, ALPHA) / -special.ndtri(ALPHA / 2) * math.sqrt(count / (count - 1)) if count > 1 else 0
+    )
+
+    def centres(column: np.ndarray) -> np.ndarray:
+        if not np.isfinite(column).all():
+            return np.median(column[picks], axis=1)
+        means = column[picks].mean(1)
+        return means[0] + widening * (means - means[0])
+
+    return np.stack([centres(column) for column in scores], axis=1)
+
+
+def speedup(curve: dict[int, Scores], scores: Scores, steps: int, maximize: bool, floor: float) -> Speedup | None:
+    """Of a contestant with those scores after that many steps, on the seeds that it shares with the whole curve."""
+    seeds = sorted(set(scores).intersection(*curve.values()))
+    if len(curve) < 2 or not seeds:
+        return None
+    table = sign(maximize) * np.array([[each[seed] for seed in seeds] for each in [*curve.values(), scores]])
+    if not maximize and table.min() >= 0:  # Losses tend to fall as a power of the length.
+        table = np.log(table.clip(floor))
+    centres, log_ratios = _resampled_centres(table), np.log(np.array(list(curve)) / steps)
+    if np.isinf(centres[0, :-1]).all() or np.isinf(centres[0, -1]):
+        return None
+    value, *resampled = np.exp([_matching(log_ratios, row[:-1], row[-1]) for row in centres])
+    ordered, cut = sorted(resampled), round(_RESAMPLES * ALPHA / 2)
+    low, high = (min(value, ordered[cut]), max(value, ordered[-1 - cut])) if len(seeds) > 1 else (math.nan, math.nan)
+    return Speedup(float(value), float(low), float(high), min(curve) / steps, max(curve) / steps)
+
+
+def seconds_a_step(entry: ScoredEntry) -> float | None:
+    seconds = entry.typical("seconds")
+    return None if seconds is None else seconds / entry.steps
+
+
+def speedups(study: Study, problem: str) -> dict[str, Speedup]:
+    """By label, for the reference's rivals."""
+    reference = study.reference(problem)
+    if not (reference and reference.speedup):
+        return {}
+    curve, first, found = scaling_curve(reference), reference.final[0], {}
+    floor = rounding_floor(first.trial.dtype, first.outcome.initial_score)
+    (league,) = (league for league in study.leagues(problem) if any(entry is reference for entry in league))
+    for entry in (entry for entry in league if entry is not reference):
+        if estimate := speedup(curve, _scores(entry.final, entry.maximize), entry.steps, entry.maximize, floor):
+            theirs, ours = seconds_a_step(reference), seconds_a_step(entry)
+            estimate.step_ratio = theirs / ours if theirs and ours else None
+            found[entry.label] = estimate
+    return found

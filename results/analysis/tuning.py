@@ -1,0 +1,65 @@
+"""What the tuning trials tell: a search's progress, and which settings mattered."""
+
+import math
+import statistics
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from psgd_bench.results.analysis.direction import sign
+from psgd_bench.results.analysis.study import ScoredEntry
+from psgd_bench.results.storage.store import StoredTrial
+
+# With fewer settings than this for each that is tuned, a forest only learns noise.
+_POINTS_FOR_A_DIMENSION = 3
+
+
+@dataclass
+class TriedSetting:
+    """`score` is the mean over its tuning seeds, and `spent` counts the trials up to its last."""
+
+    values: dict[str, Any]
+    score: float
+    spent: int
+
+
+def tried_settings(entry: ScoredEntry, runs: list[StoredTrial]) -> list[TriedSetting]:
+    """In the order that they were asked for."""
+    found: dict[str, tuple[dict[str, Any], list[float], int]] = {}
+    for spent, run in enumerate(runs, 1):
+        values = {name: run.trial.setting(name) for name in entry.tuned}
+        _, scores, first = found.get(repr(values), (values, [], spent - 1))
+        found[repr(values)] = (
+            values,
+            [*scores, run.outcome.rank_score(entry.maximize)],
+            spent if spent == first + 1 else first,
+        )
+    return [TriedSetting(values, statistics.fmean(scores), spent) for values, scores, spent in found.values()]
+
+
+def best_so_far(tried: list[TriedSetting], maximize: bool) -> np.ndarray:
+    way = sign(maximize)
+    return way * np.minimum.accumulate([way * setting.score for setting in tried])
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def importances(entry: ScoredEntry) -> dict[str, float]:
+    """Each setting's share of the variance that a forest explains, largest first. Empty if there are too few trials.
+
+    Scores and settings are both ranks, so neither a blow-up nor a log scale sways it.
+    """
+    tried = [setting for runs in entry.by_search() for setting in tried_settings(entry, runs)]
+    if len(entry.tuned) < 2 or len(tried) < _POINTS_FOR_A_DIMENSION * len(entry.tuned):
+        return {}
+    from scipy.stats import rankdata
+    from sklearn.ensemble import ExtraTreesRegressor
+
+    columns = [[setting.values[name] for setting in tried] for name in entry.tuned]
+    ranks = [rankdata(column if all(map(is_number, column)) else list(map(repr, column))) for column in columns]
+    forest = ExtraTreesRegressor(n_estimators=200, min_samples_leaf=2, random_state=0)
+    shares = forest.fit(np.transpose(ranks), rankdata([setting.score for setting in tried])).feature_importances_
+    return dict(sorted(zip(entry.tuned, shares.tolist()), key=lambda item: -item[1])) if shares.any() else {}

@@ -1,0 +1,71 @@
+"""Verdicts and speed-ups in words."""
+
+import math
+
+from psgd_bench.results.analysis.comparison import against_reference
+from psgd_bench.results.analysis.speedups import Speedup
+from psgd_bench.results.analysis.statistics import Verdict
+from psgd_bench.results.analysis.study import ScoredEntry, Study
+from psgd_bench.results.formatting import number
+
+_LARGEST_EXPONENT = 308  # of a float
+
+
+def size_of(verdict: Verdict) -> str:
+    """The difference and its interval."""
+    if math.isnan(verdict.difference):
+        return "no score to compare"
+    values = (verdict.difference, verdict.low, verdict.high)
+    if verdict.scale == "difference":
+        name, (middle, low, high) = "difference", (("+" if x > 0 else "") + number(x, 3) for x in values)
+    else:
+        name, (middle, low, high) = "ratio", (number(10.0 ** min(x, _LARGEST_EXPONENT), 3) + "×" for x in values)
+    return f"{name} {middle}" + (f", interval {low} to {high}" if any(map(math.isfinite, values[1:])) else "")
+
+
+def _tuned(entry: ScoredEntry) -> str:
+    if not entry.tune:
+        return f"nothing of {entry.label}"
+    searches = f"{len(entry.searches)} searches of {entry.searches[0]}" if len(entry.searches) > 1 else len(entry.tune)
+    return f"{entry.label}'s {', '.join(entry.tuned)} in {searches} trials"
+
+
+def tuning_text(a: ScoredEntry, b: ScoredEntry) -> str:
+    return f"Tuned: {_tuned(a)}; {_tuned(b)}." if a.tune or b.tune else "Neither was tuned."
+
+
+def sentence(a: ScoredEntry, b: ScoredEntry, verdict: Verdict) -> str:
+    claim = {
+        "better": f"{a.label} is better than {b.label}",
+        "worse": f"{a.label} is worse than {b.label}",
+        "equivalent": f"{a.label} and {b.label} are equivalent",
+        "inconclusive": f"{a.label} against {b.label} is inconclusive",
+    }[verdict.verdict]
+    details = [size_of(verdict), f"{verdict.seeds} seeds" if verdict.seeds != 1 else "1 seed"]
+    details += [f"{entry.label} diverged on {count}" for entry, count in zip((a, b), verdict.diverged) if count]
+    needed = f" About {verdict.seeds_needed} seeds would settle it." if verdict.seeds_needed else ""
+    return f"{claim} ({'; '.join(details)}).{needed}"
+
+
+def _factor(value: float, found: Speedup, scale: float = 1.0) -> str:
+    side = "over " if value == math.inf else "under " if value == 0 else ""
+    value = scale * min(max(value, found.least), found.most)
+    return side + (number(value, 2) if side or not 0.995 <= value < 9.95 else f"{value:.1f}")
+
+
+def speedup_text(found: Speedup) -> str:
+    """As in: 1.4× (1.2 to 1.6) by steps, 1.1× by seconds."""
+    low, high = (_factor(end, found) for end in (found.low, found.high))
+    is_known = not math.isnan(found.low) and (found.is_measured or found.low != found.high)
+    text = f"{_factor(found.value, found)}×{f' ({low} to {high})' * is_known} by steps"
+    return text + (f", {_factor(found.value, found, found.step_ratio)}× by seconds" if found.step_ratio else "")
+
+
+def findings(study: Study, problem: str, faster: dict[str, Speedup]) -> list[str]:
+    """A line for each contestant against the reference."""
+    reference, verdicts, lines = study.reference(problem), against_reference(study, problem), []
+    for entry in study.ranked.get(problem, []):
+        if reference and entry.label in verdicts:
+            speed = f" Speed-up: {speedup_text(faster[entry.label])}." if entry.label in faster else ""
+            lines.append(f"{sentence(entry, reference, verdicts[entry.label])}{speed} {tuning_text(entry, reference)}")
+    return lines

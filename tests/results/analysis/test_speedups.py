@@ -1,0 +1,48 @@
+import math
+
+import numpy as np
+import pytest
+
+from psgd_bench.results.analysis.speedups import Speedup, speedup
+from psgd_bench.results.text.verdicts import speedup_text
+
+LENGTHS = (50, 100, 200, 400)
+LAWS = {
+    "power": lambda steps: 3 * steps**-0.4,
+    "power above a floor": lambda steps: 2 + 3 * steps**-0.4,
+    "exponential": lambda steps: math.exp(-steps / 70),
+    "negative": lambda steps: -math.log(steps),
+}
+
+
+def measured(law, factor, seeds=1, noise=lambda: 0.0, maximize=False):
+    curve = {steps: {seed: law(steps) + noise() for seed in range(seeds)} for steps in LENGTHS}
+    return speedup(curve, {seed: law(100 * factor) + noise() for seed in range(seeds)}, 100, maximize, 1e-14)
+
+
+@pytest.mark.parametrize("law", LAWS.values(), ids=LAWS)
+@pytest.mark.parametrize("factor", [0.5, 0.7, 1, 1.4, 3, 4])
+def test_the_true_factor_is_found(law, factor):
+    assert measured(law, factor).value == pytest.approx(factor, rel=0.02)
+    assert measured(lambda steps: 5 - law(steps), factor, maximize=True).value == pytest.approx(factor, rel=0.05)
+
+
+def test_nothing_is_extrapolated():
+    assert speedup_text(measured(LAWS["power"], 4.1, seeds=3)) == "over 4× by steps"
+    assert speedup_text(measured(LAWS["power"], 0.4, seeds=3)) == "under 0.5× by steps"
+    found = Speedup(3.7, 3.21, math.inf, least=0.5, most=4, step_ratio=0.5)
+    assert speedup_text(found) == "3.7× (3.2 to over 4) by steps, 1.9× by seconds"
+
+
+def test_the_interval_covers_the_truth_with_four_seeds(monkeypatch):
+    monkeypatch.setattr("psgd_bench.results.analysis.speedups._RESAMPLES", 80)
+    generator = np.random.default_rng(0)
+    found = [measured(LAWS["power"], 1.4, seeds=4, noise=lambda: generator.normal(0, 0.02)) for _ in range(60)]
+    assert np.mean([each.low < 1.4 < each.high for each in found]) >= 0.9
+    assert np.median([each.high / each.low for each in found]) < 1.7
+
+
+def test_divergences_count_and_a_curve_may_turn():
+    curve = {50: {0: 3.0, 1: 3.0, 2: 3.0}, 100: {0: 2.0, 1: 2.0, 2: math.inf}, 200: {0: 2.5, 1: 2.5, 2: 2.5}}
+    assert 0.5 < speedup(curve, {0: 2.4, 1: 2.4, 2: 2.4}, 100, False, 0).value < 1
+    assert speedup(curve, {0: 0.1, 1: math.inf, 2: math.inf}, 100, False, 0) is None

@@ -1,0 +1,271 @@
+"""Whole contests in this process, with outcomes that a formula gives in place of training."""
+
+import json
+import math
+import random
+from collections import Counter
+
+import pytest
+from harness_tools import write
+
+from psgd_bench.results import load_results
+from psgd_bench.results.storage.records import Manifest, Outcome, Result
+from psgd_bench.results.storage.store import Store
+from psgd_bench.runners.planning import preflight
+from psgd_bench.runners.planning.planner import make_plan
+from psgd_bench.runners.rounds.contest import Contest
+from psgd_bench.runners.rounds.preview import preview
+from psgd_bench.runners.rounds.reuse import Freshness, Reuse
+from psgd_bench.suites import SuiteError, load_suite
+from psgd_bench.suites.data.labelled import load_labelled
+
+
+class Helper:
+    """Its sampler is random, which is quick."""
+
+    def __init__(self, folder):
+        self.folder = folder
+
+    def find_skips(self, entries):
+        return preflight.find_skips(entries, self.folder, [])
+
+    def find_invalid(self, trials):
+        return preflight.find_invalid(trials, self.folder, [])
+
+    def answers(self, questions):
+        draws = [random.Random(question.seed).random for question in questions]
+        return [[[draw() for _ in q.axes] for _ in range(q.count)] for q, draw in zip(questions, draws)]
+
+
+def ended(trial, score, seconds_a_step=0.01, gradients_a_step=1):
+    if score is None:
+        return Outcome("failed", error="it broke")
+    steps = trial.steps
+    return Outcome("ok", score, 10.0, "loss", steps, gradients_a_step * steps, 0, seconds_a_step * steps)
+
+
+def noise(trial):
+    return random.Random(trial.key).gauss(0, 1)
+
+
+def miss(trial, best=0.01):
+    return math.log10(trial.options["lr"] / best) ** 2
+
+
+@pytest.fixture
+def contest(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def contest(text):
+        problems = "" if "problems:" in text else "problems: [logistic_regression]"
+        suite = load_suite(write(tmp_path / "s.yaml", "\n".join([*map(str.strip, text.splitlines()), problems])))
+        plan, reuse = make_plan(suite, "cpu", False), Reuse(None, Freshness(list), True, False)
+        return plan, reuse, Contest(plan, reuse, Helper(tmp_path), 0.01, True)
+
+    return contest
+
+
+@pytest.fixture
+def held(contest, tmp_path):
+    """Holds a contest, and gives its summary by label, and its results."""
+
+    def held(text, outcome_of):
+        plan, reuse, running = contest(text)
+        least, most = map(sum, zip(*(entry.cost() for entry in running.entries)))
+        outcomes, folder = {}, tmp_path / str(len(list(tmp_path.iterdir())))
+        folder.mkdir()
+        with Store(folder, create=True) as store:
+            for round_ in running.rounds(outcomes):
+                for _, trial in round_.wanted:
+                    outcome = outcomes[trial.key] = outcome_of(trial)
+                    last = {"step": trial.steps, "gradients": 1, "hvps": 0, "seconds": 1.0, "loss": outcome.score}
+                    store.add([(trial.key, Result(trial, outcome, [last | {"step": 0, "loss": 10.0}, last]))])
+            problems = {problem.label: problem for problem in plan.problems}
+            manifest = Manifest("s", text, {}, 0.01, dict.fromkeys(problems), running.as_stored(reuse), complete=True)
+            manifest.designs = {label: problem.design for label, problem in problems.items()}
+            manifest.maximize = {label: problem.maximize for label, problem in problems.items()}
+            store.set_manifest(manifest)
+        results = load_results(folder)
+        assert least <= len(results.trials()) <= most or any(entry.has_failed for entry in running.entries)
+        return results.summary().set_index("optimizer"), results
+
+    return held
+
+
+def test_a_budget_covers_what_the_suite_leaves_open(held):
+    summary, results = held(
+        """
+        tuning: {budget: 10}
+        optimizers:
+        - adamw
+        - {name: adamw, label: part, betas.1: 0.95, weight_decay: 0.1, tune: {warmup: [1%, 20%]}}
+        - {name: adamw, label: narrow, tune: {betas.0: {linear: [0.5, 0.6]}}}
+        - {name: kron_whiten, sweep: {momentum: [0.5]}, lr: 0.1}
+        - {name: kron_whiten, label: untuned, tune: false}
+        - {name: "torch.optim:RMSprop", tune: {alpha: {linear: [0.5, 0.9]}}}
+        """,
+        lambda trial: ended(trial, 1 + miss(trial) - trial.warmup / 100),
+    )
+    assert {label: set(tuned) for label, tuned in summary.tuned.items()} == {
+        "adamw": {"lr", "betas.0", "betas.1", "weight_decay"},
+        "part": {"lr", "betas.0", "warmup"},
+        "narrow": {"lr", "betas.0", "betas.1", "weight_decay"},
+        "kron_whiten[momentum=0.5]": {"lr_preconditioner", "weight_decay", "whiten_grad"},
+        "untuned": set(),
+        "RMSprop": {"lr", "alpha"},
+    }
+    assert Counter(summary.tuning_trials) == {10: 5, 0: 1} and summary.params["untuned"]["lr"] == 0.001
+    assert "unequal tuning budgets: from 0 to 10 trials" in " ".join(summary.warnings["adamw"])
+    trials = results.trials().groupby("optimizer")
+    assert all(0.5 <= params["betas"][0] <= 0.6 for params in trials.get_group("narrow").params)
+    assert {params["betas"][1] for params in trials.get_group("part").params} == {0.95}
+    assert {params["warmup"] for params in trials.get_group("part").problem_params} == {3, 60}
+    assert summary.setting["part"]["warmup"] == 60 and "warmup" not in summary.params["part"]
+    assert "in 10 trials; nothing of untuned." in results.compare("adamw", "untuned").tuning[0]
+
+
+def test_repeats_search_apart_share_the_seeds_and_tell_of_luck(held):
+    def outcome_of(trial):
+        if trial.optimizer == "sgd":
+            return ended(trial, 2.0)
+        is_unlucky = trial.seed == 12_000  # Its search ends where the final seeds do badly.
+        is_far = trial.options["lr"] > 0.05
+        return ended(trial, 1 + miss(trial, 0.2 if is_unlucky else 0.01) if trial.is_tuning else 2.1 if is_far else 1)
+
+    text = "tuning: {budget: 8, repeats: 3}\nseeds: 12\noptimizers: [adamw, {name: sgd, tune: false}]"
+    summary, results = held(text, outcome_of)
+    trials = results.trials().query("optimizer == 'adamw'")
+    assert Counter(trials.query("phase == 'tune'").seed) == {10_000: 8, 11_000: 8, 12_000: 8}
+    rates = [params["lr"] for params in trials.query("phase == 'final'").params]
+    assert rates == rates[:3] * 4 and rates[2] > 0.05 > rates[0]
+    assert "in 1 of 3 repeats, sgd leads adamw" in " ".join(summary.warnings["adamw"])
+
+
+def test_an_invalid_point_is_left_out_and_a_failed_search_has_no_setting(held):
+    summary, results = held(
+        """
+        reference: adam
+        optimizers:
+        - {name: sgd, lr: 0.1, tune: {nesterov: [true, false], momentum: [0, 0.9]}}
+        - adam
+        """,
+        lambda trial: ended(trial, 1 - trial.options["momentum"] if trial.optimizer == "sgd" else None),
+    )
+    warnings = " ".join(summary.warnings["sgd"])
+    assert summary.tuning_trials["sgd"] == 6 and "left out, (nesterov=True, momentum=0): Nesterov" in warnings
+    assert "the reference, adam, has no results" in warnings
+    failed = summary.loc["adam"]
+    assert (failed.seeds, failed.tuned, failed["rank"]) == (0, [], 2) and "lr" not in failed.params
+    assert "no tuned setting" in " ".join(failed.warnings) and "adam" in results.report().read_text()
+
+
+def test_seeds_go_only_where_a_verdict_is_open(held):
+    def outcome_of(trial):
+        mean, spread = {0.1: (2, 0), 0.2: (1, 0.01), 0.3: (2, 1e-4), 0.4: (1.9, 0.08), 0.5: (2, 0.3)}[
+            trial.options["lr"]
+        ]
+        return ended(trial, mean + spread * noise(trial) + trial.seed % 3 / 10)
+
+    labels = ["base", "far", "same", "near", "noisy"]
+    items = json.dumps([{"name": "sgd", "label": label, "lr": (i + 1) / 10} for i, label in enumerate(labels)])
+    summary, results = held(f"reference: Base\nseeds: {{min: 4, max: 32}}\noptimizers: {items}", outcome_of)
+    assert list(summary.verdict[labels[1:]]) == ["better", "equivalent", "better", "inconclusive"]
+    assert list(summary.seeds[["far", "same", "noisy", "base"]]) == [4, 4, 32, 32] and 4 < summary.seeds["near"] < 32
+    assert results.compare("base", "far").verdict[0] == "worse" and set(summary.target) == {2.1}
+    assert "corrected for all pairs" in " ".join(results.compare("far", "same").warnings[0])
+
+
+@pytest.mark.parametrize(("cost", "steps"), [("seconds: 20", [2000, 500]), ("evaluations: 900", [900, 450])])
+def test_equal_cost_gives_each_a_whole_schedule(held, cost, steps):
+    summary, results = held(
+        f"""
+        schedule: cosine
+        warmup: 10%
+        problems: [{{name: logistic_regression, train_for: {{{cost}}}}}]
+        optimizers: [sgd, apollo]
+        """,
+        lambda trial: ended(trial, 1.0, *((0.01, 1) if trial.optimizer == "sgd" else (0.04, 2))),
+    )
+    assert list(summary.steps[["sgd", "apollo"]]) == steps and summary.params["apollo"]["warmup"] == 100
+    assert {(p["steps"], p["warmup"]) for p in results.trials().problem_params} == {(n, n // 10) for n in steps}
+    assert not any("unequal" in warning or "train_for" in warning for warning in summary.warnings["sgd"])
+
+
+def test_a_cost_that_is_missed_is_warned_of(held):
+    text = "train_for: {seconds: 5}\noptimizers: [{name: sgd, lr: 1}]"
+    summary, _ = held(text, lambda trial: ended(trial, 1.0, 0.01 if trial.phase == "pilot" else 0.012))
+    assert "it spent 6 seconds, +20% off the 5 of train_for" in summary.warnings["sgd"]
+
+
+def test_epochs_count_accumulated_batches(entry):
+    planned = entry("logistic_regression", "sgd", "batch_size: 100, train_for: {epochs: 3}", top="")
+    halved = entry("logistic_regression", "sgd, recipe: {accumulate: 2}", "batch_size: 100", "train_for: {epochs: 6}")
+    assert planned.steps == halved.steps == 3 * (len(load_labelled("digits").train[1]) // 100)
+
+
+@pytest.mark.parametrize("tuning", ["{}", "{budget: 40}"])
+def test_speed_ups_tune_each_length_and_find_the_true_factor(held, tuning):
+    def outcome_of(trial):
+        pace, seconds = {"adamw": (1, 0.01), "adam": (1.5, 0.03), "sgd": (9, 0.01)}[trial.optimizer]
+        penalty = miss(trial, 0.01 * (100 / trial.steps) ** 1.661) if trial.optimizer == "adamw" else 0
+        return ended(trial, (pace * trial.steps) ** -0.5 * (1 + penalty / 3 + noise(trial) / 500), seconds)
+
+    text = f"steps: 100\nreference: adamw\nspeedup: [0.5, 2, 4]\ntuning: {tuning}\n"
+    summary, results = held(text + "optimizers: [adamw, {name: adam, lr: 1}, {name: sgd, lr: 1}]", outcome_of)
+    adam, sgd = summary.loc["adam"], summary.loc["sgd"]
+    assert (adam.speedup, adam.speedup_seconds) == pytest.approx((1.5, 0.5), rel=0.02)
+    assert adam.speedup_low < adam.speedup < adam.speedup_high
+    assert math.isnan(sgd.speedup) and sgd.speedup_low == 4 and math.isnan(sgd.speedup_high)
+    assert "over 4× by steps" in results.compare("sgd", "adamw").speedup_text[0]
+    assert set(results.trials().phase) == {"tune", "final", "speedup"}
+
+
+def test_a_finite_blow_up_diverges_and_no_target_is_met_untrained(held):
+    scores = {0.1: 3.0, 0.2: 11.0, 0.3: 12.0, 0.4: 101.0}
+    text = "optimizers: [{name: sgd, sweep: {lr: [0.1, 0.2, 0.3, 0.4]}}]"
+    summary, results = held(text, lambda trial: ended(trial, scores[trial.options["lr"]]))
+    assert list(summary.diverged) == [0, 0, 0, 3] and set(summary.target) == {3.0}
+    assert results.trials().query("status == 'diverged'").score.isna().all()
+    text = "problems: [{name: logistic_regression, maximize: true}]\n" + text
+    assert not held(text, lambda trial: ended(trial, scores[trial.options["lr"]]))[0].diverged.any()
+
+
+def test_a_dry_run_gives_the_least_and_the_most(contest):
+    _, reuse, running = contest("""
+        reference: adamw
+        seeds: {min: 4, max: 32}
+        tuning: {budget: 16}
+        speedup: [0.5, 1, 2]
+        optimizers: [adamw, sgd]
+    """)
+    least, most = 2 * (16 + 4) + 2 * (3 + 4), 2 * (16 + 32) + 2 * (7 + 32)
+    assert f"at least {least} and at most {most} trials" in "\n".join(preview(running, reuse))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("tuning: {budget: 2}", "too small to search"),
+        ("tuning: {budget: 9, seeds: 2}", "can't be spent exactly"),
+        ("tuning: {budget: 9, trials: 9}", "not both"),
+        ("tuning: {repeats: 2}", "needs a `budget`"),
+        ("tuning: {budget: 9, repeats: 4}", "4 repeats need as many final seeds"),
+        ("reference: adam", "Did you mean 'adamw'"),
+        ("speedup: [1, 2]", "needs a `reference`"),
+        ("speedup: [0, 2]", "multiples of the reference's length"),
+        ("reference: adamw\nspeedup: [0.0001]", "can't be run"),
+        ("seeds: {min: 8, max: 4}", "above the max"),
+        ("seeds: {min: 4}", "needs both ends"),
+        ("train_for: {seconds: 1, epochs: 2}", "expected one of"),
+        ("steps: 5\ntrain_for: {seconds: 1}", "not both"),
+        ("problems: [{name: rosenbrock, train_for: {epochs: 2}}]", "has no epochs"),
+        ("tuning: {budget: 9}\noptimizers: [{name: adamw, tune: {betas.0: {linear: [1, 2]}}}]", "beta parameter"),
+        ("optimizers: [{name: adamw, tune: {betas.0: {linear: [0.9, 0.5]}}}]", "the lower one first"),
+        ("optimizers: [{name: adamw, tune: {betas.2: [0.5, 0.6]}}]", "unknown option 'betas.2'"),
+        ("optimizers: [{name: adamw, tune: {warmup: {linear: [5, 20%]}}}]", "both in percent"),
+    ],
+)
+def test_bad_designs_are_refused_before_any_training(contest, text, message):
+    with pytest.raises(SuiteError, match=r"s\.yaml:\d") as error:
+        contest(text + ("" if "optimizers" in text else "\noptimizers: [adamw]"))
+    assert message in str(error.value)
