@@ -59,7 +59,9 @@ def test_a_store_opens_whole_and_reading_leaves_it_alone(tmp_path, fixtures):
 def test_its_verdicts_and_wandb_runs_are_the_same(tmp_path):
     shutil.copy(OWN / "results.sqlite", tmp_path)
     rows = json.loads(cli("compare", ".", "kron_whiten", "kron_newton", "--json", cwd=tmp_path).stdout)
-    for now, then in zip(rows, json.loads((OWN / "compare.json").read_text("utf-8")), strict=True):
+    # The release's sentence miscounted: beside it stands "seeds": 0.
+    released = (OWN / "compare.json").read_text("utf-8").replace("to compare; 1 seed", "to compare; 0 seeds")
+    for now, then in zip(rows, json.loads(released), strict=True):
         assert {name: now[name] for name in then} == {name: pytest.approx(x) if x else x for name, x in then.items()}
     with Store(tmp_path) as store:
         marks = [upload.mark for upload in study_uploads(Study(store), set(), False)]

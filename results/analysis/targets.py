@@ -54,7 +54,8 @@ def _derived_target(study: Study, problem: str) -> float | None:
     middle = statistics.median_low if maximize else statistics.median_high  # The easier of two.
     starts = [run.outcome.initial_score for entry in entries for run in entry.final]
     scores = {entry.label: middle(entry.scores) for entry in entries if math.isfinite(entry.median)}
-    scores = {label: score for label, score in scores.items() if not any(_meets(x, score, maximize) for x in starts)}
+    if study.store.version > 1:  # An older store reports as it did, until it is run again.
+        scores = {name: score for name, score in scores.items() if not any(_meets(x, score, maximize) for x in starts)}
     if reference and reference.label in scores:
         return scores[reference.label]
     return middle(scores.values()) if scores else None

@@ -24,15 +24,22 @@ _DRAWS, _INVALID_SHARE = 10_000, 4
 
 
 def _badness(scores: list[float]) -> list[float]:
-    """From 0 for the best, through ½ for the median, to 1 for a divergence, so that no blow-up flattens the rest."""
-    finite = [score for score in scores if score < math.inf]
-    if min(finite) >= 0 and statistics.median(finite) > 10 * min(finite):  # Decades are what counts.
+    """d/(d + s) for a score that is d behind the best, so that no blow-up flattens the rest.
+
+    s is the d of the 80th percentile: a smaller one bends ordinary scores into a spike at the best. A divergence
+    counts as the worst finite score, because a sampler that has to fit a cliff trusts nothing near it.
+    """
+    finite = sorted(score for score in scores if score < math.inf)
+    best, worst = finite[0], finite[-1]
+    if best == worst:
+        return [float(score > best) for score in scores]
+    scores = [min(score, worst) for score in scores]
+    usual = finite[int(0.8 * (len(finite) - 1))]
+    if best >= 0 and statistics.median(finite) > 10 * best:  # Decades are what counts.
         smallest = min(score for score in finite if score > 0) / 2
-        scores = [math.log(max(score, smallest)) for score in scores]
-        finite = [score for score in scores if score < math.inf]
-    best = min(finite)
-    usual = statistics.median(finite) - best or max(finite) - best or 1.0
-    return [round(1 - usual / (usual + score - best), 6) for score in scores]
+        best, usual, worst, *scores = (math.log(max(score, smallest)) for score in (best, usual, worst, *scores))
+    scale = usual - best or worst - best
+    return [round((score - best) / (score - best + scale), 6) for score in scores]
 
 
 def _in_order(axis: Axis) -> Axis:
