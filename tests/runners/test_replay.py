@@ -97,6 +97,11 @@ def test_mistakes(bench, arguments, message):
         bench(*arguments)
 
 
+def test_a_problems_key_that_the_optimizer_overrides_is_refused(bench):
+    with pytest.raises(SuiteError, match="has its own steps, which wins"):
+        bench("trial", "s.yaml", "muon", "--problem=rosenbrock", "--set", "steps=3", "--set", "problem.steps=4")
+
+
 def test_an_error_has_its_traceback_and_opens_the_debugger(results):
     command = [COMMAND, "trial", "s.yaml", "muon", "--problem", "Renamed", "--set", "breaks=true", "--pdb"]
     done = subprocess.run(command, cwd=results.folder.parents[1], input="p hint\nq\n", capture_output=True, text=True)

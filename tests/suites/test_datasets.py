@@ -104,6 +104,16 @@ def test_what_is_no_dataset_is_refused(dataset, message):
         problem(dataset).evaluate(None)
 
 
+@pytest.mark.parametrize(
+    ("metrics", "message"),
+    [(lambda x: x.mean(), "must return a dict"), (lambda x: {"hit": x}, r"'hit' must be a batch's mean.*\(4,\)")],
+)
+def test_metrics_must_be_named_means(metrics, message):
+    made = problem(lambda split: TensorDataset(torch.arange(8.0)), metrics=lambda _, model, batch: metrics(batch[0]))
+    with pytest.raises((TypeError, ValueError), match=message):
+        made.evaluate(None)
+
+
 LIBRARIES = header("""
     import torchvision, transformers
     from psgd_bench.suites import DatasetProblem

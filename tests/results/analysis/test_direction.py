@@ -5,6 +5,7 @@ from psgd_bench.results.analysis.direction import by_name, is_maximised
 from psgd_bench.results.analysis.study import Study
 from psgd_bench.results.report import figures
 from psgd_bench.results.report.styles import styles_for
+from psgd_bench.results.storage.errors import StoreError
 from psgd_bench.results.storage.records import Outcome
 from psgd_bench.results.storage.store import Store
 from psgd_bench.results.text.ranking import rankings
@@ -108,3 +109,37 @@ def test_the_gate_fails_on_a_fall_and_not_on_a_rise(tmp_path, monkeypatch):
             sign == "+",
             sign,
         )
+
+
+def test_the_gate_recalls_a_doubt_and_refuses_a_baseline_tuned_the_other_way(tmp_path, capsys):
+    write(tmp_path / "p.py", MIRRORED)
+    text = """
+        steps: 20
+        seeds: 3
+        timed: false
+        tuning: {seeds: 1, extend: false}
+        problems: [{name: "p.py:P"}]
+        optimizers: [{name: sgd, tune: {lr: [0.01, 0.03, 0.1]}}]
+    """
+    suite, baseline = load_suite(write(tmp_path / "s.yaml", text)), tmp_path / "b.json"
+    regression.make_baseline(suite, baseline, tmp_path / "out", 1, "cpu")
+    capsys.readouterr()
+    regression.check(suite, baseline, tmp_path / "out", 1, "cpu", "disabled")
+    assert "`maximize: true`" in capsys.readouterr().err
+    declared = load_suite(write(tmp_path / "s.yaml", text.replace('"p.py:P"', '"p.py:P", maximize: true')))
+    with pytest.raises(StoreError, match="for the lowest score, which is now the worst"):
+        regression.check(declared, baseline, tmp_path / "out", 1, "cpu", "disabled")
+
+
+def test_a_float32_score_meets_the_target_that_it_equals(tmp_path):
+    ninety = """
+        from psgd_bench.suites.problems.rosenbrock import Rosenbrock
+        class P(Rosenbrock):
+            def evaluate(self, model):
+                return {"accuracy": torch.tensor(90.0) / 100}
+    """
+    write(tmp_path / "p.py", header(ninety))
+    problems = [f'{{name: "p.py:P", label: "{x}", target: {x}, dtype: float32}}' for x in (0.9, 0.900001)]
+    text = f"steps: 2\nseeds: 1\nproblems: [{', '.join(problems)}]\noptimizers: [{{name: sgd, lr: 1e-5}}]"
+    results = run_suite(write(tmp_path / "s.yaml", text), tmp_path / "out", workers=1, report=False)
+    assert list(results.summary().reached) == [1, 0]
