@@ -2,6 +2,7 @@
 
 import math
 import statistics
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from psgd_bench.results.analysis.direction import sign
@@ -48,17 +49,41 @@ def _first_hit(run: StoredTrial, target: float, maximize: bool) -> dict[str, flo
     return dict.fromkeys(COSTS, math.inf)
 
 
-def _derived_target(study: Study, problem: str) -> float | None:
-    """The reference's final score, or else the middle contestant's, among those that no untrained model meets."""
-    entries, maximize, reference = study.ranked[problem], study.maximize[problem], study.reference(problem)
-    middle = statistics.median_low if maximize else statistics.median_high  # The easier of two.
+def _middle(scores: Iterable[float], maximize: bool) -> float:
+    """The easier of two."""
+    return statistics.median_low(scores) if maximize else statistics.median_high(scores)
+
+
+def _attainments(study: Study, problem: str) -> dict[str, float]:
+    """By label, the final scores that no untrained model meets."""
+    entries, maximize = study.ranked[problem], study.maximize[problem]
     starts = [run.outcome.initial_score for entry in entries for run in entry.final]
-    scores = {entry.label: middle(entry.scores) for entry in entries if math.isfinite(entry.median)}
+    scores = {entry.label: _middle(entry.scores, maximize) for entry in entries if math.isfinite(entry.median)}
     if study.store.version > 1:  # An older store reports as it did, until it is run again.
         scores = {name: score for name, score in scores.items() if not any(_meets(x, score, maximize) for x in starts)}
+    return scores
+
+
+def _derived_target(study: Study, problem: str) -> float | None:
+    """The reference's final score, or else the middle contestant's."""
+    scores, reference = _attainments(study, problem), study.reference(problem)
     if reference and reference.label in scores:
         return scores[reference.label]
-    return middle(scores.values()) if scores else None
+    return _middle(scores.values(), study.maximize[problem]) if scores else None
+
+
+def target_remark(study: Study, problem: str, race: Race | None) -> str:
+    """Why a derived target isn't the usual one, or nothing."""
+    entries, reference = study.ranked[problem], study.reference(problem)
+    if race is None:
+        has_scores = any(math.isfinite(entry.median) for entry in entries)
+        return "There is no target, as an untrained model meets every contestant's score." * has_scores
+    if race.derived and reference and reference.label not in _attainments(study, problem):
+        cause = (
+            "an untrained model meets the reference's" if math.isfinite(reference.median) else "the reference has none"
+        )
+        return f"That is the middle contestant's score, as {cause}."
+    return ""
 
 
 def races(study: Study) -> dict[str, Race]:

@@ -38,9 +38,13 @@ def tried_settings(entry: ScoredEntry, runs: list[StoredTrial]) -> list[TriedSet
     return [TriedSetting(values, statistics.fmean(scores), spent) for values, scores, spent in found.values()]
 
 
-def best_so_far(tried: list[TriedSetting], maximize: bool) -> np.ndarray:
-    way = sign(maximize)
-    return way * np.minimum.accumulate([way * setting.score for setting in tried])
+def best_so_far(entry: ScoredEntry, runs: list[StoredTrial]) -> tuple[list[int], np.ndarray]:
+    """The trials spent by one search, and its best score by then. The leaders' extra seeds count as trials only."""
+    seeds = next((i for i, run in enumerate(runs) if i and run.trial.seed == runs[0].trial.seed), 1)
+    tried = tried_settings(entry, [run for run in runs if run.trial.seed < runs[0].trial.seed + seeds])
+    way = sign(entry.maximize)
+    best = way * np.minimum.accumulate([way * setting.score for setting in [*tried, tried[-1]]])
+    return [*(setting.spent for setting in tried), len(runs)], best
 
 
 def is_number(value: Any) -> bool:

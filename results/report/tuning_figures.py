@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from psgd_bench.results.analysis.speedups import Speedup, scaling_curve
 from psgd_bench.results.analysis.study import ScoredEntry, Study
 from psgd_bench.results.analysis.tuning import TriedSetting, best_so_far, importances, is_number, tried_settings
-from psgd_bench.results.formatting import number
+from psgd_bench.results.formatting import listed, number
 from psgd_bench.results.report.canvas import fit_rising_scores, fit_scores, panel_grid, text
 from psgd_bench.results.report.figures import BACKGROUND, HIGHER, titled
 from psgd_bench.results.report.styles import Styles
@@ -88,15 +88,11 @@ def sensitivity(study: Study, problem: str, styles: Styles) -> Figure | None:
 def progress(study: Study, problem: str, styles: Styles) -> Figure | None:
     """For budgeted searches. A grid has no order to speak of."""
     entries = [entry for entry in study.ranked[problem] if entry.searches and entry.tune]
-    searches = {entry.label: [tried_settings(entry, runs) for runs in entry.by_search() if runs] for entry in entries}
-    if not searches:
+    lines = {entry.label: [best_so_far(entry, runs) for runs in entry.by_search() if runs] for entry in entries}
+    if not lines:
         return None
     title = "the best score against trials spent" + ", for each repeat" * any(len(e.searches) > 1 for e in entries)
-    figure, rows = panel_grid(titled(study, problem, title), list(searches), styles, 1)
-    lines = {
-        label: [([each.spent for each in tried], best_so_far(tried, study.maximize[problem])) for tried in repeats]
-        for label, repeats in searches.items()
-    }
+    figure, rows = panel_grid(titled(study, problem, title), list(lines), styles, 1)
     bests = [scores for repeats in lines.values() for _, scores in repeats]
     limits = _fit(rows[0][1][0], entries, [x for scores in bests for x in scores], [scores[-1] for scores in bests])
     for members, (axes,) in rows:
@@ -157,6 +153,8 @@ def mattered(study: Study, problem: str, styles: Styles) -> Figure | None:
         f"which settings mattered. The {metric_name(study, problem)} of each tuning trial (○ chosen, × off the chart), "
         f"and each setting's rough share of the variation among those trials{HIGHER * study.maximize[problem]}"
     )
+    if few := [entry.label for entry in entries if all(entry is not shown for shown, _ in found)]:
+        title += f". Too few trials to tell for {listed(few)}"
     figure.suptitle(text(titled(study, problem, title), int(width * 13)), x=0.008, ha="left", fontsize=9.5)
     for row, (entry, shares) in zip(figure.subplots(len(found), columns, sharey="row", squeeze=False), found):
         _slices(row, entry, shares, styles.line[entry.label]["color"])

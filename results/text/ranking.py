@@ -7,7 +7,7 @@ from psgd_bench.results.analysis.caveats import warning_lines
 from psgd_bench.results.analysis.speedups import speedups
 from psgd_bench.results.analysis.study import COSTS, Study
 from psgd_bench.results.analysis.tables import Row, summary_rows
-from psgd_bench.results.analysis.targets import Race, races
+from psgd_bench.results.analysis.targets import Race, races, target_remark
 from psgd_bench.results.formatting import number, settings_text, size
 from psgd_bench.results.text.verdicts import findings, speedup_text
 
@@ -108,7 +108,8 @@ def _fill(table: Ranking, study: Study, rows: list[Row], race: Race | None) -> N
     if race:
         costs = " / ".join(axes).capitalize()
         caption += f" {costs} to a target of {number(race.target)}{' (derived)' if race.derived else ''}."
-    table.caption = f"{caption} {study.manifest.notes.get(problem, '')}".strip()
+    remarks = caption, target_remark(study, problem, race), study.manifest.notes.get(problem)
+    table.caption = " ".join(filter(None, remarks))
 
 
 def rankings(study: Study, all_races: dict[str, Race] | None = None) -> list[Ranking]:

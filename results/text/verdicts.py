@@ -17,7 +17,7 @@ def size_of(verdict: Verdict) -> str:
         return "no score to compare"
     values = (verdict.difference, verdict.low, verdict.high)
     if verdict.scale == "difference":
-        name, (middle, low, high) = "difference", (("+" if x > 0 else "") + number(x, 3) for x in values)
+        name, (middle, low, high) = "difference", (("+" if x > 0 else "") + number(x + 0.0, 3) for x in values)  # No -0
     else:
         name, (middle, low, high) = "ratio", (number(10.0 ** min(x, _LARGEST_EXPONENT), 3) + "×" for x in values)
     return f"{name} {middle}" + (f", interval {low} to {high}" if any(map(math.isfinite, values[1:])) else "")

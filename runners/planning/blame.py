@@ -22,4 +22,6 @@ def blaming(place: Place, places: dict[str, Place] | None = None) -> Iterator[No
             cause = f"{type(error).__name__}: {cause}" + "".join(f" (at {f.filename}:{f.lineno})" for f in frames[-1:])
         words = str(error).lower().replace("learning rate", "lr").replace(":", " ").replace(".", " ").split()
         by_word = {name.lower(): at for name, at in (places or {}).items()}
+        for name, at in [item for item in by_word.items() if "." in item[0]]:  # torch calls betas.0 "beta".
+            by_word.setdefault(name.partition(".")[0].removesuffix("s"), at)
         raise next((by_word[word] for word in words if word in by_word), place).error(cause) from None

@@ -159,4 +159,4 @@ class OptimizerItem:
             places={key: node.place for key, node in (of_groups | written.fixed | written.tune).items()},
             unstackable=_unstackable(recipe, [group.optimizer for group in groups]),
         )
-        return entry.lasting(inner.steps) if inner.steps else arena.with_length(entry)
+        return arena.with_length(entry, inner.steps)

@@ -113,6 +113,8 @@ def _range(name: str, node: Node, known: Known) -> Axis:
     scales = [scale for scale in ("log", "linear") if scale in entries]
     if len(scales) != 1 or len(entries[scales[0]].items()) != 2:
         raise node.error("a range is written {log: [low, high], points: N}, or with `linear` for `log`")
+    if f"{name}.0" in known:
+        raise node.error(f"a range is for one number: give one each for {name}.0 and {name}.1")
     low, high = (read_option(name, end, known) for end in entries[scales[0]].items())
     low = "0%" if low == 0 and isinstance(high, str) else low
     start, end = magnitude(low), magnitude(high)

@@ -52,12 +52,12 @@ class Arena:
     # Of the keys that the problem or the suite has.
     places: dict[str, Place]
 
-    def with_length(self, entry: PlannedEntry) -> PlannedEntry:
+    def with_length(self, entry: PlannedEntry, own_steps: int | None) -> PlannedEntry:
         """Epochs are turned into steps here. Other costs need a measurement."""
         cost = self.problem.design.train_for
         if not self.batches:
-            return replace(entry.lasting(self.problem.steps), unmeasured=cost)
-        steps = round(cost["epochs"] * self.batches / entry.recipe.get("accumulate", 1))
+            return replace(entry.lasting(own_steps or self.problem.steps), unmeasured={} if own_steps else cost)
+        steps = own_steps or round(cost["epochs"] * self.batches / entry.recipe.get("accumulate", 1))
         if not 1 <= steps <= MAX_STEPS:
             raise self.places["train_for"].error(f"that is {steps:,} steps, where 1 to {MAX_STEPS:,} can be run")
         spent = steps * entry.recipe.get("accumulate", 1) / self.batches

@@ -19,6 +19,8 @@ _ROUND, _ROUND_SHARE = 4, 8
 _BRACKET = 0.25
 # A best value this near an end of its range is on the edge.
 _EDGE = 0.02
+# With fewer settings than this for each dimension, a verdict may be on the search more than on the optimizer.
+_THIN, _ADVISED = 6, 32
 # It gives up looking for a new point after this many draws, or this many invalid ones for each valid one it may try.
 _DRAWS, _INVALID_SHARE = 10_000, 4
 
@@ -155,7 +157,7 @@ class BudgetSearch(Search):
         return 0 if side and axis.is_limit(axis.values[-1 if side > 0 else 0]) else side
 
     def cautions(self) -> list[str]:
-        settings = self._budget // self.seeds
-        is_thin = not self._tries_everything and settings < max(_FIRST_ROUND, 2 * len(self.axes)) and len(self.axes) > 1
-        thin = f"{settings} settings are few for a search over {len(self.axes)} dimensions; 32 are advised"
+        settings, dimensions = len(self.tried), len(self.axes)
+        is_thin = not self._tries_everything and dimensions > 1 and settings < min(_ADVISED, _THIN * dimensions)
+        thin = f"{settings} settings are few for a search over {dimensions} dimensions; {_ADVISED} are advised"
         return super().cautions() + [thin] * is_thin

@@ -1,6 +1,7 @@
 """An entry on its way through the rounds."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from psgd_bench.results.storage.records import Entry, Trial
@@ -110,9 +111,9 @@ class RunningEntry:
         return least, most
 
     def edge_warnings(self) -> list[str]:
-        return list(
-            dict.fromkeys(edge for tuner in _with_winners(self.tuners) for edge in tuner.search.edge_warnings())
-        )
+        winners = _with_winners(self.tuners)
+        counts = Counter(edge for tuner in winners for edge in tuner.search.edge_warnings())
+        return [edge + f" in {count} of {len(winners)} repeats" * (len(winners) > 1) for edge, count in counts.items()]
 
     def remarks(self) -> list[str]:
         return list(dict.fromkeys([*self.planned.remarks, *self._searches_remarks()]))

@@ -9,8 +9,11 @@ import pytest
 from harness_tools import write
 
 from psgd_bench.results import load_results
+from psgd_bench.results.analysis.study import Study
+from psgd_bench.results.analysis.tuning import best_so_far
 from psgd_bench.results.storage.records import Manifest, Outcome, Result
 from psgd_bench.results.storage.store import Store
+from psgd_bench.results.text.ranking import rankings
 from psgd_bench.runners.planning import preflight
 from psgd_bench.runners.planning.planner import make_plan
 from psgd_bench.runners.rounds.contest import Contest
@@ -197,6 +200,30 @@ def test_a_cost_that_is_missed_is_warned_of(held):
     assert "it spent 6 seconds, +20% off the 5 of train_for" in summary.warnings["sgd"]
 
 
+def test_own_steps_that_defy_the_epochs_are_warned_of(held):
+    text = "train_for: {epochs: 1}\noptimizers: [{name: sgd, lr: 1}, {name: adam, lr: 1, steps: 900}]"
+    summary, _ = held(text, lambda trial: ended(trial, 1.0))
+    assert ["not the 1 of train_for" in " ".join(summary.warnings[name]) for name in ("sgd", "adam")] == [False, True]
+
+
+def test_a_target_that_is_not_the_references_says_why(held):
+    text = "reference: adam\noptimizers: [{name: sgd, lr: 1}, {name: adam, lr: 1}]"
+    for score, words in ((1.0, "meets the reference's"), (11.0, "There is no target")):
+        _, results = held(text, lambda trial, score=score: ended(trial, score if trial.optimizer == "sgd" else 12.0))
+        with Store(results.folder) as store:
+            assert words in next(iter(rankings(Study(store)))).caption
+
+
+def test_a_thin_search_is_warned_of_and_spare_trials_are_drawn_on_the_same_seed(held):
+    text = "tuning: {budget: 14}\noptimizers: [sgd, {name: 'torch.optim:SGD', tune: {lr: [0.1, 0.01, 1]}}]"
+    summary, results = held(text, lambda trial: ended(trial, 1 + miss(trial) + trial.seed % 10))
+    assert ["14 settings are few" in " ".join(summary.warnings[name]) for name in ("sgd", "SGD")] == [True, False]
+    with Store(results.folder) as store:
+        (lists,) = (entry for entry in Study(store).entries if entry.label == "SGD")
+        spent, best = best_so_far(lists, lists.tune)
+    assert spent == [1, 2, 3, 14] and best[-1] == 1
+
+
 def test_epochs_count_accumulated_batches(entry):
     planned = entry("logistic_regression", "sgd", "batch_size: 100, train_for: {epochs: 3}", top="")
     halved = entry("logistic_regression", "sgd, recipe: {accumulate: 2}", "batch_size: 100", "train_for: {epochs: 6}")
@@ -248,6 +275,7 @@ def test_a_dry_run_gives_the_least_and_the_most(contest):
         ("tuning: {budget: 2}", "too small to search"),
         ("tuning: {budget: 9, seeds: 2}", "can't be spent exactly"),
         ("tuning: {budget: 9, trials: 9}", "not both"),
+        ("tuning: {budget: 9, extend: true}", "can't `extend`"),
         ("tuning: {repeats: 2}", "needs a `budget`"),
         ("tuning: {budget: 9, repeats: 4}", "4 repeats need as many final seeds"),
         ("reference: adam", "Did you mean 'adamw'"),
