@@ -41,6 +41,7 @@ from psgd._functional import (
     update_precond_lra_newton,
     update_precond_lra_whiten,
 )
+from psgd._kron import Kron
 from psgd._optimizers import DenseNewton, KronNewton, KronWhiten, LRANewton, LRAWhiten
 from psgd._preconditioners.geometry import Geometry, geometries, register_geometry
 from psgd._preconditioners.moves import Step
@@ -58,6 +59,7 @@ __all__ = [
     "Diagnostics",
     "Geometry",
     "IpUVtmatvec",
+    "Kron",
     "KronNewton",
     "KronWhiten",
     "LRANewton",

@@ -16,7 +16,7 @@ from psgd._linalg.norms import norm_bound, psd_norm_bound
 from psgd._linalg.numerics import at_least_single, cast, lifted, peak, state_dtype
 from psgd._preconditioners.dense import Dense
 from psgd._preconditioners.geometry import find_geometry
-from psgd._preconditioners.kron import Bank, Kron, balance_, dense_modes, initial_factors
+from psgd._preconditioners.kron import Bank, Kronecker, balance_, dense_modes, initial_factors
 from psgd._preconditioners.lra import LowRank, low_rank_product
 from psgd._preconditioners.moves import Fit
 from psgd._preconditioners.noise import GlobalNoise
@@ -108,9 +108,9 @@ def balance_kron_precond(Q: Tensors) -> None:
     balance_([_stack_of_one(q) for q in Q])
 
 
-def _kron(dQ: str, QL: Sequence[Tensors], size: int) -> Kron:
+def _kron(dQ: str, QL: Sequence[Tensors], size: int) -> Kronecker:
     banks = [Bank(q, x.view(1), [size / q.shape[1]]) for q, x in zip(map(_with_range, QL[0]), QL[1])]
-    return Kron(find_geometry(dQ), banks, [[1]] * len(banks), [[(i, 0) for i in range(len(banks))]])
+    return Kronecker(find_geometry(dQ), banks, [[1]] * len(banks), [[(i, 0) for i in range(len(banks))]])
 
 
 @torch.no_grad()

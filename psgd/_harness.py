@@ -44,7 +44,7 @@ __all__ = [
 Take = Callable[[Closure | None], Derivatives]
 
 # What our optimizers keep besides `state` and `param_groups`. It is in their `state_dict`, or is rebuilt from that.
-DERIVED_ATTRIBUTES = frozenset({"_progress", "_active", "_units", "_noise"})
+DERIVED_ATTRIBUTES = frozenset({"_progress", "_arrangement", "_sharding", "_noise"})
 
 
 def criterion(cls: Any) -> Criterion | None:
@@ -116,3 +116,6 @@ class StackedBaseline(FirstOrder):
 
     def _admits(self, tensors: list[Tensor]) -> bool:
         return True  # torch's never skip a step.
+
+    def _may_be_blank(self) -> bool:
+        return False

@@ -1,26 +1,46 @@
-"""The five PSGD classes: a criterion and a structure each. docs/optimizers.md describes the options.
+"""The original's five PSGD classes: a criterion and a structure each. docs/optimizers.md describes the options.
 
 PSGD is due to Xi-Lin Li (arXiv:1512.04202, arXiv:2402.11858). The positional arguments follow his psgd.py.
 """
 
+import functools
 import math
 from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 import torch
 
 from psgd._step.base import Params
 from psgd._step.criteria import Newton, Whitening
 from psgd._step.layout import DenseLayout, KronLayout, LowRankLayout
+from psgd._step.options import Probability
 
-# A number, or a schedule: a function of the number of steps taken.
-Probability = float | Callable[[int], float]
+_Constructor = TypeVar("_Constructor", bound=Callable[..., None])
+_UNCUT = {"merge_dims": False, "block_size": None}
+
+
+def _also_takes_params(constructor: _Constructor) -> _Constructor:
+    """Frameworks pass the parameters as `params=`, which is torch's name for them."""
+
+    @functools.wraps(constructor)
+    def construct(self: Any, *arguments: Any, **options: Any) -> None:
+        if "params" in options:
+            if arguments or "params_with_grad" in options:
+                raise TypeError("params and params_with_grad are the same argument; give one")
+            options["params_with_grad"] = options.pop("params")
+        constructor(self, *arguments, **options)
+
+    return cast(_Constructor, construct)
 
 
 class KronWhiten(Whitening):
     """Whitens each tensor's gradient, or its momentum, with Q = Q₁ ⊗ … ⊗ Q_k, a factor for each axis."""
 
     _layout = KronLayout()
+    _later_options = _UNCUT
+    _can_shard = True
 
+    @_also_takes_params
     def __init__(
         self,
         params_with_grad: Params,
@@ -44,6 +64,9 @@ class KronWhiten(Whitening):
         preconditioner_dtype: torch.dtype | None = None,
         master_weights: bool = False,
         seed: int | None = None,
+        merge_dims: bool = False,
+        block_size: int | None = None,
+        shard: bool = False,
     ) -> None:
         super().__init__(locals(), default_lr=0.001)
 
@@ -52,7 +75,9 @@ class KronNewton(Newton):
     """Fits each tensor's inverse Hessian with Q = Q₁ ⊗ … ⊗ Q_k, a factor for each axis."""
 
     _layout = KronLayout()
+    _later_options = _UNCUT
 
+    @_also_takes_params
     def __init__(
         self,
         params_with_grad: Params,
@@ -75,6 +100,8 @@ class KronNewton(Newton):
         preconditioner_dtype: torch.dtype | None = None,
         master_weights: bool = False,
         seed: int | None = None,
+        merge_dims: bool = False,
+        block_size: int | None = None,
     ) -> None:
         super().__init__(locals(), default_lr=0.01)
 
@@ -84,6 +111,7 @@ class LRAWhiten(Whitening):
 
     _layout = LowRankLayout()
 
+    @_also_takes_params
     def __init__(
         self,
         params_with_grad: Params,
@@ -114,6 +142,7 @@ class LRANewton(Newton):
 
     _layout = LowRankLayout()
 
+    @_also_takes_params
     def __init__(
         self,
         params_with_grad: Params,
@@ -143,6 +172,7 @@ class DenseNewton(Newton):
 
     _layout = DenseLayout()
 
+    @_also_takes_params
     def __init__(
         self,
         params_with_grad: Params,

@@ -1,7 +1,8 @@
-"""Every use of torch's private interfaces. Each is here for speed, and falls back on public ones if it goes."""
+"""Every use of torch's private interfaces. Each does without them if they go."""
 
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -45,7 +46,19 @@ def copy_each_(targets: list[Tensor], sources: list[Tensor]) -> None:
 
 def may_autocast() -> bool:
     """False only if autocast is surely off."""
-    return not HAS_AUTOCAST_FLAG or torch._C._is_any_autocast_enabled()
+    # torch's flag leaves MPS out.
+    return not HAS_AUTOCAST_FLAG or torch._C._is_any_autocast_enabled() or torch.is_autocast_enabled("mps")
+
+
+def is_flattened(param: Tensor) -> bool:
+    """Whether the first FSDP has made it a flat buffer of parameters, or a slice of one."""
+    return hasattr(param, "_is_flat_param") or hasattr(param, "_fsdp_flattened")
+
+
+def uncompiled() -> AbstractContextManager[Any]:
+    """Within this, compiled models run eagerly. There are none until the compiler has been imported."""
+    is_possible = "torch._dynamo" in sys.modules and not torch.compiler.is_compiling()
+    return torch.compiler.set_stance("force_eager") if is_possible else nullcontext()
 
 
 def onednn_linear(x: Tensor, weight: Tensor) -> Tensor:

@@ -1,12 +1,14 @@
 """Every optimizer variant, and ways to drive one."""
 
 import functools
+import sys
 
 import pytest
 import torch
 
 import psgd
 
+LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
 GEOMETRIES = ["Q0.5EQ1.5", "EQ", "QEQ", "QEP", "QUAD", "QUAD4P", "PRO4P"]
 
 
@@ -68,5 +70,5 @@ def clipping(make):
 
 
 def state_tensors(optimizer):
-    values = [value for state in optimizer.state_dict()["state"].values() for value in state.values()]
+    values = [value for state in optimizer.state.values() for value in state.values()]
     return [x for value in values for x in (value if isinstance(value, list) else [value]) if torch.is_tensor(x)]

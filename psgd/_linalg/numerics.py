@@ -6,6 +6,7 @@ k·T + t. A `Rate` is one number for all members, or a (T,) tensor with one for 
 
 import cmath
 import math
+from collections.abc import Iterable
 from functools import cache, lru_cache
 
 import torch
@@ -121,6 +122,10 @@ def all_finite(tensors: list[Tensor]) -> bool:
     else:
         total = torch.stack([x.sum().to(tensors[0].device) for x in tensors]).sum().item()
     return cmath.isfinite(total) or all(bool(x.isfinite().all()) for x in tensors)
+
+
+def all_zero(values: Iterable[Rate | None]) -> bool:
+    return not any(x.any() if isinstance(x, Tensor) else x for x in values)
 
 
 @cache

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
+import torch
 from torch import Tensor
 
 from psgd._linalg import procrustes
+from psgd._linalg.numerics import lifted
 from psgd._preconditioners.moves import Step
 
 
@@ -53,6 +55,20 @@ def _both_sides(scale: float) -> Callable[[Tensor, Step], Tensor]:
     return lambda q, step: step.hermitian(step.right(step.left(q, scale), scale))
 
 
+def _kept_positive(p: Tensor) -> Tensor:
+    """P + δI with δ = 4ε·max(diag P), for each member with an eigenvalue below δ: (B, n, n) → (B, n, n).
+
+    Along a flat direction P grows until rounding makes it indefinite, and a negative eigenvalue then grows for good.
+    """
+    wide = lifted(p)
+    floor = 4 * torch.finfo(wide.dtype).eps * wide.diagonal(dim1=1, dim2=2).real.amax(1, keepdim=True)
+    lowered = (wide + wide.mH) / 2
+    lowered.diagonal(dim1=1, dim2=2).sub_(floor)
+    is_at_risk = torch.linalg.cholesky_ex(lowered).info[:, None] > 0
+    p.diagonal(dim1=1, dim2=2).add_(floor * is_at_risk)
+    return p
+
+
 _BUILT_IN = (
     Geometry("Q0.5EQ1.5", _left, retract=procrustes.second_order),
     Geometry("EQ", lambda q, step: step.upper(q), probes="triangular"),
@@ -60,7 +76,7 @@ _BUILT_IN = (
     Geometry("QEP", _left, probes="scaled"),
     Geometry("QUAD", _both_sides(0.5)),
     Geometry("QUAD4P", _both_sides(1.0), fits_p=True),
-    Geometry("PRO4P", _left, fits_p=True, retract=lambda p: procrustes.third_order(p, max_steps=10)),
+    Geometry("PRO4P", _left, fits_p=True, retract=lambda p: _kept_positive(procrustes.third_order(p, max_steps=10))),
 )
 _registry = {geometry.name.lower(): geometry for geometry in _BUILT_IN}
 _registry["q0p5eq1p5"] = _BUILT_IN[0]

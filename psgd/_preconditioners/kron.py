@@ -93,7 +93,7 @@ class Bank:
 
 
 @dataclass
-class Kron:
+class Kronecker:
     """Preconditioners for several stacks of tensors.
 
     The factor of stack s and mode i is piece `places[s][i][1]` of bank `places[s][i][0]`, and `pieces`

@@ -90,8 +90,12 @@ class PrivateNoise:
         return self._draw(like, _gaussian)
 
     def dither(self, like: Tensor) -> Tensor:
-        worthwhile = like.is_cpu and like.numel() >= _BYTES_FROM * self._trials and not like.is_complex()
+        worthwhile = like.is_cpu and self._entries(like) >= _BYTES_FROM and not like.is_complex()
         return self._draw(like, _uniform_bytes if worthwhile else _gaussian)
+
+    def _entries(self, like: Tensor) -> int:
+        """How many numbers one stream draws for it."""
+        return like.numel() // self._trials
 
     def _streams(self, device: torch.device) -> list[torch.Generator]:
         if device not in self._seeded:
@@ -109,6 +113,28 @@ class PrivateNoise:
         shape = (like.shape[0] // self._trials, *like.shape[1:])
         draws = torch.stack([sample(shape, like, stream) for stream in streams], 1)
         return draws.index_select(1, self._stream_of_trial.to(like.device)).view(like.shape)
+
+
+class ShapeNoise(PrivateNoise):
+    """Noise that depends only on the seed, the step and a tensor's size, and so not on its rank or its neighbours.
+
+    Tensors of one size get the same draw. That is harmless to Kronecker factors, as each tensor's are fitted alone.
+    """
+
+    def coin(self, probability: float) -> bool:
+        return toss(self._step, 1) < probability
+
+    def _entries(self, like: Tensor) -> int:
+        return like.numel() // like.shape[0]
+
+    def _draw(self, like: Tensor, sample: Callable[[Sequence[int], Tensor, torch.Generator], Tensor]) -> Tensor:
+        if like.device not in self._generators:
+            self._generators[like.device] = [torch.Generator(like.device)]
+        (generator,), shape, size = self._generators[like.device], like.shape[1:], self._entries(like)
+        draws = [sample(shape, like, generator.manual_seed(_mix(seed, self._step, size))) for seed in self._seeds]
+        if len(draws) == 1:
+            return draws[0].expand(like.shape)
+        return torch.stack(draws)[self._stream_of_trial.repeat(like.shape[0] // self._trials).to(like.device)]
 
 
 def _gaussian(shape: Sequence[int], like: Tensor, generator: torch.Generator) -> Tensor:

@@ -1,6 +1,5 @@
 """What all the optimizers here share: checked groups, skipped steps, trials and versioned state."""
 
-import copy
 import warnings
 from collections.abc import Iterable
 from typing import Any, ClassVar, Literal
@@ -9,21 +8,13 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from psgd._linalg.numerics import all_finite
+from psgd._linalg.numerics import all_finite, all_zero
 from psgd._step.options import Rule, check_options
+from psgd._step.saving import PROGRESS, STATE_VERSION, State, check_version, copied, mapped, packed, unpack_
 from psgd._torch_private import without_compiler_import
 
 Criterion = Literal["whitening", "newton"]
 Params = Tensor | Iterable[Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, Tensor]]
-STATE_VERSION = 1
-
-
-def copied(value: Any, device: torch.device | None = None) -> Any:
-    if isinstance(value, dict):
-        return {key: copied(item, device) for key, item in value.items()}
-    if isinstance(value, list):
-        return [copied(item, device) for item in value]
-    return value.detach().to(device, copy=True) if isinstance(value, Tensor) else value
 
 
 class BaseOptimizer(Optimizer):
@@ -31,6 +22,8 @@ class BaseOptimizer(Optimizer):
     _criterion: ClassVar[Criterion | None] = None
     # Options that may differ between the trials of a stack.
     _per_trial: ClassVar[frozenset[str]]
+    # Options that earlier releases didn't save, with the values that they went by.
+    _later_options: ClassVar[dict[str, Any]] = {}
     # (T,) if every parameter has a leading axis of trials.
     _lead: tuple[int, ...] = ()
     # The trials of a stack that met a non-finite gradient, on which a solo run skips its step.
@@ -38,7 +31,8 @@ class BaseOptimizer(Optimizer):
 
     def __init__(self, params: Params, defaults: dict[str, Any]) -> None:
         check_options(defaults, self._rules)
-        self._progress: dict[str, Any] = {"steps": 0, "skipped_steps": 0}
+        # Every parameter's state holds this one dict, as some tools keep nothing else.
+        self._progress: dict[str, Any] = {"steps": 0, "skipped_steps": 0, "is_blank": False}
         super().__init__([params] if isinstance(params, Tensor) else params, defaults)
 
     @property
@@ -75,57 +69,126 @@ class BaseOptimizer(Optimizer):
             broken = torch.stack([~x.isfinite().reshape(len(x), -1).all(1) for x in tensors]).any(0)
             self._unsound = broken if self._unsound is None else self._unsound | broken
             return True
+        self._skip()
+        return False
+
+    def _skip(self) -> None:
         self._progress["skipped_steps"] += 1
         message = f"{type(self).__name__} skipped a step: a gradient or Hessian-vector product is not finite"
         warnings.warn(message, RuntimeWarning, stacklevel=2)
-        return False
+
+    def _may_be_blank(self) -> bool:
+        """Whether this is a first step, and one that would move nothing if its gradients were zero.
+
+        Checkpoint tools take such a step to see the state's layout. It makes blank state, which the next step drops.
+        """
+        if any(self.state.values()):
+            return False
+        return all(all_zero([group["lr"] * group["weight_decay"]]) for group in self.param_groups)
+
+    def _follow_state(self) -> None:
+        """Take up state that has been put in from outside."""
+        states = [unpack_(state) for state in self.state.values() if state]
+        found = [state[PROGRESS] for state in states if PROGRESS in state]
+        if found and not any(progress is self._progress for progress in found):
+            self._resume_from(max(found, key=lambda progress: progress["steps"]))
+        for state in states:
+            state[PROGRESS] = self._progress
+
+    def _drop_blank_state(self) -> None:
+        if self._progress["is_blank"]:
+            self.state.clear()
+            self._progress["is_blank"] = False
+            self._invalidate()
+
+    def _resume_from(self, progress: State) -> None:
+        progress = unpack_(copied(progress))
+        check_version(progress.pop("version", 0))
+        progress.pop("optimizer", None)
+        self._progress = self._progress | {"is_blank": False} | progress
+        self._invalidate()
 
     def _kind(self) -> str:
         """The built-in class's name, so that state moves between it and users' subclasses."""
         return next(cls.__name__ for cls in type(self).__mro__ if cls.__module__.startswith("psgd._"))
 
-    def state_dict(self) -> dict[str, Any]:
-        """A copy of the state, parameter by parameter, that loads with `weights_only=True`."""
-        saved = without_compiler_import(Optimizer.state_dict)(self)
-        saved["state"] = {index: copied(state) for index, state in saved["state"].items() if state}
-        for group in saved["param_groups"]:
-            group.update({key: value(self._progress["steps"]) for key, value in group.items() if callable(value)})
-        # Checkpoint tools keep only "state" and "param_groups", so the header travels in a group.
-        header = {"version": STATE_VERSION, "optimizer": self._kind(), **copied(self._progress)}
-        saved["param_groups"][0]["psgd"] = header
-        return saved
+    def _whole_states(self, states: list[State]) -> list[State]:
+        """Copies to be saved, one for each parameter."""
+        return copied(states)
 
-    def _check_state(self, states: list[dict[str, Any]], groups: list[dict[str, Any]]) -> None:
-        """Raise ValueError unless the saved states, one for each parameter, fit the parameters."""
+    def _own_states(self, states: list[State], groups: list[State]) -> list[State]:
+        """Copies of the saved states, one for each parameter. Raises ValueError unless they fit the parameters."""
         for index, (param, state) in enumerate(zip(self._parameters(), states)):
             if any(isinstance(x, Tensor) and x.shape != param.shape for x in state.values()):
                 raise ValueError(f"the saved state of parameter {index} was made for another shape")
+        return [copied(state, param.device) for param, state in zip(self._parameters(), states)]
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        groups = [dict(group) for group in state_dict["param_groups"]]
-        header = dict(groups[0].pop("psgd", {}))
-        version, kind = header.pop("version", 0), header.pop("optimizer", "another library's optimizer")
-        if version > STATE_VERSION:
-            raise ValueError(f"this state has format {version}, and this psgd reads up to {STATE_VERSION}: upgrade")
+    def _pack(self, saved: State) -> None:
+        self._follow_state()
+        progress = {"version": STATE_VERSION, **self._progress}
+        progress = {key: float(x) if isinstance(x, Tensor) else copied(x) for key, x in progress.items()}
+        indices = [index for group in saved["param_groups"] for index in group["params"]]
+        states = self._whole_states([saved["state"].get(index, {}) for index in indices])
+        saved["state"] = {i: packed(state | {PROGRESS: progress}) for i, state in zip(indices, states) if state}
+        for group in saved["param_groups"]:
+            group.update({key: value(progress["steps"]) for key, value in group.items() if callable(value)})
+        saved["param_groups"][0][PROGRESS] = progress | {"optimizer": self._kind()}
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of the state, parameter by parameter, that loads with `weights_only=True`."""
+        with self.register_state_dict_post_hook(lambda _, saved: self._pack(saved), prepend=True):
+            return without_compiler_import(Optimizer.state_dict)(self)
+
+    def _unpack(self, saved: State) -> tuple[list[State], list[State], State]:
+        """The groups, the parameters' states and the progress. Raises ValueError unless they fit."""
+        groups = [dict(group) for group in saved["param_groups"]]
+        # Checkpoint tools may have turned the indices into text.
+        by_name = {str(index): state or {} for index, state in saved["state"].items()}
+        states = [by_name.get(str(index), {}) for group in groups for index in group["params"]]
+        # Flattening drops the group's copy, and format 1 has no other.
+        progress: State = groups[0].pop(PROGRESS, None) or next((s[PROGRESS] for s in states if PROGRESS in s), {})
+        check_version(progress.get("version", 0))
+        is_ours = progress or (not any(states) and self._rules.keys() & self.defaults.keys() <= groups[0].keys())
+        kind = progress.get("optimizer", self._kind() if is_ours else "another library's optimizer")
         if kind != self._kind():
             raise ValueError(f"this state is from {kind}, not {self._kind()}")
         if [len(group["params"]) for group in groups] != [len(group["params"]) for group in self.param_groups]:
             raise ValueError("this state has other parameter groups than the optimizer")
-        states = [state_dict["state"].get(index, {}) for group in groups for index in group["params"]]
-        self._check_state(states, groups)
-        for saved, own in zip(groups, self.param_groups):
-            saved.update({key: value for key, value in own.items() if callable(value)})  # Schedules are code.
-        without_compiler_import(Optimizer.load_state_dict)(self, {"state": state_dict["state"], "param_groups": groups})
-        # torch has cast all state to the parameters' dtypes, which would round float32 state.
-        for param, state in zip(self._parameters(), states):
-            if state:
-                self.state[param] = copied(state, param.device)
-        self._progress = copied(header)
-        self._invalidate()
+        for group, own in zip(groups, self.param_groups):
+            group.update({key: value for key, value in own.items() if callable(value)})  # Schedules are code.
+            group.update(self._later_options | group)
+        states = [unpack_(mapped(lambda x: x, state)) for state in states]
+        return groups, self._own_states(states, groups), progress
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        states: list[State] = []
+        progress: State = {}
+
+        def hold_back(_: Optimizer, saved: State) -> State:
+            """torch would cast all state to the parameters' dtypes, which rounds float32 state."""
+            groups, states[:], found = self._unpack(saved)
+            progress.update(found)
+            return {"state": {}, "param_groups": groups}
+
+        def put_in(_: Optimizer) -> None:
+            self._resume_from(progress)
+            for param, state in zip(self._parameters(), states):
+                if state:
+                    self.state[param] = state | {PROGRESS: self._progress}
+
+        # As hooks, these run after the user's pre-hooks and before the user's post-hooks.
+        with (
+            self.register_load_state_dict_pre_hook(hold_back),
+            self.register_load_state_dict_post_hook(put_in, prepend=True),
+        ):
+            without_compiler_import(Optimizer.load_state_dict)(self, state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_progress": copy.copy(self._progress), "_lead": self._lead}
+        return {**super().__getstate__(), "_progress": self._progress, "_lead": self._lead}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        self._progress.setdefault("is_blank", False)
+        for options in (self.defaults, *self.param_groups):
+            options.update(self._later_options | options)
         self._invalidate()

@@ -9,23 +9,25 @@ import torch
 from torch import Tensor
 
 from psgd._linalg.numerics import Rate, at_least_single, cast, is_on, spread, state_dtype
+from psgd._step.saving import State
 from psgd._torch_private import add_each_, copy_each_
 
-State = dict[str, Any]
 Gradients = Sequence[Tensor | None]
 
 
 class Block:
     """Parameters of one shape, as a stack (m·T, *shape) with the shape's unit axes dropped.
 
-    `indices` are the parameters' positions in the optimizer. `lead` is (T,) if every parameter has a
-    leading axis of trials, else (). `owners` are the states that hold a slice of the block's state.
+    It keeps no parameter: each step hands it lists, in which `indices` are its positions. `lead` is (T,) if
+    every parameter has a leading axis of trials, else ().
+    `owners` are the states that hold a slice of the block's state.
     """
 
     def __init__(
         self, indices: list[int], params: list[Tensor], states: list[State], lead: tuple[int, ...], group: State
     ) -> None:
-        self.indices, self.params, self.states, self.lead = indices, params, states, lead
+        self.indices, self.states, self.lead = indices, states, lead
+        self.shapes = [p.shape for p in params]
         self.trials = math.prod(lead)
         self.device = params[0].device
         native = reduce(torch.promote_types, (p.dtype for p in params))
@@ -38,7 +40,7 @@ class Block:
         self._momentum: Tensor | None = None
 
     def _arrange(self) -> tuple[list[State], tuple[int, ...]]:
-        return self.states, squeezed(self.params[0], self.lead)
+        return self.states, squeezed(self.shapes[0], self.lead)
 
     def gather(self, tensors: Gradients) -> Tensor:
         """The block's entries of `tensors`, stacked. It may be a view, so it must not be changed."""
@@ -47,29 +49,31 @@ class Block:
 
     def split(self, stacked: Tensor) -> Sequence[Tensor]:
         """The inverse of `gather`."""
-        if len(self.params) == 1:
-            return (stacked.reshape(self.params[0].shape),)
-        return stacked.reshape(len(self.params), *self.params[0].shape).unbind()
+        if len(self.shapes) == 1:
+            return (stacked.reshape(self.shapes[0]),)
+        return stacked.reshape(len(self.shapes), *self.shapes[0]).unbind()
 
     def share(self, stacked: Tensor) -> Sequence[Tensor]:
         """Each owner's view of some stacked state."""
         return stacked.view(len(self.owners), *self.lead, *stacked.shape[1:]).unbind()
 
+    def stack_momentum(self, beta: Rate) -> None:
+        """Move the owners' momenta into one tensor, and leave views of that in their states."""
+        if not is_on(beta):
+            for state in self.owners:
+                state.pop("momentum", None)
+                state.pop("momentum_steps", None)
+            return
+        self._momentum = torch.zeros(len(self.owners) * self.trials, *self.shape, dtype=self.dtype, device=self.device)
+        for state, view in zip(self.owners, self.share(self._momentum)):
+            if "momentum" not in state:
+                state["momentum_steps"] = 0
+            state["momentum"] = view.copy_(state["momentum"]) if "momentum" in state else view
+
     def average(self, gradient: Tensor, beta: Rate) -> Tensor:
         """m ← m + max(1/k, 1 − β)·(g − m) on the k-th step, which needs no bias correction."""
-        if not is_on(beta):
-            self._momentum = None
-            for state in self.owners:
-                if state.pop("momentum", None) is not None:
-                    del state["momentum_steps"]
-            return gradient
         if self._momentum is None:
-            with torch.inference_mode(False):  # State must be ordinary tensors.
-                self._momentum = torch.zeros(gradient.shape, dtype=gradient.dtype, device=gradient.device)
-                views = self.share(self._momentum)
-            for state, view in zip(self.owners, views):
-                state["momentum"] = view.copy_(state["momentum"]) if "momentum" in state else view
-                state.setdefault("momentum_steps", 0)
+            return gradient
         counts = []
         for state in self.owners:
             state["momentum_steps"] += 1
@@ -83,26 +87,30 @@ class Block:
             weight = max(1 / counts[0], 1 - beta)
         return self._momentum.lerp_(gradient, weight)
 
-    def descend_(self, direction: Tensor, lr: Rate, weight_decay: Rate, gradients: Gradients) -> None:
-        """p ← (1 − lr·weight_decay)·p − lr·direction, where p has a gradient. Changes `direction`."""
+    def descend_(self, params: Gradients, direction: Tensor, lr: Rate, weight_decay: Rate) -> None:
+        """p ← (1 − lr·weight_decay)·p − lr·direction, for each p that is not None. Changes `direction`."""
         if isinstance(lr, Tensor):
             pieces, alpha = self.split(direction.mul_(spread(lr, direction))), -1.0
         else:
             pieces, alpha = self.split(direction), -lr
-        moving = [k for k, i in enumerate(self.indices) if gradients[i] is not None]
-        targets = [self._master(k) if self.keeps_master else self.params[k] for k in moving]
+        moving = {k: p for k, i in enumerate(self.indices) if (p := params[i]) is not None}
+        targets = [self._master(p, self.states[k]) if self.keeps_master else p for k, p in moving.items()]
         if is_on(weight_decay):
             for target in targets:
                 target.mul_(spread(1 - lr * weight_decay, target))
         add_each_(targets, [pieces[k] for k in moving], alpha)
         if self.keeps_master:
-            copy_each_([self.params[k] for k in moving], targets)
+            copy_each_(list(moving.values()), targets)
 
-    def _master(self, k: int) -> Tensor:
-        param, state = self.params[k], self.states[k]
-        if "master" not in state:
-            with torch.inference_mode(False):
-                state["master"] = param.detach().to(self.dtype, copy=True)
+    def start_masters(self, params: Sequence[Tensor]) -> None:
+        for index, state in zip(self.indices, self.states):
+            if self.keeps_master:
+                master = state.get("master", params[index]).detach()
+                state["master"] = master.to(self.device, self.dtype, copy=True).view(params[index].shape)
+            else:
+                state.pop("master", None)
+
+    def _master(self, param: Tensor, state: State) -> Tensor:
         master = state["master"]
         # Where the parameter is not the rounded master, the user has changed it, and that change wins.
         return torch.where(master.to(param.dtype) == param, master, param.to(master.dtype), out=master)
@@ -112,18 +120,22 @@ class FlatBlock(Block):
     """Parameters of any shapes, end to end in one vector (T, n). The first holds the state of all."""
 
     def _arrange(self) -> tuple[list[State], tuple[int, ...]]:
-        self._sizes = [p.numel() // self.trials for p in self.params]
+        self._sizes = [shape.numel() // self.trials for shape in self.shapes]
         return self.states[:1], (sum(self._sizes),)
 
     def gather(self, tensors: Gradients) -> Tensor:
-        own = (torch.zeros_like(p) if (x := tensors[i]) is None else x for i, p in zip(self.indices, self.params))
-        rows = [x.reshape(self.trials, -1) for x in own]
+        rows = [
+            torch.zeros(self.trials, size, dtype=self.dtype, device=self.device)
+            if (x := tensors[i]) is None
+            else x.reshape(self.trials, size)
+            for i, size in zip(self.indices, self._sizes)
+        ]
         return cast(rows[0] if len(rows) == 1 else torch.cat(rows, 1), self.dtype)
 
     def split(self, stacked: Tensor) -> Sequence[Tensor]:
         parts = stacked.split_with_sizes(self._sizes, 1) if len(self._sizes) > 1 else (stacked,)
-        return [part.view_as(p) for part, p in zip(parts, self.params)]
+        return [part.view(shape) for part, shape in zip(parts, self.shapes)]
 
 
-def squeezed(param: Tensor, lead: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(size for size in param.shape[len(lead) :] if size != 1) or (1,)
+def squeezed(shape: Sequence[int], lead: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(size for size in shape[len(lead) :] if size != 1) or (1,)

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from psgd._linalg.numerics import Rate, as_tensor, is_on, norm_, p_norm, spread
-from psgd._step.blocks import State
 from psgd._step.derivatives import Closure, Derivatives, difference_products, exact_products, gradients
 from psgd._step.driver import PSGD, Direction
 from psgd._step.options import GroupOption
+from psgd._step.saving import State
+from psgd._step.tiles import Tiling
 
 
 def _gain(size: Tensor, limit: Rate) -> Tensor:
@@ -33,11 +34,13 @@ class Whitening(PSGD):
     def _derivatives(self, closure: Closure | None, params: list[Tensor], fitting: bool) -> Derivatives:
         return gradients(closure, params)
 
-    def _descend(self, directions: Iterable[Direction], derivatives: Derivatives) -> list[Tensor]:
+    def _descend(self, directions: Iterable[Direction], params: list[Tensor | None]) -> list[Tensor]:
         gains = []
         for block, group, direction in directions:
             max_rms, max_element = group["grad_clip_max_amps"] or (math.inf, math.inf)
             limit = group["grad_clip_max_amp"]
+            if isinstance(limit, tuple | list):  # As in Xi-Lin Li's later scripts.
+                limit, max_element = limit[0], min(limit[1], max_element)
             limit = limit.clamp_max(max_rms) if isinstance(limit, Tensor) else min(limit, max_rms)
             if is_on(limit, off=math.inf):
                 gains.append(_gain(norm_(direction), limit * math.sqrt(block.size)))
@@ -46,7 +49,7 @@ class Whitening(PSGD):
                 direction.mul_(_gain(direction.abs(), max_element))
             elif max_element < math.inf:
                 direction.nan_to_num_().clamp_(-max_element, max_element)
-            block.descend_(direction, group["lr"], group["weight_decay"], derivatives.g)
+            block.descend_(params, direction, group["lr"], group["weight_decay"])
         return gains
 
 
@@ -56,8 +59,8 @@ class Newton(PSGD):
     _criterion = "newton"
     grad_clip_max_norm = GroupOption("grad_clip_max_norm")
 
-    def _check_group(self, group: State) -> None:
-        super()._check_group(group)
+    def _check_structure(self, group: State) -> None:
+        super()._check_structure(group)
         if group["exact_hessian_vector_product"] != self.param_groups[0]["exact_hessian_vector_product"]:
             raise ValueError("exact_hessian_vector_product must be the same in all parameter groups")
 
@@ -68,16 +71,28 @@ class Newton(PSGD):
             if any(p.requires_grad for p in group["params"])
         )
 
+    def _draw(self, likes: list[Tensor | None]) -> list[Tensor | None]:
+        """Tile by tile, as if each were a parameter."""
+        noise, arrangement = self._stream(), self._arrangement
+        tiling = arrangement.tiling if arrangement else Tiling(self.param_groups, self._parameters(), self._lead)
+        if not tiling.cuts:
+            return [None if x is None else noise.normal(x) for x in likes]
+        drawn = [None if x is None else x.new_empty(x.shape) for x in likes]
+        for tile in tiling.cut(drawn):
+            if tile is not None:
+                tile.copy_(noise.normal(tile))
+        return drawn
+
     def _derivatives(self, closure: Closure | None, params: list[Tensor], fitting: bool) -> Derivatives:
         if not fitting and not self._awaits_scale():
             return gradients(closure, params)
         if not self.param_groups[0]["exact_hessian_vector_product"]:
-            return difference_products(closure, params, self._stream(), math.prod(self._lead))
-        result = exact_products(closure, params, self._stream())
+            return difference_products(closure, params, self._draw, math.prod(self._lead))
+        result = exact_products(closure, params, self._draw)
         self._progress["hvps"] += 1
         return result
 
-    def _descend(self, directions: Iterable[Direction], derivatives: Derivatives) -> list[Tensor]:
+    def _descend(self, directions: Iterable[Direction], params: list[Tensor | None]) -> list[Tensor]:
         gains = {}
         limits = {id(group): group["grad_clip_max_norm"] for group in self.param_groups}
         if any(is_on(limit, off=math.inf) for limit in limits.values()):
@@ -90,5 +105,5 @@ class Newton(PSGD):
         for block, group, direction in directions:
             if gains:
                 direction.mul_(spread(gains[id(group)], direction))
-            block.descend_(direction, group["lr"], group["weight_decay"], derivatives.g)
+            block.descend_(params, direction, group["lr"], group["weight_decay"])
         return list(gains.values())

@@ -10,10 +10,15 @@ import torch
 from torch import Tensor
 
 from psgd._linalg.numerics import lifted, peak, spread
-from psgd._preconditioners.noise import Noise
-from psgd._torch_private import copy_each_, mark, written_since
+from psgd._torch_private import copy_each_, mark, uncompiled, written_since
 
 Closure = Callable[[], Any]
+# Gaussian noise like each tensor of a list over the parameters, and None for None.
+Draw = Callable[[list[Tensor | None]], list[Any]]
+_NO_SECOND_DERIVATIVE = (
+    "the model has an operation that can't be differentiated twice: set exact_hessian_vector_product=False. "
+    "For an RNN on a GPU, running it under torch.backends.cudnn.flags(enabled=False) also works."
+)
 
 
 @dataclass
@@ -99,11 +104,11 @@ def gradients(closure: Closure | None, params: Sequence[Tensor]) -> Derivatives:
     return _evaluate(closure, params, create_graph=False)[0]
 
 
-def exact_products(closure: Closure | None, params: Sequence[Tensor], noise: Noise) -> Derivatives:
+def exact_products(closure: Closure | None, params: Sequence[Tensor], draw: Draw) -> Derivatives:
     """Also h = ∇(gᵀv) for Gaussian v, by a second backward pass."""
-    with plain_attention():
+    with plain_attention(), uncompiled():
         result, own_backward = _evaluate(closure, params, create_graph=True)
-    result.v = [None if g is None else noise.normal(g) for g in result.g]
+    result.v = draw(result.g)
     curved = [(g, v) for g, v in zip(result.g, result.v) if g is not None and v is not None and g.requires_grad]
     active = [p for p, g in zip(params, result.g) if g is not None]
     if own_backward and active and not curved:
@@ -113,7 +118,12 @@ def exact_products(closure: Closure | None, params: Sequence[Tensor], noise: Noi
         )
     if curved:
         outputs, directions = zip(*curved)
-        products = iter(torch.autograd.grad(outputs, active, directions, materialize_grads=True))
+        try:
+            products = iter(torch.autograd.grad(outputs, active, directions, materialize_grads=True))
+        except RuntimeError as error:
+            if any(words in str(error).lower() for words in ("not implemented", "double backward", "twice")):
+                raise RuntimeError(f"{_NO_SECOND_DERIVATIVE} torch said: {error}") from error
+            raise
     else:
         products = map(torch.zeros_like, active)
     result.h = [None if g is None else _usable(next(products)) for g in result.g]
@@ -134,9 +144,7 @@ def _rng_rewinder(params: Sequence[Tensor]) -> Callable[[], None]:
     return rewind
 
 
-def difference_products(
-    closure: Closure | None, params: Sequence[Tensor], noise: Noise, trials: int = 1
-) -> Derivatives:
+def difference_products(closure: Closure | None, params: Sequence[Tensor], draw: Draw, trials: int = 1) -> Derivatives:
     """Also h = (g(p + δv) − g(p))/δ, with v the perturbation that survived rounding.
 
     A tensor is perturbed by about max(ε^½, ε^¾·max|p|), so that large weights don't swallow it.
@@ -144,6 +152,8 @@ def difference_products(
     if closure is None:
         raise RuntimeError("finite-difference Hessian-vector products need a closure: call step(closure)")
     rewind = _rng_rewinder(params)
+    # Earlier batches' gradients, which the closure may add to. They must be in both terms of the difference.
+    accumulated = [None if p.grad is None else p.grad.clone() for p in params]
     result = gradients(closure, params)
     active = {i: params[i] for i, g in enumerate(result.g) if g is not None}
     if not active:
@@ -163,12 +173,14 @@ def difference_products(
         return spread(rate, like) if trials > 1 else rate.to(like.device).view(())
 
     result.v, result.h = [None] * len(params), [None] * len(params)
+    noise = draw([active.get(i) for i in range(len(params))])
     try:
         for i, p in active.items():
-            p.add_(noise.normal(p).mul_(per_trial(widths[i], p)))
+            p.add_(noise[i].mul_(per_trial(widths[i], p)))
             result.v[i] = (moved := lifted(p - saved[i])).div_(per_trial(delta, moved))
-        for p in params:
-            p.grad = None
+        del noise
+        for p, gradient in zip(params, accumulated):
+            p.grad = gradient
         rewind()  # The same dropout masks, and the same batch if the closure draws one.
         torch.clear_autocast_cache()
         shifted = gradients(closure, params).g

@@ -4,23 +4,26 @@ import math
 import warnings
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from psgd._linalg.numerics import cast, keep_heap_warm
+from psgd._linalg.numerics import all_zero, cast, keep_heap_warm
 from psgd._preconditioners.geometry import find_geometry
 from psgd._preconditioners.moves import Fit
-from psgd._preconditioners.noise import PrivateNoise, default_seed, toss
-from psgd._step.base import BaseOptimizer, Params, copied
-from psgd._step.blocks import Block, State
-from psgd._step.derivatives import Closure, Derivatives
-from psgd._step.layout import Layout, Members, Unit, initialise
+from psgd._preconditioners.noise import PrivateNoise, ShapeNoise, default_seed, toss
+from psgd._step.arrangement import STRUCTURE, Arrangement
+from psgd._step.base import BaseOptimizer, Params
+from psgd._step.blocks import Block
+from psgd._step.derivatives import Closure, Derivatives, stored_gradients
+from psgd._step.layout import Layout, Unit
 from psgd._step.options import PSGD_RULES, GroupOption, check_options
-from psgd._step.scale import automatic_scale
-from psgd._torch_private import may_autocast
+from psgd._step.saving import PROGRESS, State, copied, mapped
+from psgd._step.scale import amplitude, automatic_scale
+from psgd._step.sharding import OWNER, Sharding, is_dtensor, split_axes, whole_tensor
+from psgd._torch_private import is_flattened, may_autocast
 
 # A block, its group, and P times its momentum.
 Direction = tuple[Block, State, Tensor]
@@ -48,7 +51,7 @@ class Diagnostics:
 
 
 class PSGD(BaseOptimizer):
-    """The base of the five PSGD classes. They supply a criterion, by subclassing, and a `_layout`."""
+    """The base of the PSGD classes. They supply a criterion, by subclassing, and a `_layout`."""
 
     _layout: ClassVar[Layout]
     _rules = PSGD_RULES
@@ -56,6 +59,10 @@ class PSGD(BaseOptimizer):
         {"lr", "lr_preconditioner", "betaL", "damping", "momentum", "weight_decay", "preconditioner_init_scale"}
         | {"grad_clip_max_amp", "grad_clip_max_norm", "seed"}
     )
+
+    # Whether it can be sharded, and whether it was asked to share out replicated parameters.
+    _can_shard: ClassVar[bool] = False
+    _shard = False
 
     lr_params = GroupOption("lr", in_proportion=True)
     lr_preconditioner = GroupOption("lr_preconditioner")
@@ -73,6 +80,8 @@ class PSGD(BaseOptimizer):
             options["lr"] = lr_params
         elif lr_params != default_lr and lr_params != options["lr"]:
             raise ValueError("lr and lr_params are the same setting; give one")
+        check_options(options, self._rules)
+        self._shard = options.pop("shard", False)
         super().__init__(params, options)
         keep_heap_warm()
         seeds = default_seed() if seed is None else seed
@@ -82,9 +91,14 @@ class PSGD(BaseOptimizer):
     def _derivatives(self, closure: Closure | None, params: list[Tensor], fitting: bool) -> Derivatives:
         raise NotImplementedError
 
-    def _descend(self, directions: Iterable[Direction], derivatives: Derivatives) -> list[Tensor]:
-        """Clip and take the step. Returns the gains of clipping, which are 1 where it did nothing."""
+    def _descend(self, directions: Iterable[Direction], params: list[Tensor | None]) -> list[Tensor]:
+        """Clip, and move the parameters that are not None. Returns the gains of clipping: 1 where it did nothing."""
         raise NotImplementedError
+
+    @property
+    def _params_with_grad(self) -> list[Tensor]:
+        """Xi-Lin Li's scripts read this."""
+        return [p for p in self._parameters() if p.requires_grad]
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict) and "lr_params" in param_group:
@@ -93,20 +107,51 @@ class PSGD(BaseOptimizer):
 
     def _check_group(self, group: State) -> None:
         super()._check_group(group)
+        self._check_structure(group)
         self._layout.check(group, self._lead)
         dtypes = {group["preconditioner_dtype"] or p.dtype for p in group["params"]}
         if "dQ" in group and find_geometry(group["dQ"]).fits_p and torch.bfloat16 in dtypes:
             message = f"{group['dQ']} fits P directly, which is risky in bfloat16; consider preconditioner_dtype"
             warnings.warn(message, stacklevel=2)
 
+    def _check_structure(self, group: State) -> None:
+        """The checks that are made again after a change from outside."""
+        check_options({key: group[key] for key in STRUCTURE if key in group}, self._rules)
+        if "shard" in group:
+            raise ValueError("shard is an argument of the optimizer, and can't be set in a group")
+        if any(map(is_flattened, group["params"])):
+            raise ValueError("psgd can't handle the flat parameters of FullyShardedDataParallel: use fully_shard")
+        for param in filter(is_dtensor, group["params"]):
+            if not self._can_shard:
+                raise ValueError(f"{self._kind()} can't handle sharded parameters (DTensors): use Kron or KronWhiten")
+            split_axes(param)
+
     def _invalidate(self) -> None:
-        self._active: tuple[bool, ...] | None = None
-        self._units: list[Unit] = []
+        self._arrangement: Arrangement | None = None
+        self._sharding: Sharding | None = None
         self._noise: PrivateNoise | None = None
+
+    def _follow(self, params: list[Tensor]) -> None:
+        """Drop what was derived from groups, parameters or state that have changed since."""
+        arrangement = None if self._progress["is_blank"] else self._arrangement
+        if arrangement and arrangement.holds_for(self.param_groups, params, self.state):
+            return
+        self._follow_state()
+        self._drop_blank_state()
+        self._invalidate()
+        for group in self.param_groups:
+            self._check_structure(group)
+        self._sharding = Sharding.of(self.param_groups, self._shard)
+        if not self._sharding and any(OWNER in state for state in self.state.values()):
+            raise RuntimeError("this optimizer holds one rank's part of the state: move it by state_dict() instead")
+
+    def _draws_by_shape(self) -> bool:
+        """Whether it uses noise that is the same however parameters are shared out."""
+        return self._shard or self._sharding is not None
 
     def _stream(self) -> PrivateNoise:
         if self._noise is None:
-            self._noise = PrivateNoise(self._progress["seeds"])
+            self._noise = (ShapeNoise if self._draws_by_shape() else PrivateNoise)(self._progress["seeds"])
         return self._noise
 
     def _fits_now(self, group: State) -> bool:
@@ -123,36 +168,79 @@ class PSGD(BaseOptimizer):
         Without a closure, the gradients are read from the parameters.
         """
         with torch.no_grad():
-            self._stream().restart(self._progress["steps"])
             params = self._parameters()
+            self._follow(params)
+            self._stream().restart(self._progress["steps"])
             fitting = {id(group) for group in self.param_groups if self._fits_now(group)}
-            derivatives = self._derivatives(closure, params, bool(fitting))
+            may_be_blank = closure is None and self._may_be_blank()
+            if self._sharding:
+                return self._sharded_step(self._sharding, closure, fitting, may_be_blank)
+            is_blank = may_be_blank and all_zero(stored_gradients(params))
+            derivatives = (
+                Derivatives(None, stored_gradients(params))
+                if is_blank
+                else self._derivatives(closure, params, bool(fitting))
+            )
             present = [x for x in derivatives.g + (derivatives.h or []) if x is not None]
             if present and self._admits(present):
-                with _without_autocast(params):
-                    self._update(params, derivatives, fitting)
+                self._update(params, derivatives, fitting, is_blank, [g is not None for g in derivatives.g])
         return derivatives.returned
 
-    def _update(self, params: list[Tensor], derivatives: Derivatives, fitting: set[int]) -> None:
+    def _sharded_step(self, sharding: Sharding, closure: Closure | None, fitting: set[int], may_be_blank: bool) -> Any:
+        with torch.enable_grad():
+            returned = closure() if closure else None
+        params = self._parameters()
+        gradients = sharding.local_gradients(stored_gradients(params))
+        moving = [g is not None for g in gradients]
+        if closure and not any(moving):
+            raise RuntimeError("a sharded optimizer's closure must call backward()")
+        is_finite, is_blank = sharding.agree(gradients, [self.state.get(p, {}) for p in params], may_be_blank)
+        if not is_finite:
+            self._skip()
+        elif any(moving):
+            with sharding.owning(gradients, [self.state[p] for p in params]) as (own, own_gradients):
+                self._update(own, Derivatives(None, own_gradients), fitting, is_blank, moving)
+        return returned
+
+    def _update(
+        self, params: list[Tensor], derivatives: Derivatives, fitting: set[int], is_blank: bool, moving: list[bool]
+    ) -> None:
+        """`moving` says which parameters any rank steps. This one steps those that it has gradients for."""
         active = tuple(g is not None for g in derivatives.g)
-        if active != self._active or not self.state:
-            self._arrange(params, active, derivatives)
+        arrangement = self._arrangement
+        if arrangement is None or (active, moving) != arrangement.activity:
+            arrangement = None  # Its memory is freed before the new one takes any.
+            arrangement = self._arrange(params, active, moving, derivatives)
+        if is_blank:
+            self._progress["is_blank"] = True
+            return
         if derivatives.h is not None and not fitting:
             fitting = {id(group) for group in self.param_groups}  # The first product also sets the scale.
-        directions = (
-            direction
-            for unit in self._units
-            for direction in self._directions(unit, derivatives, id(unit.group) in fitting)
-        )
-        with torch.inference_mode():  # It spares every small operation some bookkeeping.
-            gains = self._descend(directions, derivatives)
-        progress = self._progress
+        targets = params if all(active) else [p if is_active else None for p, is_active in zip(params, active)]
+        with _without_autocast(targets), arrangement.tiling.writing(targets) as tiles:
+            cut = _in_tiles(derivatives, arrangement)
+            directions = (
+                direction
+                for unit in arrangement.units
+                for direction in self._directions(unit, cut, id(unit.group) in fitting)
+            )
+            with torch.inference_mode():  # It spares every small operation some bookkeeping.
+                gains = self._descend(directions, tiles)
+        self._count(gains, bool(fitting))
+
+    def _count(self, gains: list[Tensor], has_fitted: bool) -> None:
+        clipped: Any = 0
+        updates: float = 0
         if gains:
             every = gains[0] if len(gains) == 1 else torch.cat([gain.to(gains[0].device) for gain in gains])
             clipped = sum(gain < 1 for gain in every.tolist()) if every.is_cpu else (every < 1).sum()
-            progress["clipped"] = progress["clipped"] + clipped / every.shape[0]
+            updates = every.shape[0]
+        if self._sharding:
+            clipped, updates = self._sharding.ranks.total(float(clipped), updates)
+        progress = self._progress
+        progress["clipped"] = progress["clipped"] + clipped / max(updates, 1)
         progress["steps"] += 1
-        progress["fits"] += bool(fitting)
+        progress["fits"] += has_fitted
 
     def _directions(self, unit: Unit, derivatives: Derivatives, fitting: bool) -> list[Direction]:
         group, blocks = unit.group, unit.blocks
@@ -175,45 +263,64 @@ class PSGD(BaseOptimizer):
             result = unit.preconditioner.apply(momenta)
         return [(block, group, cast(x, block.dtype)) for block, x in zip(blocks, result)]
 
-    def _blocks(self, groups: list[State], states: list[State], active: Sequence[bool]) -> list[list[Block]]:
-        params, start, blocks = self._parameters(), 0, []
-        for group in groups:
-            indices = range(start, start + len(group["params"]))
-            blocks.append(self._layout.blocks(Members(group, indices, params, states, active, self._lead)))
-            start = indices.stop
-        return blocks
-
-    def _arrange(self, params: list[Tensor], active: tuple[bool, ...], derivatives: Derivatives | None) -> None:
+    def _arrange(
+        self, params: list[Tensor], active: tuple[bool, ...], moving: list[bool], derivatives: Derivatives | None
+    ) -> Arrangement:
         """Lay out the active parameters, and start the state of those that have none."""
-        for p, was_active, is_active in zip(params, self._active or (), active):
-            if was_active and not is_active:  # Its views would keep a whole stack alive.
-                self.state[p] = copied(self.state[p])
-        # The old layout goes first, which frees its memory, and leaves no half-made one if an error follows.
-        self._active = None
-        self._units = []
-        states = [self.state[p] for p in params]
-        grouped = list(zip(self.param_groups, self._blocks(self.param_groups, states, active)))
-        new = [(g, block) for g, blocks in grouped for block in blocks if any("Q" not in s for s in block.owners)]
-        automatic = [(group, block) for group, block in new if group["preconditioner_init_scale"] is None]
-        if automatic and derivatives is None:
-            raise RuntimeError("the preconditioner gets its scale at the first step; or set preconditioner_init_scale")
-        scale = automatic_scale(automatic, derivatives) if automatic and derivatives else None
+        # The old one goes first, which frees its memory, and leaves no half-made one if an error follows.
+        self._arrangement = None
+        groups, keys = self.param_groups, self._parameters()
+        states = [self.state[p] for p in keys]
+        for state in (state for state, is_active in zip(states, active) if not is_active):
+            state.update(mapped(_unstacked, {key: x for key, x in state.items() if key != PROGRESS}))
+        params = [key if p is None else p for p, key in zip(params, keys)]
+        arrangement = Arrangement(self._layout, groups, params, states, active, self._lead)
+        newcomers = [state for state, moves in zip(states, moving) if moves and "first_step" not in state]
         noise = PrivateNoise(self._progress["seeds"])
         noise.restart(-1 - self._progress["steps"])  # Negative, so that it is no step's own stream.
-        for group, block in new:
-            chosen = scale if group["preconditioner_init_scale"] is None else group["preconditioner_init_scale"]
-            scale_by_trial = torch.as_tensor(chosen, dtype=torch.float64).expand(block.trials)
-            initialise(self._layout, block, group, scale_by_trial, noise)
-        self._units = [unit for group, blocks in grouped for unit in self._layout.units(blocks, group)]
-        self._active = active
+        arrangement.start(self._scale(arrangement, derivatives, newcomers), noise)
+        for state in newcomers:
+            state["first_step"] = self._progress["steps"]
+        for state in filter(None, states):
+            state[PROGRESS] = self._progress
+        arrangement.settle(groups, keys, self.state, moving)
+        self._arrangement = arrangement
+        return arrangement
 
-    def _check_state(self, states: list[State], groups: list[State]) -> None:
-        states = [dict(state) for state in states]
-        for group, blocks in zip(groups, self._blocks(groups, states, [bool(state) for state in states])):
-            for block in blocks:
-                wanted = [(*self._lead, *shape) for shape in self._layout.factor_shapes(block.shape, group)]
-                if any([q.shape for q in state["Q"]] != wanted for state in block.owners if "Q" in state):
-                    raise ValueError(f"the saved state of parameter {block.indices[0]} was made for another shape")
+    def _scale(self, arrangement: Arrangement, derivatives: Derivatives | None, newcomers: list[State]) -> Any:
+        """The scale of Q for new parameters whose group sets none."""
+        unscaled = arrangement.unscaled()
+        blocks, groups = [block for _, block in unscaled], [group for group, _ in unscaled]
+        if self._sharding and newcomers:  # Every rank comes here, whether or not it owns one of them.
+            new = set(map(id, newcomers))
+            groups = [group for group in self.param_groups if any(id(self.state[p]) in new for p in group["params"])]
+        if not groups:
+            return 1.0
+        if derivatives is None:
+            raise RuntimeError("the preconditioner gets its scale at the first step; or set preconditioner_init_scale")
+        derivatives = _in_tiles(derivatives, arrangement)
+        largest = amplitude(blocks, derivatives)
+        if self._sharding and newcomers:
+            largest = largest.new_tensor(self._sharding.ranks.largest(float(largest)))
+        return automatic_scale(largest, groups[0]["damping"], blocks, derivatives)
+
+    def _whole_states(self, states: list[State]) -> list[State]:
+        sharding = Sharding.of(self.param_groups, self._shard)
+        return sharding.whole_states(states) if sharding else copied(states)
+
+    def _own_states(self, states: list[State], groups: list[State]) -> list[State]:
+        params = self._parameters()
+        states = [{key: x for key, x in state.items() if key != OWNER} for state in states]
+        outlines = [torch.empty(p.shape, dtype=p.dtype, device="meta") for p in params]
+        has_state = tuple(map(bool, states))
+        Arrangement(self._layout, groups, outlines, mapped(lambda x: x, states), has_state, self._lead, mends=False)
+        groups = [group | {"params": own["params"]} for group, own in zip(groups, self.param_groups)]
+        if sharding := Sharding.of(groups, self._shard):
+            return sharding.own_states(states)
+        return [copied(mapped(whole_tensor, state), p.device) for p, state in zip(params, states)]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_shard": self._shard}
 
     @torch.no_grad()
     def precondition(self, tensors: Tensor | Sequence[Tensor]) -> list[Tensor]:
@@ -225,30 +332,50 @@ class PSGD(BaseOptimizer):
         tensors = [tensors] if isinstance(tensors, Tensor) else list(tensors)
         if [x.shape for x in tensors] != [p.shape for p in params]:
             raise ValueError("precondition() takes one tensor for each parameter, of that parameter's shape")
+        self._follow(params)
+        if self._sharding:
+            raise RuntimeError(
+                "precondition() needs the whole preconditioner, which no rank of a sharded optimizer has"
+            )
         known = tuple(bool(self.state.get(p)) for p in params)
         if not any(known):
             known = tuple(p.requires_grad and p.numel() > 0 for p in params)
-        if known != self._active:
-            self._arrange(params, known, None)
+        arrangement = self._arrangement
+        if arrangement is None or known != arrangement.activity[0]:
+            arrangement = self._arrange(params, known, list(known), None)
         result = [x.clone() for x in tensors]
-        with _without_autocast(params):
-            for unit in self._units:
-                stacks = [cast(block.gather(tensors), block.preconditioner_dtype) for block in unit.blocks]
+        with _without_autocast(params), arrangement.tiling.writing(result) as tiles:
+            for unit in arrangement.units:
+                stacks = [cast(block.gather(tiles), block.preconditioner_dtype) for block in unit.blocks]
                 for block, x in zip(unit.blocks, unit.preconditioner.apply(stacks)):
                     for index, piece in zip(block.indices, block.split(x)):
-                        result[index] = cast(piece, tensors[index].dtype)
+                        tiles[index].copy_(piece)
         return result
 
     def diagnostics(self) -> Diagnostics:
+        self._follow_state()
         progress = self._progress
-        lipschitz = [[x.tolist() for x in self.state.get(p, {}).get("L", [])] for p in self._parameters()]
+        tiles = [state.get("blocks") or [state] for state in (self.state.get(p, {}) for p in self._parameters())]
+        lipschitz = [[x.tolist() for tile in each for x in tile.get("L") or ()] for each in tiles]
         rate = float(progress["clipped"]) / max(progress["steps"], 1)
         return Diagnostics(progress["steps"], self.skipped_steps, progress["fits"], progress["hvps"], rate, lipschitz)
 
 
-def _without_autocast(params: list[Tensor]) -> ExitStack:
+def _in_tiles(derivatives: Derivatives, arrangement: Arrangement) -> Derivatives:
+    if not arrangement.tiling.cuts:
+        return derivatives
+    cut, v, h = arrangement.tiling.cut, derivatives.v, derivatives.h
+    return replace(derivatives, g=cut(derivatives.g), v=v and cut(v), h=h and cut(h))
+
+
+def _unstacked(x: Tensor) -> Tensor:
+    """A view would keep its whole stack alive."""
+    return x if x.untyped_storage().nbytes() == x.nbytes else x.clone()
+
+
+def _without_autocast(params: Sequence[Tensor | None]) -> ExitStack:
     stack = ExitStack()
     if may_autocast():
-        for device_type in {p.device.type for p in params}:
+        for device_type in {p.device.type for p in params if p is not None}:
             stack.enter_context(torch.autocast(device_type, enabled=False))
     return stack

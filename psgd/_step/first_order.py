@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from psgd._linalg.numerics import cast, is_on, spread, state_dtype
+from psgd._linalg.numerics import all_zero, cast, is_on, spread, state_dtype
 from psgd._step.base import BaseOptimizer
 from psgd._step.derivatives import stored_gradients
+from psgd._step.saving import PROGRESS
 
 
 class FirstOrder(BaseOptimizer):
@@ -24,6 +25,9 @@ class FirstOrder(BaseOptimizer):
             with torch.enable_grad():
                 returned = closure()
         with torch.no_grad():
+            if any(state.get(PROGRESS) is not self._progress for state in self.state.values()):
+                self._follow_state()
+            self._drop_blank_state()
             found = [
                 (group, param, gradient)
                 for group in self.param_groups
@@ -32,17 +36,26 @@ class FirstOrder(BaseOptimizer):
             ]
             if not self._admits([gradient for _, _, gradient in found]):
                 return returned
+            if found and closure is None and self._may_be_blank() and all_zero(g for _, _, g in found):
+                self._progress["is_blank"] = True
+                for _, param, _ in found:
+                    self._state_of(param)
+                return returned
             trials = math.prod(self._lead)
             for group, param, gradient in found:
                 p, g = (cast(x, state_dtype(param.dtype)).reshape(trials, -1) for x in (param, gradient))
                 if is_on(group["weight_decay"]):
                     g = g + p * spread(group["weight_decay"], p)
-                state = self.state[param]
-                if not state:
-                    state.update(self._initial_state(cast(param, p.dtype).contiguous()))
-                param.copy_(self._moved(p, g, state, group).view(param.shape))
+                param.copy_(self._moved(p, g, self._state_of(param), group).view(param.shape))
             self._progress["steps"] += 1
         return returned
+
+    def _state_of(self, param: Tensor) -> dict[str, Any]:
+        state = self.state[param]
+        if not state:
+            state.update(self._initial_state(cast(param, state_dtype(param.dtype)).contiguous()))
+            state[PROGRESS] = self._progress
+        return state
 
     def _initial_state(self, param: Tensor) -> dict[str, Any]:
         raise NotImplementedError

@@ -1,9 +1,10 @@
 """Layouts: how each structure divides a parameter group into units, and keeps their state.
 
 State belongs to parameters, as lists "Q" and "L" in `optimizer.state`. Units only hold it in a form that
-is fast to work on, and are rebuilt from it whenever the set of parameters with gradients changes.
+is fast to work on, and are rebuilt from it whenever it, or the set of parameters with gradients, changes.
 """
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -16,11 +17,12 @@ from torch import Tensor
 from psgd._linalg.numerics import at_least_single, cast, is_on, p_norm, spread
 from psgd._preconditioners.dense import Dense
 from psgd._preconditioners.geometry import find_geometry
-from psgd._preconditioners.kron import Bank, Kron, dense_modes, initial_factors
+from psgd._preconditioners.kron import Bank, Kronecker, dense_modes, initial_factors
 from psgd._preconditioners.lra import LowRank
 from psgd._preconditioners.moves import Fit
 from psgd._preconditioners.noise import Noise
-from psgd._step.blocks import Block, FlatBlock, State, squeezed
+from psgd._step.blocks import Block, FlatBlock, squeezed
+from psgd._step.saving import State
 
 # Entries of one trial in a block or a bank. On the CPU that is about what the cache holds. The limit
 # ignores the number of trials, so a stacked trial has the layout, and draws the noise, of its solo run.
@@ -65,6 +67,9 @@ class Layout(Protocol):
     def check(self, group: State, lead: tuple[int, ...]) -> None:
         """Raise ValueError for parameters that this structure can't take."""
 
+    def mend(self, members: Members) -> None:
+        """Drop the state that a change to other parameters has made useless."""
+
     def blocks(self, members: Members) -> list[Block]: ...
 
     def initial(self, block: Block, group: State, scale: Tensor, noise: Noise) -> list[Tensor]:
@@ -88,7 +93,7 @@ def initialise(layout: Layout, block: Block, group: State, scale: Tensor, noise:
 
 
 def _stacked(block: Block, x: Tensor) -> Tensor:
-    return x if block.lead else x[None]
+    return (x if block.lead else x[None]).to(block.device)
 
 
 def _entry_limit(device: torch.device) -> int:
@@ -103,6 +108,9 @@ def _factor_order(block: Block) -> tuple[bool, int]:
 
 class KronLayout:
     def check(self, group: State, lead: tuple[int, ...]) -> None:
+        pass
+
+    def mend(self, members: Members) -> None:
         pass
 
     def _dense(self, shape: Sequence[int], group: State) -> list[bool]:
@@ -123,7 +131,7 @@ class KronLayout:
         blocks = []
         for indices in alike.values():
             first = members.params[indices[0]]
-            shape = squeezed(first, members.lead)
+            shape = squeezed(first.shape, members.lead)
             entries = max(math.prod(shape), self._factor_entries(shape, members.group))
             count = max(1, _entry_limit(first.device) // entries)
             blocks += [members.block(Block, indices[k : k + count]) for k in range(0, len(indices), count)]
@@ -155,7 +163,7 @@ class KronLayout:
         return [Unit(group, bundle, _bank(bundle, group, keeps_p)) for bundle in self._bundles(blocks, group)]
 
 
-def _bank(blocks: list[Block], group: State, keeps_p: bool) -> Kron:
+def _bank(blocks: list[Block], group: State, keeps_p: bool) -> Kronecker:
     """Move the blocks' factors into banks, and leave views of those in the parameters' states."""
     alike: dict[object, list[tuple[int, int]]] = defaultdict(list)
     for b, block in enumerate(blocks):
@@ -173,7 +181,7 @@ def _bank(blocks: list[Block], group: State, keeps_p: bool) -> Kron:
         pieces.append([len(blocks[b].owners) * blocks[b].trials for b, _ in slots])
         for piece, (b, mode) in enumerate(slots):
             places[b][mode] = (number, piece)
-    kron = Kron(find_geometry(group["dQ"]), banks, pieces, places)
+    kron = Kronecker(find_geometry(group["dQ"]), banks, pieces, places)
     for key, stacks in (("Q", kron.factors), ("L", kron.by_stack([bank.lipschitz for bank in banks]))):
         for block, modes in zip(blocks, stacks):
             for state, views in zip(block.owners, zip(*map(block.share, modes))):
@@ -192,6 +200,19 @@ class _FlatLayout:
         if any(p.is_complex() for p in group["params"]):
             raise ValueError("complex parameters need KronWhiten or KronNewton; LRA and dense PSGD are real")
 
+    def mend(self, members: Members) -> None:
+        """A cohort that has lost, gained or resized a parameter starts again."""
+        cohorts = defaultdict(list)
+        for i in members.indices:
+            if "cohort" in members.states[i]:
+                cohorts[members.states[i]["cohort"]].append(i)
+        for cohort in cohorts.values():
+            factors = members.states[cohort[0]].get("Q")
+            size = sum(members.params[i].numel() for i in cohort) // math.prod(members.lead)
+            if not factors or factors[-1].shape[-1] != size:
+                for i, key in itertools.product(cohort, ("cohort", "Q", "L", "momentum", "geometry")):
+                    members.states[i].pop(key, None)
+
     def blocks(self, members: Members) -> list[Block]:
         cohorts: dict[object, list[int]] = defaultdict(list)
         for i in members.indices:
@@ -206,8 +227,8 @@ class _FlatLayout:
 
     def _state(self, block: Block) -> tuple[list[Tensor], list[Tensor]]:
         state, dtype = block.owners[0], block.preconditioner_dtype
-        state["Q"] = [cast(q, dtype) for q in state["Q"]]
-        state["L"] = [cast(x, at_least_single(dtype)) for x in state["L"]]
+        state["Q"] = [q.to(block.device, dtype, copy=True) for q in state["Q"]]
+        state["L"] = [x.to(block.device, at_least_single(dtype), copy=True) for x in state["L"]]
         return [_stacked(block, q) for q in state["Q"]], [_stacked(block, x) for x in state["L"]]
 
 

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from psgd._preconditioners.geometry import find_geometry
 
+# A number, or a schedule: a function of the number of steps taken.
+Probability = float | Callable[[int], float]
 Rule = tuple[Callable[[Any], bool], str]
 
 
@@ -29,6 +31,15 @@ _LIMIT = _number(lambda x: x > 0, "a number > 0, or inf for no limit")
 _SIZE = _number(lambda x: x >= 0, "a number ≥ 0")
 _FLAG: Rule = (lambda x: x in (True, False), "True or False")
 
+
+def _is_pair(value: Any) -> bool:
+    return isinstance(value, tuple | list) and len(value) == 2 and all(map(_LIMIT[0], value))
+
+
+def _is_size(value: Any) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= 2
+
+
 PSGD_RULES: dict[str, Rule] = {
     "lr": NON_NEGATIVE,
     "lr_preconditioner": NON_NEGATIVE,
@@ -36,12 +47,9 @@ PSGD_RULES: dict[str, Rule] = {
     "damping": NON_NEGATIVE,
     "momentum": BELOW_ONE,
     "weight_decay": NON_NEGATIVE,
-    "grad_clip_max_amp": _LIMIT,
+    "grad_clip_max_amp": (lambda x: _LIMIT[0](x) or _is_pair(x), f"{_LIMIT[1]}, or a pair (rms, element) of such"),
     "grad_clip_max_norm": _LIMIT,
-    "grad_clip_max_amps": (
-        lambda x: x is None or (isinstance(x, tuple | list) and len(x) == 2 and all(map(_LIMIT[0], x))),
-        "None or a pair (rms, element) of numbers > 0",
-    ),
+    "grad_clip_max_amps": (lambda x: x is None or _is_pair(x), "None or a pair (rms, element) of numbers > 0"),
     "preconditioner_update_probability": (lambda x: callable(x) or FRACTION[0](x), "in [0, 1], or a function"),
     "preconditioner_init_scale": (lambda x: x is None or POSITIVE[0](x), "None or a finite number > 0"),
     "preconditioner_max_size": _SIZE,
@@ -57,6 +65,9 @@ PSGD_RULES: dict[str, Rule] = {
     "exact_hessian_vector_product": _FLAG,
     "update_preconditioner_first": _FLAG,
     "master_weights": _FLAG,
+    "merge_dims": _FLAG,
+    "block_size": (lambda x: x is None or _is_size(x), "None or a whole number ≥ 2"),
+    "shard": _FLAG,
 }
 
 
@@ -79,8 +90,12 @@ class GroupOption:
         return self if optimizer is None else optimizer.param_groups[0][self._key]
 
     def __set__(self, optimizer: Any, value: Any) -> None:
-        check_options({self._key: value}, PSGD_RULES)
-        first = optimizer.param_groups[0][self._key]
+        check_options({self._key: value}, optimizer._rules)
+        first, waiting = optimizer.param_groups[0][self._key], f"{self._key}_ratio"
         for group in optimizer.param_groups:
-            differs = self._in_proportion and first and group[self._key] != first
-            group[self._key] = value * (group[self._key] / first) if differs else value
+            ratio = group.pop(waiting, 1)
+            if self._in_proportion and first:
+                ratio = group[self._key] / first
+            group[self._key] = value if ratio == 1 else value * ratio
+            if ratio != 1 and not value:  # Zeros have no ratios.
+                group[waiting] = ratio

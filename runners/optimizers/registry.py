@@ -82,6 +82,7 @@ _NEWTON = {"momentum": 0.5, "grad_clip_max_norm": 1.0, "lr_preconditioner": 0.3}
 
 # No preset decays weights, so that comparisons are of the optimizers alone. docs/baselines.md has the other reasons.
 OPTIMIZERS = {
+    "kron": _ours("Kron", (5e-4, 5e-2), spaces.WHITENING),
     "kron_whiten": _ours("KronWhiten", (1e-3, 1e-1), spaces.WHITENING, **_WHITEN),
     "kron_newton": _ours("KronNewton", (0.1, 10.0), spaces.NEWTON, **_NEWTON),
     "dense_newton": replace(

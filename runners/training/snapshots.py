@@ -50,12 +50,14 @@ def exact_optimizer_loading() -> Iterator[None]:
 
     def load_state_dict(self: Optimizer, state_dict: dict[str, Any]) -> None:
         plain(self, state_dict)
+        if isinstance(self, BaseOptimizer):  # Ours restore it themselves.
+            return
         for saved, own in zip(state_dict["param_groups"], self.param_groups):
             for index, param in zip(saved["params"], own["params"]):
                 if index in state_dict["state"]:
                     self.state[param] = _as_saved(state_dict["state"][index], self.state[param], param.device)
 
-    load_state_dict.__wrapped__ = inspect.unwrap(plain)  # type: ignore[attr-defined]  # Ours restore it themselves.
+    load_state_dict.__wrapped__ = inspect.unwrap(plain)  # type: ignore[attr-defined]
     Optimizer.load_state_dict = load_state_dict  # type: ignore[method-assign]
     try:
         yield

@@ -11,6 +11,7 @@ import pytest
 import torch
 from variants import (
     CLASSES,
+    LOOPBACK,
     NEWTON_CLASSES,
     PSGD_CLASSES,
     VARIANTS,
@@ -192,7 +193,7 @@ def test_units_stay_small_however_large_the_model():
     params = [torch.zeros(shape, requires_grad=True) for shape in [(128, 512), (128, 128), (512,)] * 40]
     optimizer = psgd.KronWhiten(params, preconditioner_init_scale=1.0)
     optimizer.precondition(params)
-    assert max(sum(len(b.params) * b.size for b in unit.blocks) for unit in optimizer._units) <= 2**20
+    assert max(sum(len(b.indices) * b.size for b in unit.blocks) for unit in optimizer._arrangement.units) <= 2**20
 
 
 def test_state_does_not_depend_on_stacking(monkeypatch):
@@ -200,7 +201,9 @@ def test_state_does_not_depend_on_stacking(monkeypatch):
     optimizer = psgd.KronWhiten(params, momentum=0.9)
     run(optimizer, params, 3)
     saved, fresh = optimizer.state_dict(), copy.deepcopy(params)
-    assert all(q.untyped_storage().nbytes() == q.nbytes for state in saved["state"].values() for q in state["Q"])
+    assert all(
+        q.untyped_storage().nbytes() == q.nbytes for state in saved["state"].values() for q in state["Q"].values()
+    )
     expected = run(optimizer, params, 3)
     monkeypatch.setattr("psgd._step.layout._CPU_ENTRIES", 1)
     other = psgd.KronWhiten(fresh)
@@ -278,7 +281,7 @@ torch.distributed.destroy_process_group()
 
 
 def test_ddp_replicas_stay_identical(tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", LOOPBACK)
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     replicas = [subprocess.Popen([sys.executable, "-c", REPLICA, str(rank), tmp_path]) for rank in (0, 1)]
     try:

@@ -1,0 +1,70 @@
+"""`Kron`: Kronecker whitening with torch's argument names, and defaults for training. docs/kron.md has the reasons."""
+
+import math
+from typing import ClassVar
+
+import torch
+
+from psgd._preconditioners.noise import toss
+from psgd._step.base import Params
+from psgd._step.criteria import Whitening
+from psgd._step.layout import KronLayout
+from psgd._step.options import PSGD_RULES, Probability, Rule
+from psgd._step.saving import State
+
+# By default every step fits Q at first. Then the probability is this many steps over the age, down to a floor.
+_ALWAYS_FITS, _LEAST_PROBABILITY = 500, 0.1
+_IS_PROBABILITY, _PROBABILITY = PSGD_RULES["preconditioner_update_probability"]
+
+
+class Kron(Whitening):
+    """Whitens each tensor's momentum with Q = Q₁ ⊗ … ⊗ Q_k, a factor for each axis. Use it in place of AdamW.
+
+    p ← (1 − lr·weight_decay)·p − lr·clip(QᴴQ·m). An update has an RMS of about lr, so `lr` is near AdamW's.
+    """
+
+    _layout = KronLayout()
+    _can_shard = True
+    _rules: ClassVar[dict[str, Rule]] = PSGD_RULES | {
+        "preconditioner_update_probability": (lambda x: x is None or _IS_PROBABILITY(x), f"None, {_PROBABILITY}")
+    }
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 0.001,
+        *,
+        momentum: float = 0.9,
+        weight_decay: float = 0.0,
+        lr_preconditioner: float = 0.5,
+        preconditioner_update_probability: Probability | None = None,
+        whiten_grad: bool = False,
+        grad_clip_max_amp: float = 1.0,
+        merge_dims: bool = False,
+        block_size: int | None = None,
+        preconditioner_max_size: float = math.inf,
+        preconditioner_max_skew: float = 1.0,
+        preconditioner_init_scale: float | None = None,
+        preconditioner_dtype: torch.dtype | None = None,
+        master_weights: bool = False,
+        betaL: float = 0.9,
+        damping: float = 1e-9,
+        dQ: str = "Q0.5EQ1.5",
+        update_preconditioner_first: bool = True,
+        shard: bool = False,
+        seed: int = 0,
+    ) -> None:
+        arguments = locals() | {"params_with_grad": params, "lr_params": lr, "grad_clip_max_amps": None}
+        del arguments["params"]
+        super().__init__(arguments, default_lr=lr)
+
+    def _draws_by_shape(self) -> bool:
+        return True
+
+    def _fits_now(self, group: State) -> bool:
+        if group["preconditioner_update_probability"] is not None:
+            return super()._fits_now(group)
+        # The age is that of the newest preconditioner, so one that is added or reset later gets its early fits too.
+        starts = [state["first_step"] for p in group["params"] if "first_step" in (state := self.state.get(p, {}))]
+        age = self._progress["steps"] - max(starts) if starts else 0
+        return age < _ALWAYS_FITS or toss(age, 0) < max(_LEAST_PROBABILITY, _ALWAYS_FITS / age)

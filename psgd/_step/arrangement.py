@@ -1,0 +1,134 @@
+"""The fast form of an optimizer's groups and state. Those stay the truth: this is dropped as soon as they change."""
+
+import zlib
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from psgd._linalg.numerics import is_on
+from psgd._preconditioners.geometry import find_geometry
+from psgd._preconditioners.noise import Noise
+from psgd._step.blocks import Block
+from psgd._step.layout import Layout, Members, Unit, initialise
+from psgd._step.saving import PROGRESS, State
+from psgd._step.tiles import Tiling, misfit
+
+# The options that an arrangement rests on. Each step reads the others anew.
+STRUCTURE = (
+    "dQ",
+    "preconditioner_max_size",
+    "preconditioner_max_skew",
+    "rank_of_approximation",
+    "merge_dims",
+    "block_size",
+    "preconditioner_dtype",
+    "master_weights",
+    "exact_hessian_vector_product",
+)
+_NO_STATE: State = {}
+
+
+def _outline(groups: list[State], params: list[Tensor], states: dict[Tensor, State]) -> list[Any]:
+    """All that an arrangement rests on. It keeps those dicts and tensors alive, so no other has their address."""
+    marks: list[Any] = []
+    for group in groups:
+        marks += id(group), len(group["params"]), is_on(group["momentum"]), *map(group.get, STRUCTURE)
+    tensors: list[Tensor] = []
+    for p in params:
+        state = states.get(p, _NO_STATE)
+        marks += id(p), p.shape, p.dtype, p.device, id(state), id(state.get(PROGRESS))
+        for tile in state.get("blocks") or (state,):
+            marks += id(tile), tile.get("cohort")
+            tensors += tile.get("Q") or ()
+            tensors += tile.get("L") or ()
+            if (momentum := tile.get("momentum")) is not None:
+                tensors.append(momentum)
+            if (master := tile.get("master")) is not None:
+                marks += master.device, master.dtype
+    return [marks, list(map(Tensor.data_ptr, tensors))]
+
+
+class Arrangement:
+    """The active parameters' tiles in blocks, and once started, the blocks in units."""
+
+    def __init__(
+        self,
+        layout: Layout,
+        groups: list[State],
+        params: list[Tensor],
+        states: list[State],
+        active: tuple[bool, ...],
+        lead: tuple[int, ...],
+        mends: bool = True,
+    ) -> None:
+        """Raises ValueError for state that doesn't fit."""
+        self._layout, self._states, self._active = layout, states, active
+        self.tiling = tiling = Tiling(groups, params, lead)
+        tiles = tiling.cut([p if is_active or not tiling.cuts else None for p, is_active in zip(params, active)])
+        self._tiles = tiles
+        tile_states, is_active = tiling.states(states, active), [active[index] for index in tiling.sources]
+        self._grouped: list[tuple[State, list[Block]]] = []
+        for group, indices in zip(groups, tiling.ranges):
+            members = Members(group, indices, tiles, tile_states, is_active, lead)
+            if mends:
+                layout.mend(members)
+            self._grouped.append((group, layout.blocks(members)))
+        for group, block in self._blocks():
+            self._check(group, block)
+        self.units: list[Unit] = []
+        self._outline: list[Any] = []
+        # Which parameters this rank steps, and which any rank does.
+        self.activity: tuple[tuple[bool, ...], list[bool]] = (active, [])
+
+    def _blocks(self) -> list[tuple[State, Block]]:
+        return [(group, block) for group, blocks in self._grouped for block in blocks]
+
+    def _check(self, group: State, block: Block) -> None:
+        factors = [(*block.lead, *shape) for shape in self._layout.factor_shapes(block.shape, group)]
+        for index, state in zip(block.indices, block.owners):
+            fits_momentum = "momentum" not in state or state["momentum"].shape == (*block.lead, *block.shape)
+            if not fits_momentum or ("Q" in state and [q.shape for q in state["Q"]] != factors):
+                raise misfit(self.tiling.sources[index])
+            if "Q" in state and "geometry" in state and state["geometry"] != _geometry_number(group):
+                raise ValueError(
+                    f"the state of parameter {self.tiling.sources[index]} was fitted with another dQ than "
+                    f"{group['dQ']}; undo the change, or start afresh with `optimizer.state.clear()`"
+                )
+
+    def unscaled(self) -> list[tuple[State, Block]]:
+        """The blocks with a new owner whose scale is to come from the derivatives."""
+        return [
+            (group, block)
+            for group, block in self._blocks()
+            if group["preconditioner_init_scale"] is None and any("Q" not in state for state in block.owners)
+        ]
+
+    def start(self, scale: Tensor | float, noise: Noise) -> None:
+        """Give state to those that have none, and stack all of it. `scale` is for groups that set none."""
+        for group, block in self._blocks():
+            chosen = scale if group["preconditioner_init_scale"] is None else group["preconditioner_init_scale"]
+            by_trial = torch.as_tensor(chosen, dtype=torch.float64).expand(block.trials)
+            initialise(self._layout, block, group, by_trial, noise)
+            block.stack_momentum(group["momentum"])
+            for state in block.owners if "dQ" in group else ():
+                state["geometry"] = _geometry_number(group)
+            block.start_masters(self._tiles)
+        self._tiles = []  # Those of a sharded optimizer last for one step.
+        self.units = [unit for group, blocks in self._grouped for unit in self._layout.units(blocks, group)]
+
+    def settle(
+        self, groups: list[State], params: list[Tensor], states: dict[Tensor, State], moving: list[bool]
+    ) -> None:
+        self._outline, self.activity = _outline(groups, params, states), (self._active, moving)
+
+    def holds_for(self, groups: list[State], params: list[Tensor], states: dict[Tensor, State]) -> bool:
+        try:
+            return _outline(groups, params, states) == self._outline
+        except (AttributeError, TypeError):  # Some state is in its saved form.
+            return False
+
+
+def _geometry_number(group: State) -> int:
+    """Saved state can't hold text."""
+    return zlib.crc32(find_geometry(group["dQ"]).name.lower().encode())

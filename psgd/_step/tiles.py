@@ -1,0 +1,101 @@
+"""`merge_dims` and `block_size`: a parameter is cut into tiles, which the rest of the step takes for parameters."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from psgd._step.saving import State
+
+
+@dataclass(frozen=True)
+class Cut:
+    """A parameter's shape after merging, and the place of each tile in that. Both include an axis of trials."""
+
+    shape: tuple[int, ...]
+    places: list[tuple[slice, ...]]
+
+    @classmethod
+    def of(cls, shape: Sequence[int], group: State, lead: tuple[int, ...]) -> "Cut":
+        own = tuple(shape[len(lead) :])
+        if group.get("merge_dims") and len(own) > 2:
+            own = (own[0], math.prod(own[1:]))  # Fan-out and fan-in
+        longest = group.get("block_size") or max((1, *own))
+        ranges = [[slice(i, min(i + longest, n)) for i in range(0, max(n, 1), longest)] for n in own]
+        return cls((*lead, *own), list(itertools.product(*([slice(0, n)] for n in lead), *ranges)))
+
+    @property
+    def tile_shapes(self) -> list[tuple[int, ...]]:
+        return [tuple(axis.stop - axis.start for axis in place) for place in self.places]
+
+    def tiles(self, x: Tensor) -> list[Tensor]:
+        whole = x.reshape(self.shape)
+        return [whole] if len(self.places) == 1 else [whole[place] for place in self.places]
+
+
+class Tiling:
+    """Turns lists over the parameters into lists over their tiles. A parameter that isn't cut is one tile."""
+
+    def __init__(self, groups: list[State], params: Sequence[Tensor], lead: tuple[int, ...]) -> None:
+        self.cuts: dict[int, Cut] = {}
+        # The positions of each group's tiles.
+        self.ranges: list[range] = []
+        # The parameter of each tile.
+        self.sources: list[int] = []
+        numbered = enumerate(params)
+        for group in groups:
+            start = len(self.sources)
+            for index, param in itertools.islice(numbered, len(group["params"])):
+                cut = Cut.of(param.shape, group, lead)
+                if len(cut.places) > 1 or cut.shape != param.shape:
+                    self.cuts[index] = cut
+                self.sources += [index] * len(cut.places)
+            self.ranges.append(range(start, len(self.sources)))
+
+    def cut(self, tensors: list[Any]) -> list[Any]:
+        """None stands for a tensor that is absent."""
+        if not self.cuts:
+            return tensors
+        tiles: list[Any] = []
+        for index, x in enumerate(tensors):
+            cut = self.cuts.get(index)
+            tiles += [x] if cut is None else [None] * len(cut.places) if x is None else cut.tiles(x)
+        return tiles
+
+    @contextmanager
+    def writing(self, tensors: list[Any]) -> Iterator[list[Any]]:
+        """Tiles whose changes reach the tensors, even where merging needs a copy, as in channels-last order."""
+        wholes = list(tensors)
+        for index in self.cuts:
+            if tensors[index] is not None:
+                wholes[index] = tensors[index].detach().contiguous()
+        yield self.cut(wholes)
+        for index in self.cuts:
+            if tensors[index] is not None and not tensors[index].is_contiguous():
+                tensors[index].copy_(wholes[index])
+
+    def states(self, states: list[State], active: Sequence[bool]) -> list[State]:
+        """A parameter with several tiles keeps their states in the list "blocks"."""
+        tiles: list[State] = []
+        for index, state in enumerate(states):
+            count = len(self.cuts[index].places) if index in self.cuts else 1
+            kept = len(state.get("blocks") or ()) or ("Q" in state)
+            if active[index] and kept and kept != count:
+                raise misfit(index)
+            if count == 1:
+                tiles.append(state)
+            else:
+                blank: list[State] = [{} for _ in range(count)]
+                tiles += state.setdefault("blocks", blank) if active[index] else blank
+        return tiles
+
+
+def misfit(index: int) -> ValueError:
+    return ValueError(
+        f"the state of parameter {index} was made for another shape, or for other options that shape the "
+        "preconditioner; undo the change, or start it afresh with `del optimizer.state[parameter]`"
+    )

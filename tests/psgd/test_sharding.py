@@ -1,0 +1,53 @@
+"""Real gloo processes give what one process gives, also through a checkpoint."""
+
+import importlib.util
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from variants import LOOPBACK
+
+from psgd._step.sharding import assign
+
+SCRIPT = Path(__file__).with_name("on_ranks.py")
+SPEC = importlib.util.spec_from_file_location("on_ranks", SCRIPT)
+SPEC.loader.exec_module(on_ranks := importlib.util.module_from_spec(SPEC))
+
+
+def launch(folder, ranks):
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": LOOPBACK, "OMP_NUM_THREADS": "1"}
+    commands = [[sys.executable, "-W", "ignore", SCRIPT, folder, str(rank), str(ranks)] for rank in range(ranks)]
+    processes = [subprocess.Popen(command, env=environment) for command in commands]
+    try:
+        assert [process.wait(400) for process in processes] == [0] * ranks
+    finally:
+        for process in processes:
+            process.kill()
+    return [torch.load(folder / f"{ranks}-{rank}.pt") for rank in range(ranks)]
+
+
+@pytest.mark.filterwarnings("ignore:.*skipped a step", "ignore:torch.distributed is")
+def test_any_number_of_ranks_gives_one_process_s_result(tmp_path):
+    alone = {case: on_ranks.train(*on_ranks.build(case), range(on_ranks.STEPS)) for case in on_ranks.CASES}
+    assert all(result[-4:-2].tolist() == [7, 1] for result in alone.values())  # steps, and skipped steps
+    for ranks in (2, 3):
+        results = launch(tmp_path, ranks)
+        for key in results[0]:
+            each = torch.stack([found[key] for found in results])
+            if key[2] == "owned":
+                assert (each.sum(0) == 1).all() and each.any(1).all(), key
+            else:
+                torch.testing.assert_close(each, alone[key[0]].expand_as(each), rtol=1e-8, atol=1e-10, msg=str(key))
+    for index, (case, mode) in enumerate((case, mode) for case in on_ranks.CASES for mode in ("fsdp", "ddp")):
+        on_one = on_ranks.resumed(*on_ranks.build(case), tmp_path / f"{case}-{mode}", index % 3 == 0)
+        torch.testing.assert_close(on_one, alone[case], rtol=1e-8, atol=1e-10)
+
+
+def test_owners_balance_both_work_and_memory_and_never_change():
+    costs = dict(enumerate([(10, 1), (1, 10)] * 4 + [(1, 1)] * 4))
+    owners = assign(costs, {}, 2)
+    assert [sum(costs[i][kind] for i in costs if owners[i]) for kind in (0, 1)] == [24, 24]
+    assert assign(costs, {0: 1, 2: 1}, 3).items() >= {0: 1, 2: 1}.items()
