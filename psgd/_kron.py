@@ -34,7 +34,7 @@ class Kron(Whitening):
         params: Params,
         lr: float = 0.001,
         *,
-        momentum: float = 0.9,
+        momentum: float = 0.8,
         weight_decay: float = 0.0,
         lr_preconditioner: float = 0.5,
         preconditioner_update_probability: Probability | None = None,
@@ -52,10 +52,11 @@ class Kron(Whitening):
         dQ: str = "Q0.5EQ1.5",
         update_preconditioner_first: bool = True,
         shard: bool = False,
-        seed: int = 0,
+        seed: int | None = None,
     ) -> None:
         arguments = locals() | {"params_with_grad": params, "lr_params": lr, "grad_clip_max_amps": None}
         del arguments["params"]
+        arguments["seed"] = 0 if seed is None else seed  # The same in one process as in many.
         super().__init__(arguments, default_lr=lr)
 
     def _draws_by_shape(self) -> bool:

@@ -27,6 +27,8 @@ STRUCTURE = (
     "exact_hessian_vector_product",
 )
 _NO_STATE: State = {}
+# For each parameter, whether it is stepped.
+Activity = tuple[bool, ...]
 
 
 def _outline(groups: list[State], params: list[Tensor], states: dict[Tensor, State]) -> list[Any]:
@@ -58,7 +60,7 @@ class Arrangement:
         groups: list[State],
         params: list[Tensor],
         states: list[State],
-        active: tuple[bool, ...],
+        active: Activity,
         lead: tuple[int, ...],
         mends: bool = True,
     ) -> None:
@@ -79,7 +81,7 @@ class Arrangement:
         self.units: list[Unit] = []
         self._outline: list[Any] = []
         # Which parameters this rank steps, and which any rank does.
-        self.activity: tuple[tuple[bool, ...], list[bool]] = (active, [])
+        self.activity: tuple[Activity, Activity] = (active, ())
 
     def _blocks(self) -> list[tuple[State, Block]]:
         return [(group, block) for group, blocks in self._grouped for block in blocks]
@@ -117,9 +119,7 @@ class Arrangement:
         self._tiles = []  # Those of a sharded optimizer last for one step.
         self.units = [unit for group, blocks in self._grouped for unit in self._layout.units(blocks, group)]
 
-    def settle(
-        self, groups: list[State], params: list[Tensor], states: dict[Tensor, State], moving: list[bool]
-    ) -> None:
+    def settle(self, groups: list[State], params: list[Tensor], states: dict[Tensor, State], moving: Activity) -> None:
         self._outline, self.activity = _outline(groups, params, states), (self._active, moving)
 
     def holds_for(self, groups: list[State], params: list[Tensor], states: dict[Tensor, State]) -> bool:

@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -14,15 +14,15 @@ from psgd._linalg.numerics import all_zero, cast, keep_heap_warm
 from psgd._preconditioners.geometry import find_geometry
 from psgd._preconditioners.moves import Fit
 from psgd._preconditioners.noise import PrivateNoise, ShapeNoise, default_seed, toss
-from psgd._step.arrangement import STRUCTURE, Arrangement
+from psgd._step.arrangement import STRUCTURE, Activity, Arrangement
 from psgd._step.base import BaseOptimizer, Params
 from psgd._step.blocks import Block
 from psgd._step.derivatives import Closure, Derivatives, stored_gradients
 from psgd._step.layout import Layout, Unit
 from psgd._step.options import PSGD_RULES, GroupOption, check_options
-from psgd._step.saving import PROGRESS, State, copied, mapped
+from psgd._step.saving import OWNER, PROGRESS, State, copied, mapped
 from psgd._step.scale import amplitude, automatic_scale
-from psgd._step.sharding import OWNER, Sharding, is_dtensor, split_axes, whole_tensor
+from psgd._step.sharding import Sharding, is_dtensor, split_axes, whole_tensor
 from psgd._torch_private import is_flattened, may_autocast
 
 # A block, its group, and P times its momentum.
@@ -83,6 +83,7 @@ class PSGD(BaseOptimizer):
         check_options(options, self._rules)
         self._shard = options.pop("shard", False)
         super().__init__(params, options)
+        Sharding.of(self.param_groups, self._shard)  # It may make a process group, for which every rank must be here.
         keep_heap_warm()
         seeds = default_seed() if seed is None else seed
         seeds = [int(s) for s in seeds] if isinstance(seeds, list) else [int(seeds)] * math.prod(self._lead)
@@ -183,7 +184,7 @@ class PSGD(BaseOptimizer):
             )
             present = [x for x in derivatives.g + (derivatives.h or []) if x is not None]
             if present and self._admits(present):
-                self._update(params, derivatives, fitting, is_blank, [g is not None for g in derivatives.g])
+                self._update(params, derivatives, fitting, is_blank)
         return derivatives.returned
 
     def _sharded_step(self, sharding: Sharding, closure: Closure | None, fitting: set[int], may_be_blank: bool) -> Any:
@@ -191,7 +192,7 @@ class PSGD(BaseOptimizer):
             returned = closure() if closure else None
         params = self._parameters()
         gradients = sharding.local_gradients(stored_gradients(params))
-        moving = [g is not None for g in gradients]
+        moving = tuple(g is not None for g in gradients)
         if closure and not any(moving):
             raise RuntimeError("a sharded optimizer's closure must call backward()")
         is_finite, is_blank = sharding.agree(gradients, [self.state.get(p, {}) for p in params], may_be_blank)
@@ -203,11 +204,11 @@ class PSGD(BaseOptimizer):
         return returned
 
     def _update(
-        self, params: list[Tensor], derivatives: Derivatives, fitting: set[int], is_blank: bool, moving: list[bool]
+        self, params: list[Tensor], derivatives: Derivatives, fitting: set[int], is_blank: bool, moving: Activity = ()
     ) -> None:
-        """`moving` says which parameters any rank steps. This one steps those that it has gradients for."""
-        active = tuple(g is not None for g in derivatives.g)
-        arrangement = self._arrangement
+        """It steps the parameters that have gradients. If it is sharded, `moving` has those that any rank steps."""
+        active = tuple([g is not None for g in derivatives.g])
+        arrangement, moving = self._arrangement, moving or active
         if arrangement is None or (active, moving) != arrangement.activity:
             arrangement = None  # Its memory is freed before the new one takes any.
             arrangement = self._arrange(params, active, moving, derivatives)
@@ -264,7 +265,7 @@ class PSGD(BaseOptimizer):
         return [(block, group, cast(x, block.dtype)) for block, x in zip(blocks, result)]
 
     def _arrange(
-        self, params: list[Tensor], active: tuple[bool, ...], moving: list[bool], derivatives: Derivatives | None
+        self, params: list[Tensor], active: Activity, moving: Activity, derivatives: Derivatives | None
     ) -> Arrangement:
         """Lay out the active parameters, and start the state of those that have none."""
         # The old one goes first, which frees its memory, and leaves no half-made one if an error follows.
@@ -342,7 +343,7 @@ class PSGD(BaseOptimizer):
             known = tuple(p.requires_grad and p.numel() > 0 for p in params)
         arrangement = self._arrangement
         if arrangement is None or known != arrangement.activity[0]:
-            arrangement = self._arrange(params, known, list(known), None)
+            arrangement = self._arrange(params, known, known, None)
         result = [x.clone() for x in tensors]
         with _without_autocast(params), arrangement.tiling.writing(result) as tiles:
             for unit in arrangement.units:
@@ -373,9 +374,10 @@ def _unstacked(x: Tensor) -> Tensor:
     return x if x.untyped_storage().nbytes() == x.nbytes else x.clone()
 
 
-def _without_autocast(params: Sequence[Tensor | None]) -> ExitStack:
+def _without_autocast(params: Sequence[Tensor | None]) -> AbstractContextManager[Any]:
+    if not may_autocast():
+        return nullcontext()
     stack = ExitStack()
-    if may_autocast():
-        for device_type in {p.device.type for p in params if p is not None}:
-            stack.enter_context(torch.autocast(device_type, enabled=False))
+    for device_type in {p.device.type for p in params if p is not None}:
+        stack.enter_context(torch.autocast(device_type, enabled=False))
     return stack

@@ -13,6 +13,10 @@ State = dict[str, Any]
 STATE_VERSION = 2
 # The key of the optimizer's counters and seeds, in each parameter's state and in the first saved group.
 PROGRESS = "psgd"
+# In a sharded optimizer, the rank that keeps a parameter's state, and what only that rank has. The others keep None
+# under these keys, as torch loads flattened state by the keys that it finds.
+OWNER = "owner"
+OWNED = ("Q", "L", "momentum", "momentum_steps", "master", "geometry", "blocks")
 _LISTS = ("Q", "L", "blocks", "seeds")
 
 
@@ -28,19 +32,26 @@ def copied(value: Any, device: torch.device | None = None) -> Any:
     return mapped(lambda x: x.detach().to(device, copy=True), value)
 
 
-def packed(value: Any) -> Any:
-    """Lists become dicts. A distributed checkpoint loads tensors in place, but puts numbers back under text keys."""
-    if isinstance(value, list):
-        return {index if isinstance(x, Tensor) else str(index): packed(x) for index, x in enumerate(value)}
-    return {key: packed(item) for key, item in value.items()} if isinstance(value, dict) else value
+def packed(state: State) -> State:
+    """With our lists as dicts. What a subclass has added stays as it is."""
+
+    def as_dict(items: list[Any]) -> dict[Any, Any]:
+        # A distributed checkpoint loads tensors in place, but puts numbers back under text keys.
+        items = [packed(x) if isinstance(x, dict) else x for x in items]
+        return {index if isinstance(x, Tensor) else str(index): x for index, x in enumerate(items)}
+
+    lists = {key: as_dict(state[key]) for key in _LISTS if isinstance(state.get(key), list)}
+    return state | lists | ({PROGRESS: packed(state[PROGRESS])} if PROGRESS in state else {})
 
 
 def unpack_(state: State) -> State:
     """The inverse of `packed`, in place. State that isn't packed stays as it is."""
-    for key, value in list(state.items()):
-        if isinstance(value, dict) and not value:  # Unflattening makes these for keys that weren't saved.
+    for key in (*OWNED, OWNER, "seeds"):
+        if not isinstance(value := state.get(key), dict):
+            continue
+        if not value:  # Unflattening makes these for keys that weren't saved.
             del state[key]
-        elif isinstance(value, dict) and key in _LISTS:
+        elif key in _LISTS:
             state[key] = [value[index] for index in sorted(value, key=int)]
     for block in state.get("blocks") or ():
         unpack_(block)

@@ -20,13 +20,9 @@ from psgd._linalg.numerics import all_finite, all_zero
 from psgd._preconditioners.kron import dense_modes
 from psgd._step.blocks import squeezed
 from psgd._step.ranks import Parcel, Ranks
-from psgd._step.saving import PROGRESS, State, copied, mapped
+from psgd._step.saving import OWNED, OWNER, PROGRESS, State, copied, mapped
 from psgd._step.tiles import Cut
 
-# In each rank's state of a parameter that has an owner: that rank.
-OWNER = "owner"
-# What only the owner has. The others keep None under these keys, as torch loads flattened state by the keys it finds.
-_OWNED = ("Q", "L", "momentum", "momentum_steps", "master", "geometry", "blocks")
 # The fixed cost of a tile's step, in multiplications.
 _OVERHEAD = 50_000
 # How long rank 0 waits for the others to call `state_dict` too.
@@ -153,7 +149,7 @@ class Sharding:
         known = {i: states[i][OWNER] for i in self._shared if OWNER in states[i]}
         costs = {i: _costs(self._params[i], self._groups[i]) for i in sorted({*wanted, *known})}
         for index, owner in assign(costs, known, self.ranks.count).items():
-            states[index] |= {OWNER: owner} | ({} if owner == self.ranks.own else dict.fromkeys(_OWNED))
+            states[index] |= {OWNER: owner} | ({} if owner == self.ranks.own else dict.fromkeys(OWNED))
 
     def _parcels(self, whole: Tensor, index: int) -> list[Parcel]:
         """Each rank's part of a whole tensor. As torch cuts them, the last ranks' may be short or empty."""

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -66,9 +66,12 @@ class Tiling:
             tiles += [x] if cut is None else [None] * len(cut.places) if x is None else cut.tiles(x)
         return tiles
 
-    @contextmanager
-    def writing(self, tensors: list[Any]) -> Iterator[list[Any]]:
+    def writing(self, tensors: list[Any]) -> AbstractContextManager[list[Any]]:
         """Tiles whose changes reach the tensors, even where merging needs a copy, as in channels-last order."""
+        return self._written_back(tensors) if self.cuts else nullcontext(tensors)
+
+    @contextmanager
+    def _written_back(self, tensors: list[Any]) -> Iterator[list[Any]]:
         wholes = list(tensors)
         for index in self.cuts:
             if tensors[index] is not None:

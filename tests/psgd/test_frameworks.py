@@ -263,6 +263,15 @@ def test_finite_differences_leave_accumulated_gradients_out_of_the_product(cls):
 
 
 @each_class
+def test_what_a_subclass_keeps_in_the_state_is_left_alone(make):
+    model, optimizer = trained(make)
+    optimizer.state[model[0].weight].update(own := {"history": [1, 2], "table": {}})
+    optimizer.load_state_dict(optimizer.state_dict())
+    train(model, optimizer, 1)
+    assert optimizer.state[model[0].weight].items() >= own.items()
+
+
+@each_class
 def test_params_by_keyword(make):
     assert len(make(params=net().parameters()).param_groups[0]["params"]) == 4
 

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import pytest
 import torch
@@ -51,3 +52,26 @@ def test_owners_balance_both_work_and_memory_and_never_change():
     owners = assign(costs, {}, 2)
     assert [sum(costs[i][kind] for i in costs if owners[i]) for kind in (0, 1)] == [24, 24]
     assert assign(costs, {0: 1, 2: 1}, 3).items() >= {0: 1, 2: 1}.items()
+
+
+def torchrun(folder, name, out):
+    """Its ranks meet through files, as torch's own store would listen on every interface."""
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": LOOPBACK, "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+    meeting = ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={folder}/{name}.agents"]
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1", *meeting]
+    example = [Path(__file__).parents[2] / "examples/fsdp2_gpt.py", folder / "text.txt", f"--out={folder / out}"]
+    command += [*example, "--steps=45", "--save-every=15", f"--meet=file://{folder}/{name}.ranks"]
+    return subprocess.Popen(command, env=environment | {"CUDA_VISIBLE_DEVICES": ""}, stdout=subprocess.PIPE, text=True)
+
+
+def test_the_example_is_stopped_and_resumes_to_the_unbroken_loss(tmp_path):
+    (tmp_path / "text.txt").write_text("".join(topics.values()), "utf-8")
+    with torchrun(tmp_path, "unbroken", "first") as process:
+        unbroken = process.stdout.readlines()
+    with torchrun(tmp_path, "stopped", "second") as process:
+        assert process.stdout.readline() == unbroken[0]
+        process.terminate()
+    with torchrun(tmp_path, "resumed", "second") as process:
+        resumed = process.stdout.readlines()
+    assert process.returncode == 0 and resumed in (unbroken[1:], unbroken[2:])
+    assert len(unbroken) == 3 and float(unbroken[-1].split()[-1]) < 3  # It starts above 4.5.

@@ -16,7 +16,7 @@ STACKED += [
     "sgd, nesterov: true",
 ]
 STACKED += ["kron_newton, exact_hessian_vector_product: false", "lra_newton, preconditioner_update_probability: 0.5"]
-STACKED += ["kron_whiten, preconditioner_init_scale: null, whiten_grad: false"]
+STACKED += ["kron_whiten, preconditioner_init_scale: null, whiten_grad: false", "kron, dQ: EQ, block_size: 3"]
 
 
 @pytest.mark.parametrize("optimizer", STACKED)

@@ -1,0 +1,51 @@
+"""The state and the step of `Kron` with merging and blocking: python -m benchmarks.tiles"""
+
+from functools import partial
+from typing import Any
+
+import torch
+
+import psgd
+from benchmarks.common import hardware, interleaved, table
+from benchmarks.step import MODELS, Shapes, Stepper
+from psgd._step.saving import mapped
+
+CASES: dict[str, tuple[Shapes, int, list[dict[str, Any]]]] = {
+    "Embedding, 50,000 × 768": ([(50_000, 768)], 3, [{}, {"block_size": 1024}, {"block_size": 256}]),
+    "ResNet-20": (
+        MODELS["ResNet-20"],
+        60,
+        [{}, {"merge_dims": True}, {"block_size": 32}, {"merge_dims": True, "block_size": 64}],
+    ),
+}
+
+
+def factor_bytes(optimizer: psgd.Kron) -> int:
+    sizes: list[int] = []
+    for state in optimizer.state.values():
+        mapped(lambda q: sizes.append(q.nbytes), [tile.get("Q") for tile in state.get("blocks") or [state]])
+    return sum(sizes)
+
+
+def main() -> None:
+    rows = []
+    for name, (shapes, rounds, variants) in CASES.items():
+        steppers = {
+            ", ".join(f"`{key}={value}`" for key, value in options.items()) or "Neither": Stepper(
+                partial(psgd.Kron, **options), shapes
+            )
+            for options in variants
+        }
+        interleaved(dict(steppers), 1)
+        times = interleaved(dict(steppers), rounds)
+        for label, stepper in steppers.items():
+            sizes = (f"{size / 1e6:.3g} MB" for size in (factor_bytes(stepper.optimizer), stepper.state_bytes()))
+            step = f"{1000 * times[label]:,.0f} ms" if label == "Neither" else f"{times[label] / times['Neither']:.2f}×"
+            rows.append([name * (label == "Neither"), label, *sizes, step])
+    table(["Parameters", "Options", "Factors", "All state", "Step"], rows)
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    print(hardware(), end="\n\n")
+    main()
