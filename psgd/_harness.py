@@ -34,6 +34,7 @@ __all__ = [
     "intercepted",
     "is_built_in_geometry",
     "is_on",
+    "later_options",
     "per_trial_options",
     "plain_attention",
     "spread",
@@ -55,6 +56,11 @@ def criterion(cls: Any) -> Criterion | None:
 def hvps(optimizer: Any) -> int:
     """The exact Hessian-vector products that any optimizer has taken."""
     return optimizer._progress.get("hvps", 0) if isinstance(optimizer, BaseOptimizer) else 0
+
+
+def later_options(cls: Any) -> set[str]:
+    """The arguments that one of our classes has gained since the first release."""
+    return {*cls._later_options, "shard"} if criterion(cls) else set()
 
 
 def per_trial_options(cls: type[BaseOptimizer]) -> frozenset[str]:

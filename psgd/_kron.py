@@ -54,10 +54,8 @@ class Kron(Whitening):
         shard: bool = False,
         seed: int | None = None,
     ) -> None:
-        arguments = locals() | {"params_with_grad": params, "lr_params": lr, "grad_clip_max_amps": None}
-        del arguments["params"]
-        arguments["seed"] = 0 if seed is None else seed  # The same in one process as in many.
-        super().__init__(arguments, default_lr=lr)
+        seed = 0 if seed is None else seed  # The same in one process as in many.
+        super().__init__(locals() | {"grad_clip_max_amps": None}, default_lr=0.001)
 
     def _draws_by_shape(self) -> bool:
         return True

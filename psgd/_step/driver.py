@@ -72,10 +72,10 @@ class PSGD(BaseOptimizer):
     preconditioner_update_probability = GroupOption("preconditioner_update_probability")
 
     def __init__(self, arguments: dict[str, Any], default_lr: float) -> None:
-        """`arguments` is the `locals()` of a subclass's constructor."""
+        """`arguments` is the `locals()` of a subclass's constructor, which may use the original's names."""
         options = {name: value for name, value in arguments.items() if name not in ("self", "__class__")}
-        params: Params = options.pop("params_with_grad")
-        seed, lr_params = options.pop("seed"), options.pop("lr_params")
+        params: Params = options.pop("params" if "params" in options else "params_with_grad")
+        seed, lr_params = options.pop("seed"), options.pop("lr_params", default_lr)
         if options["lr"] is None:
             options["lr"] = lr_params
         elif lr_params != default_lr and lr_params != options["lr"]:
