@@ -25,7 +25,7 @@ def unpack(page, folder):
 
 @pytest.mark.parametrize(
     "name",
-    ["README.md", "docs/optimizers.md", "docs/recipes.md", "docs/running.md", "docs/suites.md", "docs/tuning.md"],
+    ["README.md", "docs/kron.md", "docs/optimizers.md", "docs/recipes.md", "docs/running.md", "docs/suites.md", "docs/tuning.md"],
 )
 def test_examples_run(name, tmp_path):
     script, suites = unpack(ROOT / name, tmp_path), list(tmp_path.glob("*.yaml"))
