@@ -1,13 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint check baseline
+.PHONY: demo test test-all compiled lint check baseline
 
 demo: .venv/installed
 	$(BIN)/psgd-bench run quickstart
 
-test: .venv/installed
-	$(BIN)/pytest -q -n 2
+test: compiled
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow"
+
+test-all: compiled
+	$(BIN)/pytest -q -n 2 --dist worksteal
+
+# The tests start hundreds of processes, which may not be allowed to cache bytecode themselves.
+compiled: .venv/installed
+	$(BIN)/python -m compileall -q cli.py common psgd results runners suites
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -25,7 +25,15 @@ def unpack(page, folder):
 
 @pytest.mark.parametrize(
     "name",
-    ["README.md", "docs/kron.md", "docs/optimizers.md", "docs/recipes.md", "docs/running.md", "docs/suites.md", "docs/tuning.md"],
+    [
+        "README.md",
+        "docs/kron.md",
+        "docs/optimizers.md",
+        "docs/recipes.md",
+        "docs/running.md",
+        "docs/suites.md",
+        "docs/tuning.md",
+    ],
 )
 def test_examples_run(name, tmp_path):
     script, suites = unpack(ROOT / name, tmp_path), list(tmp_path.glob("*.yaml"))
@@ -37,6 +45,7 @@ def test_examples_run(name, tmp_path):
         assert "in all" in cli("run", suite, "--dry-run", cwd=tmp_path).stdout
 
 
+@pytest.mark.slow
 def test_five_optimizers_on_a_users_model_in_forty_lines(tmp_path):
     unpack(ROOT / "docs/problems.md", tmp_path)
     assert sum(len((tmp_path / f"digits.{kind}").read_text().splitlines()) for kind in ("py", "yaml")) <= 40
@@ -46,6 +55,7 @@ def test_five_optimizers_on_a_users_model_in_forty_lines(tmp_path):
     assert not any("`" in warning or "not applied" in warning for row in rows for warning in row["warnings"])
 
 
+@pytest.mark.slow
 def test_an_eighth_geometry_is_swept_from_a_suite(tmp_path):
     unpack(ROOT / "docs/extending.md", tmp_path)
     cli("run", "mine.yaml", "--no-report", cwd=tmp_path)

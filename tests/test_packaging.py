@@ -24,6 +24,7 @@ def test_the_wheel_holds_exactly_the_two_packages(tmp_path, source):
     assert names == expected | {"psgd_bench/cli.py", "psgd_bench/py.typed"}
 
 
+@pytest.mark.slow
 def test_a_strict_editable_install_runs_and_sees_edits(tmp_path, source):
     build = "from setuptools import build_meta; build_meta.build_editable('..', {'editable_mode': 'strict'})"
     subprocess.run([sys.executable, "-c", build], cwd=source, check=True, capture_output=True)

@@ -48,6 +48,7 @@ def test_dense_finds_the_inverse_hessian(dQ):
 
 @pytest.mark.parametrize("rank", [0, 3])
 @pytest.mark.parametrize(("cls", "tolerance"), [(psgd.LRANewton, 0.02), (psgd.LRAWhiten, 0.3)])
+@pytest.mark.slow
 def test_lra_finds_a_diagonal_plus_low_rank_inverse(cls, tolerance, rank):
     u = torch.randn(8, min(rank, 1), dtype=torch.float64)
     hessian = torch.logspace(-0.5, 0.5, 8, dtype=torch.float64).diag() + u @ u.T / 2

@@ -322,6 +322,7 @@ def test_flat_parameters_are_refused():
         psgd.Kron([p])
 
 
+@pytest.mark.slow
 def test_pro4p_stays_positive_along_a_flat_direction():
     x = torch.randn(256, 4)
     x[:, 3] = x[:, 2]

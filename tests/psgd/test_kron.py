@@ -37,6 +37,7 @@ def test_a_parameters_steps_do_not_depend_on_its_neighbours():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.slow
 def test_it_stays_converged_for_thousands_of_steps(dtype):
     """The classes are separable, so gradients vanish, and one feature repeats another, so P has a flat direction."""
     x = torch.randn(64, 6)

@@ -64,6 +64,7 @@ def torchrun(folder, name, out):
     return subprocess.Popen(command, env=environment | {"CUDA_VISIBLE_DEVICES": ""}, stdout=subprocess.PIPE, text=True)
 
 
+@pytest.mark.slow
 def test_the_example_is_stopped_and_resumes_to_the_unbroken_loss(tmp_path):
     (tmp_path / "text.txt").write_text("".join(topics.values()), "utf-8")
     with torchrun(tmp_path, "unbroken", "first") as process:

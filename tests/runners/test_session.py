@@ -5,6 +5,7 @@ import resource
 import signal
 
 import psutil
+import pytest
 from harness_tools import COMMAND, cli, eventually, gone, header, running, table, without_seconds, write
 
 from psgd_bench.runners import run_suite
@@ -52,6 +53,7 @@ FAULTY = """
 """
 
 
+@pytest.mark.slow
 def test_each_fault_costs_only_its_own_trial(tmp_path):
     write(tmp_path / "faulty.py", FAULTY)
     write(tmp_path / "suite.yaml", """
@@ -128,6 +130,7 @@ LONG = """
 """
 
 
+@pytest.mark.slow
 def test_signals_lose_nothing_and_leave_no_workers(tmp_path):
     write(tmp_path / "suite.yaml", LONG)
     cli(*RUN[:2], "--out", "unbroken", "--no-report", "--workers", "2", cwd=tmp_path)

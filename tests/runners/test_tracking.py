@@ -66,6 +66,7 @@ def test_an_offline_run_holds_the_stored_curve(server, tmp_path):
     assert sorted(groups) == ["kron_whiten[dQ=QEQ]"] * 2 + ["summary"]
 
 
+@pytest.mark.slow
 def test_online_runs_summary_and_checks(server, tmp_path):
     output = cli(*RUN, cwd=tmp_path)
     assert logged_curves(server.history.values()) == stored_curves(tmp_path / "out")
@@ -91,6 +92,7 @@ def test_online_runs_summary_and_checks(server, tmp_path):
     assert not [path for path in tmp_path.rglob("*") if path.is_file() and KEY.encode() in path.read_bytes()]
 
 
+@pytest.mark.slow
 def test_curves_appear_during_a_trial_and_are_not_doubled_after_a_kill(server, tmp_path):
     write(tmp_path / "slow.py", """
         import os, time, psgd
@@ -113,6 +115,7 @@ def test_curves_appear_during_a_trial_and_are_not_doubled_after_a_kill(server, t
 
 
 @pytest.mark.parametrize("fault", ["no key", "no network", "429", "stream 429", "hang"])
+@pytest.mark.slow
 def test_a_fault_costs_one_warning_and_sync_makes_up_for_it(server, tmp_path, fault):
     write(tmp_path / "suite.yaml", SUITE.replace("TIMEOUT", "5"))
     environment = dict(os.environ)

@@ -39,6 +39,7 @@ SUITE = """
 """
 
 
+@pytest.mark.slow
 def test_it_finds_the_truth_and_the_same_after_a_kill_with_other_workers(tmp_path):
     write(tmp_path / "p.py", FILES), write(tmp_path / "s.yaml", SUITE)
     printed = cli("run", "s.yaml", "--workers", 1, "--out", "whole", cwd=tmp_path).stdout

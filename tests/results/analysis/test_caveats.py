@@ -36,6 +36,7 @@ def test_the_report_names_the_machines_that_ran_the_trials(tmp_path):
 
 
 @pytest.mark.skipif(not Path("/proc/thread-self/schedstat").exists(), reason="the system doesn't tell of waiting")
+@pytest.mark.slow
 def test_trials_record_their_threads_and_their_waiting(tmp_path):
     def run(optimizers, threads, **options):
         write(tmp_path / "s.yaml", f"{{steps: 500, seeds: 1, problems: [rosenbrock], optimizers: [{optimizers}]}}")

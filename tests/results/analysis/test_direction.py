@@ -90,6 +90,7 @@ def test_a_maximised_score_mirrors_its_minimised_negative(tmp_path):
         assert crosses == [axes.get_xlim()[0]] * 6
 
 
+@pytest.mark.slow
 def test_the_gate_fails_on_a_fall_and_not_on_a_rise(tmp_path, monkeypatch):
     write(tmp_path / "p.py", MIRRORED)
     text = """
@@ -111,6 +112,7 @@ def test_the_gate_fails_on_a_fall_and_not_on_a_rise(tmp_path, monkeypatch):
         )
 
 
+@pytest.mark.slow
 def test_the_gate_recalls_a_doubt_and_refuses_a_baseline_tuned_the_other_way(tmp_path, capsys):
     write(tmp_path / "p.py", MIRRORED)
     text = """

@@ -49,6 +49,7 @@ def test_tolerances_improvements_and_few_seeds():
 
 
 @pytest.mark.parametrize("pairs", [1, 50])
+@pytest.mark.slow
 def test_noise_alone_rarely_fails_however_many_pairs(pairs):
     generator = np.random.default_rng(0)
 

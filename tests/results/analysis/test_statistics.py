@@ -114,6 +114,7 @@ def test_holm_stops_at_its_first_failure():
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_error_rates_by_simulation(kind):
     assert false_call_rate(kind, seeds=8, repeats=1000) <= 0.05
     assert power(kind, seeds=8, repeats=1500) >= 0.8

@@ -44,6 +44,7 @@ def test_damaged_values_get_a_clear_error(tmp_path, column, junk):
             list(rows(Study(store)))
 
 
+@pytest.mark.slow
 def test_rerun_mends_a_damaged_store(tmp_path):
     write(tmp_path / "s.yaml", "{steps: 2, seeds: 1, problems: [rosenbrock], optimizers: [{name: apollo, lr: 1e-3}]}")
     run = ("run", "s.yaml", "--out", ".", "--no-report", "--workers", "1")

@@ -259,6 +259,7 @@ def installed(tmp_path):
     return install
 
 
+@pytest.mark.slow
 def test_installed_packages_and_imports_count(tmp_path, installed):
     optimizer = """
         import psgd

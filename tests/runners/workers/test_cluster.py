@@ -54,6 +54,7 @@ def address(tmp_path):
         )["address"]
 
 
+@pytest.mark.slow
 def test_a_cluster_gives_the_local_scores_even_when_a_worker_is_killed(tmp_path, address):
     write(tmp_path / "code/pace.py", "PAUSE = 0.01")
     write(tmp_path / "code/mine.py", """
