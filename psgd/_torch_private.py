@@ -13,6 +13,12 @@ HAS_FOREACH = hasattr(torch, "_foreach_add_") and hasattr(torch, "_foreach_copy_
 HAS_AUTOCAST_FLAG = hasattr(torch._C, "_is_any_autocast_enabled")
 HAS_ONEDNN_LINEAR = hasattr(torch.ops.mkldnn, "_linear_pointwise")
 HAS_TENSOR_TABLES = {"_parameters", "_buffers"} <= vars(nn.Module()).keys()
+_OPTIMIZERS: Any = sys.modules[torch.optim.Optimizer.__module__]
+HAS_HOOK_TABLES = (
+    {"_global_optimizer_pre_hooks", "_global_optimizer_post_hooks"} <= vars(_OPTIMIZERS).keys()
+    and {"_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"} <= torch.optim.Optimizer.__annotations__.keys()
+    and hasattr(torch.autograd, "_profiler_enabled")
+)
 
 # Stands for a tensor's content at one moment: the count of writes to it, or else a copy.
 Mark = int | Tensor
@@ -66,6 +72,19 @@ def onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
     if HAS_ONEDNN_LINEAR:
         return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
     return nn.functional.linear(x, weight)
+
+
+def is_watched(optimizer: Any) -> bool:
+    """False only if a step has surely no hooks to call, and no profiler or compiler to report to."""
+    return bool(
+        not HAS_HOOK_TABLES
+        or optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or _OPTIMIZERS._global_optimizer_pre_hooks
+        or _OPTIMIZERS._global_optimizer_post_hooks
+        or torch.compiler.is_compiling()
+        or torch.autograd._profiler_enabled()
+    )
 
 
 def without_compiler_import(method: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,6 +1,9 @@
 """The fast form of an optimizer's groups and state. Those stay the truth: this is dropped as soon as they change."""
 
 import zlib
+from collections.abc import Iterator
+from itertools import chain, repeat
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -26,29 +29,31 @@ STRUCTURE = (
     "master_weights",
     "exact_hessian_vector_product",
 )
-_NO_STATE: State = {}
+_KIND = attrgetter("shape", "dtype", "device")
 # For each parameter, whether it is stepped.
 Activity = tuple[bool, ...]
 
 
+def _under(key: str, states: list[State]) -> Iterator[Any]:
+    return map(dict.get, states, repeat(key))
+
+
 def _outline(groups: list[State], params: list[Tensor], states: dict[Tensor, State]) -> list[Any]:
-    """All that an arrangement rests on. It keeps those dicts and tensors alive, so no other has their address."""
-    marks: list[Any] = []
-    for group in groups:
-        marks += id(group), len(group["params"]), is_on(group["momentum"]), *map(group.get, STRUCTURE)
-    tensors: list[Tensor] = []
-    for p in params:
-        state = states.get(p, _NO_STATE)
-        marks += id(p), p.shape, p.dtype, p.device, id(state), id(state.get(PROGRESS))
-        for tile in state.get("blocks") or (state,):
-            marks += id(tile), tile.get("cohort")
-            tensors += tile.get("Q") or ()
-            tensors += tile.get("L") or ()
-            if (momentum := tile.get("momentum")) is not None:
-                tensors.append(momentum)
-            if (master := tile.get("master")) is not None:
-                marks += master.device, master.dtype
-    return [marks, list(map(Tensor.data_ptr, tensors))]
+    """All that an arrangement rests on. It keeps those dicts and tensors alive, so no other has their address.
+
+    Every step makes one, so the loops over parameters are left to `map`.
+    """
+    wholes = [state for state in states.values() if isinstance(state, dict)]
+    tiles = [*wholes, *chain.from_iterable(filter(None, _under("blocks", wholes)))]
+    factors = chain.from_iterable(filter(None, chain(_under("Q", tiles), _under("L", tiles))))
+    momenta = [x for x in _under("momentum", tiles) if x is not None]
+    return [
+        [(id(group), len(group["params"]), is_on(group["momentum"]), *map(group.get, STRUCTURE)) for group in groups],
+        list(map(id, chain(params, states, tiles, _under(PROGRESS, wholes)))),
+        list(map(_KIND, [*params, *(x for x in _under("master", tiles) if x is not None)])),
+        list(map(Tensor.data_ptr, chain(factors, momenta))),
+        list(_under("cohort", wholes)),
+    ]
 
 
 class Arrangement:

@@ -1,7 +1,8 @@
 """What all the optimizers here share: checked groups, skipped steps, trials and versioned state."""
 
+import functools
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, Literal
 
 import torch
@@ -11,7 +12,7 @@ from torch.optim import Optimizer
 from psgd._linalg.numerics import all_finite, all_zero
 from psgd._step.options import Rule, check_options
 from psgd._step.saving import PROGRESS, STATE_VERSION, State, check_version, copied, mapped, packed, unpack_
-from psgd._torch_private import without_compiler_import
+from psgd._torch_private import is_watched, without_compiler_import
 
 Criterion = Literal["whitening", "newton"]
 Params = Tensor | Iterable[Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, Tensor]]
@@ -34,6 +35,17 @@ class BaseOptimizer(Optimizer):
         # Every parameter's state holds this one dict, as some tools keep nothing else.
         self._progress: dict[str, Any] = {"steps": 0, "skipped_steps": 0, "is_blank": False}
         super().__init__([params] if isinstance(params, Tensor) else params, defaults)
+
+    @staticmethod
+    def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
+        """torch wraps `step` in this. Its own wrapper is a tenth of a small step, so it runs only where it matters."""
+        watched = Optimizer.profile_hook_step(func)
+
+        @functools.wraps(func)
+        def step(self: Optimizer, *arguments: Any, **options: Any) -> Any:
+            return (watched if is_watched(self) else func)(self, *arguments, **options)
+
+        return step
 
     @property
     def skipped_steps(self) -> int:
@@ -60,6 +72,10 @@ class BaseOptimizer(Optimizer):
 
     def _parameters(self) -> list[Tensor]:
         return [p for group in self.param_groups for p in group["params"]]
+
+    def _states(self) -> list[State]:
+        """Those that aren't empty. A subclass may keep other things in `state`, under keys of its own."""
+        return [state for key, state in self.state.items() if isinstance(key, Tensor) and state]
 
     def _admits(self, tensors: list[Tensor]) -> bool:
         """Whether a step may use these gradients. A stack always goes on, for its other trials' sake."""
@@ -88,7 +104,7 @@ class BaseOptimizer(Optimizer):
 
     def _follow_state(self) -> None:
         """Take up state that has been put in from outside."""
-        states = [unpack_(state) for state in self.state.values() if state]
+        states = [unpack_(state) for state in self._states()]
         found = [state[PROGRESS] for state in states if PROGRESS in state]
         if found and not any(progress is self._progress for progress in found):
             self._resume_from(max(found, key=lambda progress: progress["steps"]))
@@ -129,7 +145,8 @@ class BaseOptimizer(Optimizer):
         progress = {key: float(x) if isinstance(x, Tensor) else copied(x) for key, x in progress.items()}
         indices = [index for group in saved["param_groups"] for index in group["params"]]
         states = self._whole_states([saved["state"].get(index, {}) for index in indices])
-        saved["state"] = {i: packed(state | {PROGRESS: progress}) for i, state in zip(indices, states) if state}
+        others = {key: copied(value) for key, value in saved["state"].items() if not isinstance(key, int)}
+        saved["state"] = others | {i: packed(s | {PROGRESS: progress}) for i, s in zip(indices, states) if s}
         for group in saved["param_groups"]:
             group.update({key: value(progress["steps"]) for key, value in group.items() if callable(value)})
         saved["param_groups"][0][PROGRESS] = progress | {"optimizer": self._kind()}
@@ -143,7 +160,7 @@ class BaseOptimizer(Optimizer):
         """The groups, the parameters' states and the progress. Raises ValueError unless they fit."""
         groups = [dict(group) for group in saved["param_groups"]]
         # Checkpoint tools may have turned the indices into text.
-        by_name = {str(index): state or {} for index, state in saved["state"].items()}
+        by_name = {str(index): {} if state is None else state for index, state in saved["state"].items()}
         states = [by_name.get(str(index), {}) for group in groups for index in group["params"]]
         # Flattening drops the group's copy, and format 1 has no other.
         progress: State = groups[0].pop(PROGRESS, None) or next((s[PROGRESS] for s in states if PROGRESS in s), {})
@@ -168,7 +185,9 @@ class BaseOptimizer(Optimizer):
             """torch would cast all state to the parameters' dtypes, which rounds float32 state."""
             groups, states[:], found = self._unpack(saved)
             progress.update(found)
-            return {"state": {}, "param_groups": groups}
+            names = {str(index) for group in groups for index in group["params"]}
+            others = {key: value for key, value in saved["state"].items() if str(key) not in names}
+            return {"state": others, "param_groups": groups}
 
         def put_in(_: Optimizer) -> None:
             self._resume_from(progress)

@@ -57,7 +57,9 @@ def plain_attention() -> Iterator[None]:
 def _usable(gradient: Tensor | None) -> Tensor | None:
     if gradient is None or gradient.numel() == 0:
         return None
-    return gradient.resolve_conj() if gradient.layout is torch.strided else gradient.to_dense()
+    if gradient.layout is not torch.strided:
+        return gradient.to_dense()
+    return gradient.resolve_conj() if gradient.is_conj() else gradient
 
 
 def stored_gradients(params: Sequence[Tensor]) -> list[Tensor | None]:

@@ -143,7 +143,7 @@ class PSGD(BaseOptimizer):
         for group in self.param_groups:
             self._check_structure(group)
         self._sharding = Sharding.of(self.param_groups, self._shard)
-        if not self._sharding and any(OWNER in state for state in self.state.values()):
+        if not self._sharding and any(OWNER in state for state in self._states()):
             raise RuntimeError("this optimizer holds one rank's part of the state: move it by state_dict() instead")
 
     def _draws_by_shape(self) -> bool:

@@ -25,7 +25,7 @@ class FirstOrder(BaseOptimizer):
             with torch.enable_grad():
                 returned = closure()
         with torch.no_grad():
-            if any(state and state.get(PROGRESS) is not self._progress for state in self.state.values()):
+            if any(state.get(PROGRESS) is not self._progress for state in self._states()):
                 self._follow_state()
             self._drop_blank_state()
             found = [

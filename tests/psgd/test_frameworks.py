@@ -11,6 +11,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict, set_optimizer_state_dict
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from variants import LOOPBACK, bowl, flat, parameters, step
 
 import psgd
@@ -266,9 +267,27 @@ def test_finite_differences_leave_accumulated_gradients_out_of_the_product(cls):
 def test_what_a_subclass_keeps_in_the_state_is_left_alone(make):
     model, optimizer = trained(make)
     optimizer.state[model[0].weight].update(own := {"history": [1, 2], "table": {}})
+    optimizer.state["restarts"] = 3
     optimizer.load_state_dict(optimizer.state_dict())
     train(model, optimizer, 1)
-    assert optimizer.state[model[0].weight].items() >= own.items()
+    assert optimizer.state[model[0].weight].items() >= own.items() and optimizer.state["restarts"] == 3
+
+
+def test_step_hooks_and_the_profiler_see_a_step():
+    model, optimizer = trained(MAKERS["Kron"], 1)
+    seen = []
+    for register in (
+        optimizer.register_step_pre_hook,
+        optimizer.register_step_post_hook,
+        register_optimizer_step_pre_hook,
+        register_optimizer_step_post_hook,
+    ):
+        with register(lambda *_: seen.append(optimizer.diagnostics().steps)):
+            train(model, optimizer, 1)
+    assert seen == [1, 3, 3, 5]
+    with torch.autograd.profiler.profile() as profile:
+        train(model, optimizer, 1)
+    assert "Optimizer.step#Kron.step" in {event.name for event in profile.function_events}
 
 
 @each_class
