@@ -19,7 +19,7 @@ from benchmarks.common import hardware, table
 from benchmarks.step import MODELS, Shapes
 from benchmarks.tiles import factor_bytes
 
-RANKS, ROUNDS = 2, 15
+RANKS, ROUNDS = 2, 9
 
 
 def _optimizer(shapes: Shapes, place: Callable[[Tensor], Tensor], shard: bool = False) -> psgd.Kron:
