@@ -160,7 +160,7 @@ class BaseOptimizer(Optimizer):
         """The groups, the parameters' states and the progress. Raises ValueError unless they fit."""
         groups = [dict(group) for group in saved["param_groups"]]
         # Checkpoint tools may have turned the indices into text.
-        by_name = {str(index): {} if state is None else state for index, state in saved["state"].items()}
+        by_name: State = {str(index): {} if state is None else state for index, state in saved["state"].items()}
         states = [by_name.get(str(index), {}) for group in groups for index in group["params"]]
         # Flattening drops the group's copy, and format 1 has no other.
         progress: State = groups[0].pop(PROGRESS, None) or next((s[PROGRESS] for s in states if PROGRESS in s), {})
