@@ -8,7 +8,7 @@ import torch
 import psgd
 from benchmarks.common import hardware, interleaved, table
 from benchmarks.step import MODELS, Shapes, Stepper
-from psgd._step.saving import mapped
+from psgd._step.saving import tile_states
 
 CASES: dict[str, tuple[Shapes, int, list[dict[str, Any]]]] = {
     "Embedding, 50,000 × 768": ([(50_000, 768)], 3, [{}, {"block_size": 1024}, {"block_size": 256}]),
@@ -21,10 +21,8 @@ CASES: dict[str, tuple[Shapes, int, list[dict[str, Any]]]] = {
 
 
 def factor_bytes(optimizer: psgd.Kron) -> int:
-    sizes: list[int] = []
-    for state in optimizer.state.values():
-        mapped(lambda q: sizes.append(q.nbytes), [tile.get("Q") for tile in state.get("blocks") or [state]])
-    return sum(sizes)
+    tiles = [tile for state in optimizer.state.values() for tile in tile_states(state)]
+    return sum(q.nbytes for tile in tiles for q in tile["Q"])
 
 
 def main() -> None:

@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import chain, repeat
 from operator import attrgetter
 from typing import Any
@@ -13,6 +14,7 @@ from psgd._linalg.numerics import is_on
 from psgd._preconditioners.geometry import find_geometry
 from psgd._preconditioners.noise import Noise
 from psgd._step.blocks import Block
+from psgd._step.derivatives import Derivatives
 from psgd._step.layout import Layout, Members, Unit, initialise
 from psgd._step.saving import PROGRESS, State
 from psgd._step.tiles import Tiling, misfit
@@ -102,6 +104,12 @@ class Arrangement:
                     f"the state of parameter {self.tiling.sources[index]} was fitted with another dQ than "
                     f"{group['dQ']}; undo the change, or start afresh with `optimizer.state.clear()`"
                 )
+
+    def in_tiles(self, derivatives: Derivatives) -> Derivatives:
+        if not self.tiling.cuts:
+            return derivatives
+        cut, v, h = self.tiling.cut, derivatives.v, derivatives.h
+        return replace(derivatives, g=cut(derivatives.g), v=v and cut(v), h=h and cut(h))
 
     def unscaled(self) -> list[tuple[State, Block]]:
         """The blocks with a new owner whose scale is to come from the derivatives."""

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from psgd._linalg.numerics import all_finite, all_zero
 from psgd._step.options import Rule, check_options
-from psgd._step.saving import PROGRESS, STATE_VERSION, State, check_version, copied, mapped, packed, unpack_
+from psgd._step.saving import PROGRESS, STATE_VERSION, State, check_version, copied, packed, sharing_tensors, unpack_
 from psgd._torch_private import is_watched, without_compiler_import
 
 Criterion = Literal["whitening", "newton"]
@@ -98,9 +98,9 @@ class BaseOptimizer(Optimizer):
 
         Checkpoint tools take such a step to see the state's layout. It makes blank state, which the next step drops.
         """
-        if any(self.state.values()):
+        if any(state for key, state in self.state.items() if isinstance(key, Tensor)):
             return False
-        return all(all_zero([group["lr"] * group["weight_decay"]]) for group in self.param_groups)
+        return all_zero(group["lr"] * group["weight_decay"] for group in self.param_groups)
 
     def _follow_state(self) -> None:
         """Take up state that has been put in from outside."""
@@ -113,7 +113,8 @@ class BaseOptimizer(Optimizer):
 
     def _drop_blank_state(self) -> None:
         if self._progress["is_blank"]:
-            self.state.clear()
+            for param in self._parameters():
+                self.state.pop(param, None)
             self._progress["is_blank"] = False
             self._invalidate()
 
@@ -145,7 +146,7 @@ class BaseOptimizer(Optimizer):
         progress = {key: float(x) if isinstance(x, Tensor) else copied(x) for key, x in progress.items()}
         indices = [index for group in saved["param_groups"] for index in group["params"]]
         states = self._whole_states([saved["state"].get(index, {}) for index in indices])
-        others = {key: copied(value) for key, value in saved["state"].items() if not isinstance(key, int)}
+        others = {key: copied(saved["state"][key]) for key in saved["state"].keys() - set(indices)}
         saved["state"] = others | {i: packed(s | {PROGRESS: progress}) for i, s in zip(indices, states) if s}
         for group in saved["param_groups"]:
             group.update({key: value(progress["steps"]) for key, value in group.items() if callable(value)})
@@ -174,7 +175,7 @@ class BaseOptimizer(Optimizer):
         for group, own in zip(groups, self.param_groups):
             group.update({key: value for key, value in own.items() if callable(value)})  # Schedules are code.
             group.update(self._later_options | group)
-        states = [unpack_(mapped(lambda x: x, state)) for state in states]
+        states = [unpack_(sharing_tensors(state)) for state in states]
         return groups, self._own_states(states, groups), progress
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

@@ -1,29 +1,27 @@
 """The one PSGD step: take derivatives, fit P to them, and descend along P times the momentum."""
 
 import math
-import warnings
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from psgd._linalg.numerics import all_zero, cast, keep_heap_warm
-from psgd._preconditioners.geometry import find_geometry
 from psgd._preconditioners.moves import Fit
 from psgd._preconditioners.noise import PrivateNoise, ShapeNoise, default_seed, toss
-from psgd._step.arrangement import STRUCTURE, Activity, Arrangement
-from psgd._step.base import BaseOptimizer, Params
+from psgd._step.arranged import ArrangedOptimizer
+from psgd._step.arrangement import Activity
+from psgd._step.base import Params
 from psgd._step.blocks import Block
 from psgd._step.derivatives import Closure, Derivatives, stored_gradients
-from psgd._step.layout import Layout, Unit
+from psgd._step.layout import Unit
 from psgd._step.options import PSGD_RULES, GroupOption, check_options
-from psgd._step.saving import OWNER, PROGRESS, State, copied, mapped
-from psgd._step.scale import amplitude, automatic_scale
-from psgd._step.sharding import Sharding, is_dtensor, split_axes, whole_tensor
-from psgd._torch_private import is_flattened, may_autocast
+from psgd._step.saving import State, tile_states
+from psgd._step.sharding import Sharding
+from psgd._torch_private import may_autocast
 
 # A block, its group, and P times its momentum.
 Direction = tuple[Block, State, Tensor]
@@ -50,19 +48,13 @@ class Diagnostics:
     L: list[list[float]]
 
 
-class PSGD(BaseOptimizer):
+class PSGD(ArrangedOptimizer):
     """The base of the PSGD classes. They supply a criterion, by subclassing, and a `_layout`."""
 
-    _layout: ClassVar[Layout]
-    _rules = PSGD_RULES
     _per_trial = frozenset(
         {"lr", "lr_preconditioner", "betaL", "damping", "momentum", "weight_decay", "preconditioner_init_scale"}
         | {"grad_clip_max_amp", "grad_clip_max_norm", "seed"}
     )
-
-    # Whether it can be sharded, and whether it was asked to share out replicated parameters.
-    _can_shard: ClassVar[bool] = False
-    _shard = False
 
     lr_params = GroupOption("lr", in_proportion=True)
     lr_preconditioner = GroupOption("lr_preconditioner")
@@ -80,10 +72,7 @@ class PSGD(BaseOptimizer):
             options["lr"] = lr_params
         elif lr_params != default_lr and lr_params != options["lr"]:
             raise ValueError("lr and lr_params are the same setting; give one")
-        check_options(options, self._rules)
-        self._shard = options.pop("shard", False)
         super().__init__(params, options)
-        Sharding.of(self.param_groups, self._shard)  # It may make a process group, for which every rank must be here.
         keep_heap_warm()
         seeds = default_seed() if seed is None else seed
         seeds = [int(s) for s in seeds] if isinstance(seeds, list) else [int(seeds)] * math.prod(self._lead)
@@ -106,45 +95,9 @@ class PSGD(BaseOptimizer):
             param_group["lr"] = param_group.pop("lr_params")
         super().add_param_group(param_group)
 
-    def _check_group(self, group: State) -> None:
-        super()._check_group(group)
-        self._check_structure(group)
-        self._layout.check(group, self._lead)
-        dtypes = {group["preconditioner_dtype"] or p.dtype for p in group["params"]}
-        if "dQ" in group and find_geometry(group["dQ"]).fits_p and torch.bfloat16 in dtypes:
-            message = f"{group['dQ']} fits P directly, which is risky in bfloat16; consider preconditioner_dtype"
-            warnings.warn(message, stacklevel=2)
-
-    def _check_structure(self, group: State) -> None:
-        """The checks that are made again after a change from outside."""
-        check_options({key: group[key] for key in STRUCTURE if key in group}, self._rules)
-        if "shard" in group:
-            raise ValueError("shard is an argument of the optimizer, and can't be set in a group")
-        if any(map(is_flattened, group["params"])):
-            raise ValueError("psgd can't handle the flat parameters of FullyShardedDataParallel: use fully_shard")
-        for param in filter(is_dtensor, group["params"]):
-            if not self._can_shard:
-                raise ValueError(f"{self._kind()} can't handle sharded parameters (DTensors): use Kron or KronWhiten")
-            split_axes(param)
-
     def _invalidate(self) -> None:
-        self._arrangement: Arrangement | None = None
-        self._sharding: Sharding | None = None
+        super()._invalidate()
         self._noise: PrivateNoise | None = None
-
-    def _follow(self, params: list[Tensor]) -> None:
-        """Drop what was derived from groups, parameters or state that have changed since."""
-        arrangement = None if self._progress["is_blank"] else self._arrangement
-        if arrangement and arrangement.holds_for(self.param_groups, params, self.state):
-            return
-        self._follow_state()
-        self._drop_blank_state()
-        self._invalidate()
-        for group in self.param_groups:
-            self._check_structure(group)
-        self._sharding = Sharding.of(self.param_groups, self._shard)
-        if not self._sharding and any(OWNER in state for state in self._states()):
-            raise RuntimeError("this optimizer holds one rank's part of the state: move it by state_dict() instead")
 
     def _draws_by_shape(self) -> bool:
         """Whether it uses noise that is the same however parameters are shared out."""
@@ -219,7 +172,7 @@ class PSGD(BaseOptimizer):
             fitting = {id(group) for group in self.param_groups}  # The first product also sets the scale.
         targets = params if all(active) else [p if is_active else None for p, is_active in zip(params, active)]
         with _without_autocast(targets), arrangement.tiling.writing(targets) as tiles:
-            cut = _in_tiles(derivatives, arrangement)
+            cut = arrangement.in_tiles(derivatives)
             directions = (
                 direction
                 for unit in arrangement.units
@@ -264,65 +217,6 @@ class PSGD(BaseOptimizer):
             result = unit.preconditioner.apply(momenta)
         return [(block, group, cast(x, block.dtype)) for block, x in zip(blocks, result)]
 
-    def _arrange(
-        self, params: list[Tensor], active: Activity, moving: Activity, derivatives: Derivatives | None
-    ) -> Arrangement:
-        """Lay out the active parameters, and start the state of those that have none."""
-        # The old one goes first, which frees its memory, and leaves no half-made one if an error follows.
-        self._arrangement = None
-        groups, keys = self.param_groups, self._parameters()
-        states = [self.state[p] for p in keys]
-        for state in (state for state, is_active in zip(states, active) if not is_active):
-            state.update(mapped(_unstacked, {key: x for key, x in state.items() if key != PROGRESS}))
-        params = [key if p is None else p for p, key in zip(params, keys)]
-        arrangement = Arrangement(self._layout, groups, params, states, active, self._lead)
-        newcomers = [state for state, moves in zip(states, moving) if moves and "first_step" not in state]
-        noise = PrivateNoise(self._progress["seeds"])
-        noise.restart(-1 - self._progress["steps"])  # Negative, so that it is no step's own stream.
-        arrangement.start(self._scale(arrangement, derivatives, newcomers), noise)
-        for state in newcomers:
-            state["first_step"] = self._progress["steps"]
-        for state in filter(None, states):
-            state[PROGRESS] = self._progress
-        arrangement.settle(groups, keys, self.state, moving)
-        self._arrangement = arrangement
-        return arrangement
-
-    def _scale(self, arrangement: Arrangement, derivatives: Derivatives | None, newcomers: list[State]) -> Any:
-        """The scale of Q for new parameters whose group sets none."""
-        unscaled = arrangement.unscaled()
-        blocks, groups = [block for _, block in unscaled], [group for group, _ in unscaled]
-        if self._sharding and newcomers:  # Every rank comes here, whether or not it owns one of them.
-            new = set(map(id, newcomers))
-            groups = [group for group in self.param_groups if any(id(self.state[p]) in new for p in group["params"])]
-        if not groups:
-            return 1.0
-        if derivatives is None:
-            raise RuntimeError("the preconditioner gets its scale at the first step; or set preconditioner_init_scale")
-        derivatives = _in_tiles(derivatives, arrangement)
-        largest = amplitude(blocks, derivatives)
-        if self._sharding and newcomers:
-            largest = largest.new_tensor(self._sharding.ranks.largest(float(largest)))
-        return automatic_scale(largest, groups[0]["damping"], blocks, derivatives)
-
-    def _whole_states(self, states: list[State]) -> list[State]:
-        sharding = Sharding.of(self.param_groups, self._shard)
-        return sharding.whole_states(states) if sharding else copied(states)
-
-    def _own_states(self, states: list[State], groups: list[State]) -> list[State]:
-        params = self._parameters()
-        states = [{key: x for key, x in state.items() if key != OWNER} for state in states]
-        outlines = [torch.empty(p.shape, dtype=p.dtype, device="meta") for p in params]
-        has_state = tuple(map(bool, states))
-        Arrangement(self._layout, groups, outlines, mapped(lambda x: x, states), has_state, self._lead, mends=False)
-        groups = [group | {"params": own["params"]} for group, own in zip(groups, self.param_groups)]
-        if sharding := Sharding.of(groups, self._shard):
-            return sharding.own_states(states)
-        return [copied(mapped(whole_tensor, state), p.device) for p, state in zip(params, states)]
-
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_shard": self._shard}
-
     @torch.no_grad()
     def precondition(self, tensors: Tensor | Sequence[Tensor]) -> list[Tensor]:
         """P·x, for x given as one tensor for each parameter, in the order of the parameter groups.
@@ -356,22 +250,10 @@ class PSGD(BaseOptimizer):
     def diagnostics(self) -> Diagnostics:
         self._follow_state()
         progress = self._progress
-        tiles = [state.get("blocks") or [state] for state in (self.state.get(p, {}) for p in self._parameters())]
+        tiles = [tile_states(self.state.get(p, {})) for p in self._parameters()]
         lipschitz = [[x.tolist() for tile in each for x in tile.get("L") or ()] for each in tiles]
         rate = float(progress["clipped"]) / max(progress["steps"], 1)
         return Diagnostics(progress["steps"], self.skipped_steps, progress["fits"], progress["hvps"], rate, lipschitz)
-
-
-def _in_tiles(derivatives: Derivatives, arrangement: Arrangement) -> Derivatives:
-    if not arrangement.tiling.cuts:
-        return derivatives
-    cut, v, h = arrangement.tiling.cut, derivatives.v, derivatives.h
-    return replace(derivatives, g=cut(derivatives.g), v=v and cut(v), h=h and cut(h))
-
-
-def _unstacked(x: Tensor) -> Tensor:
-    """A view would keep its whole stack alive."""
-    return x if x.untyped_storage().nbytes() == x.nbytes else x.clone()
 
 
 def _without_autocast(params: Sequence[Tensor | None]) -> AbstractContextManager[Any]:

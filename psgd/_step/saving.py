@@ -32,6 +32,15 @@ def copied(value: Any, device: torch.device | None = None) -> Any:
     return mapped(lambda x: x.detach().to(device, copy=True), value)
 
 
+def sharing_tensors(value: Any) -> Any:
+    """A copy of the dicts and lists alone."""
+    return mapped(lambda x: x, value)
+
+
+def tile_states(state: State) -> list[State]:
+    return state.get("blocks") or [state]
+
+
 def packed(state: State) -> State:
     """With our lists as dicts. What a subclass has added stays as it is."""
 

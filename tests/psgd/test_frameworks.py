@@ -267,10 +267,11 @@ def test_finite_differences_leave_accumulated_gradients_out_of_the_product(cls):
 def test_what_a_subclass_keeps_in_the_state_is_left_alone(make):
     model, optimizer = trained(make)
     optimizer.state[model[0].weight].update(own := {"history": [1, 2], "table": {}})
-    optimizer.state["restarts"] = 3
+    optimizer.state["restarts"] = optimizer.state[-1] = 3
     optimizer.load_state_dict(optimizer.state_dict())
     train(model, optimizer, 1)
     assert optimizer.state[model[0].weight].items() >= own.items() and optimizer.state["restarts"] == 3
+    assert optimizer.state[-1] == 3
 
 
 def test_step_hooks_and_the_profiler_see_a_step():
