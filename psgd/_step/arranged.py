@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from psgd._linalg.numerics import at_least_single
 from psgd._preconditioners.geometry import find_geometry
 from psgd._preconditioners.noise import PrivateNoise
 from psgd._step.arrangement import STRUCTURE, Activity, Arrangement
@@ -13,7 +14,7 @@ from psgd._step.base import BaseOptimizer, Params
 from psgd._step.derivatives import Derivatives
 from psgd._step.layout import Layout
 from psgd._step.options import PSGD_RULES, check_options
-from psgd._step.saving import OWNER, PROGRESS, State, copied, mapped, sharing_tensors
+from psgd._step.saving import OWNER, PROGRESS, State, copied, mapped, sharing_tensors, tile_states
 from psgd._step.scale import amplitude, automatic_scale
 from psgd._step.sharding import Sharding, is_dtensor, split_axes, whole_tensor
 from psgd._torch_private import is_flattened
@@ -122,10 +123,30 @@ class ArrangedOptimizer(BaseOptimizer):
         outlines = [torch.empty(p.shape, dtype=p.dtype, device="meta") for p in params]
         has_state = tuple(map(bool, states))
         Arrangement(self._layout, groups, outlines, sharing_tensors(states), has_state, self._lead, mends=False)
+        self._warn_of_lost_precision(states, groups)
         groups = [group | {"params": own["params"]} for group, own in zip(groups, self.param_groups)]
         if sharding := Sharding.of(groups, self._shard):
             return sharding.own_states(states)
         return [copied(mapped(whole_tensor, state), p.device) for p, state in zip(params, states)]
+
+    def _warn_of_lost_precision(self, states: list[State], groups: list[State]) -> None:
+        """A distributed checkpoint fills in the loading optimizer's state, and drops what that has no room for."""
+        each = [(p, saved, own) for saved, own in zip(groups, self.param_groups) for p in own["params"]]
+        lost = set()
+        for (param, saved, own), state in zip(each, states):
+            tile, dtype = tile_states(state)[0], saved["preconditioner_dtype"]
+            keeps_master = saved["master_weights"] and at_least_single(param.dtype) != param.dtype
+            if tile and keeps_master and not own["master_weights"] and tile.get("master") is None:
+                lost.add("master_weights=True")
+            if (
+                dtype
+                and dtype != own["preconditioner_dtype"]
+                and any(q.itemsize < dtype.itemsize for q in tile.get("Q") or ())
+            ):
+                lost.add(f"preconditioner_dtype={dtype}")
+        if lost:
+            message = f"the state was saved with {' and '.join(sorted(lost))}, but has lost that precision"
+            warnings.warn(f"{message}. To resume exactly, make the optimizer with the same options", stacklevel=2)
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_shard": self._shard}

@@ -2,7 +2,8 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from operator import is_not
 from typing import Any, ClassVar, Literal
 
 import torch
@@ -17,6 +18,9 @@ from psgd._torch_private import is_watched, without_compiler_import
 Criterion = Literal["whitening", "newton"]
 Params = Tensor | Iterable[Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, Tensor]]
 
+# Options of torch's optimizers. A group may hold any key, so one that was copied from AdamW's would go unnoticed.
+_FOREIGN_OPTIONS = ("betas", "eps", "maximize", "nesterov", "amsgrad")
+
 
 class BaseOptimizer(Optimizer):
     _rules: ClassVar[dict[str, Rule]]
@@ -25,6 +29,9 @@ class BaseOptimizer(Optimizer):
     _per_trial: ClassVar[frozenset[str]]
     # Options that earlier releases didn't save, with the values that they went by.
     _later_options: ClassVar[dict[str, Any]] = {}
+    # Options that are checked whenever they change. A schedule may round `lr` to just below zero, so that isn't.
+    _scheduled: ClassVar[tuple[str, ...]] = ()
+    _checked: Sequence[Any] = ()
     # (T,) if every parameter has a leading axis of trials.
     _lead: tuple[int, ...] = ()
     # The trials of a stack that met a non-finite gradient, on which a solo run skips its step.
@@ -54,6 +61,19 @@ class BaseOptimizer(Optimizer):
 
     def _check_group(self, group: dict[str, Any]) -> None:
         check_options(group, self._rules)
+        if ignored := [name for name in _FOREIGN_OPTIONS if group.get(name) and name not in self.defaults]:
+            warnings.warn(
+                f"{self._kind()} has no option {' or '.join(ignored)}, and ignores it in a group", stacklevel=2
+            )
+
+    def _check_changed_options(self) -> None:
+        """Schedulers and scripts write to the groups between steps. Reading a tensor would wait for its device."""
+        values = [group.get(name) for group in self.param_groups for name in self._scheduled]
+        if len(values) != len(self._checked) or any(map(is_not, values, self._checked)):
+            for group in self.param_groups:
+                plain = {name: x for name in self._scheduled if not isinstance(x := group[name], Tensor)}
+                check_options(plain, self._rules)
+            self._checked = values
 
     def _invalidate(self) -> None:
         """Forget whatever was derived from the groups and the state."""

@@ -23,6 +23,7 @@ class Whitening(PSGD):
     """Fits P = E[ggᴴ]^(−½), and clips the RMS of each tensor's update."""
 
     _criterion = "whitening"
+    _scheduled = (*PSGD._scheduled, "grad_clip_max_amp", "grad_clip_max_amps")
     grad_clip_max_amp = GroupOption("grad_clip_max_amp")
     grad_clip_max_amps = GroupOption("grad_clip_max_amps")
 
@@ -57,6 +58,7 @@ class Newton(PSGD):
     """Fits P = |H|⁻¹ to Hessian-vector products, and clips the norm of the whole update."""
 
     _criterion = "newton"
+    _scheduled = (*PSGD._scheduled, "grad_clip_max_norm")
     grad_clip_max_norm = GroupOption("grad_clip_max_norm")
 
     def _check_structure(self, group: State) -> None:

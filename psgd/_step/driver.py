@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -54,6 +54,13 @@ class PSGD(ArrangedOptimizer):
     _per_trial = frozenset(
         {"lr", "lr_preconditioner", "betaL", "damping", "momentum", "weight_decay", "preconditioner_init_scale"}
         | {"grad_clip_max_amp", "grad_clip_max_norm", "seed"}
+    )
+    _scheduled: ClassVar[tuple[str, ...]] = (
+        "momentum",
+        "lr_preconditioner",
+        "betaL",
+        "damping",
+        "preconditioner_update_probability",
     )
 
     lr_params = GroupOption("lr", in_proportion=True)
@@ -123,6 +130,7 @@ class PSGD(ArrangedOptimizer):
         """
         with torch.no_grad():
             params = self._parameters()
+            self._check_changed_options()
             self._follow(params)
             self._stream().restart(self._progress["steps"])
             fitting = {id(group) for group in self.param_groups if self._fits_now(group)}
@@ -152,6 +160,8 @@ class PSGD(ArrangedOptimizer):
         if not is_finite:
             self._skip()
         elif any(moving):
+            if not is_blank:
+                sharding.check_replicas(gradients)
             with sharding.owning(gradients, [self.state[p] for p in params]) as (own, own_gradients):
                 self._update(own, Derivatives(None, own_gradients), fitting, is_blank, moving)
         return returned

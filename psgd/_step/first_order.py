@@ -11,12 +11,23 @@ from psgd._linalg.numerics import all_zero, cast, is_on, spread, state_dtype
 from psgd._step.base import BaseOptimizer
 from psgd._step.derivatives import stored_gradients
 from psgd._step.saving import PROGRESS
+from psgd._step.sharding import is_dtensor, split_axes, whole_tensor
 
 
 class FirstOrder(BaseOptimizer):
     def _moved(self, p: Tensor, g: Tensor, state: dict[str, Any], group: dict[str, Any]) -> Tensor:
         """The new value of p. Both p and g are (T, n), and stay unchanged; g includes the L2 penalty."""
         raise NotImplementedError
+
+    def _check_group(self, group: dict[str, Any]) -> None:
+        super()._check_group(group)
+        for param in filter(is_dtensor, group["params"]):
+            axes = split_axes(param)
+            if axes and (axes[1] or param.shape[0] % param.device_mesh.size(axes[0])):
+                raise ValueError(
+                    f"{self._kind()} can't handle a parameter of shape {tuple(param.shape)}, as it is not sharded "
+                    "evenly along its first axis: use DistributedDataParallel, or Kron"
+                )
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Take one step. A closure, if given, calls `backward()`; its result is returned."""
@@ -34,7 +45,8 @@ class FirstOrder(BaseOptimizer):
                 for param, gradient in zip(group["params"], stored_gradients(group["params"]))
                 if gradient is not None
             ]
-            if not self._admits([gradient for _, _, gradient in found]):
+            # The sum of zeros is NaN on all ranks if an entry is not finite on any.
+            if not self._admits([whole_tensor((g * 0).sum()) if is_dtensor(g) else g for _, _, g in found]):
                 return returned
             if found and closure is None and self._may_be_blank() and all_zero(g for _, _, g in found):
                 self._progress["is_blank"] = True

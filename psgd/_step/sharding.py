@@ -27,6 +27,8 @@ from psgd._step.tiles import Cut
 _OVERHEAD = 50_000
 # How long rank 0 waits for the others to call `state_dict` too.
 _PATIENCE = timedelta(seconds=60)
+# Replicas are compared in this many entries of each tensor, up to this share of the largest: more than rounding.
+_SAMPLES, _REPLICA_TOLERANCE = 8, 0.02
 
 
 def is_dtensor(x: Any) -> bool:
@@ -101,6 +103,7 @@ class Sharding:
             if axis != split
         ]
         self._side = None if self._axes or not shares_replicas else _side_group(ranks.group)
+        self._has_checked_replicas = False
 
     @classmethod
     def of(cls, groups: list[State], shard: bool) -> "Sharding | None":
@@ -141,6 +144,30 @@ class Sharding:
                 "to share the work, every rank needs the same parameters, with gradients and state for the same ones"
             )
         return not broken, not moves
+
+    def check_replicas(self, gradients: list[Tensor | None]) -> None:
+        """Once. An owner's result goes to all ranks, so ranks that train different models would be mixed in silence."""
+        if self._has_checked_replicas:
+            return
+        pairs = [
+            (_local(self._params[i]), g)
+            for i in self._shared
+            if i not in self._axes and (g := gradients[i]) is not None
+        ]
+        for name, tensors in zip(("parameters", "gradients"), zip(*pairs)):
+            values = [
+                x.real
+                for tensor in tensors
+                for x in tensor.reshape(-1)[:: -(-tensor.numel() // _SAMPLES) or 1].tolist()
+            ]
+            ends = self.ranks.largest(*values, *(-x for x in values))
+            gaps = [high + minus_low for high, minus_low in zip(ends, ends[len(values) :])]
+            if max(gaps, default=0) > _REPLICA_TOLERANCE * max(ends, default=0):
+                raise RuntimeError(
+                    f"shard=True needs one model on all ranks of the default group, but their {name} differ. "
+                    "Wrap the model in DistributedDataParallel over all ranks, or leave shard off"
+                )
+        self._has_checked_replicas = True
 
     def _settle_owners(self, states: list[State], wanted: list[int]) -> None:
         """An owner is for good, so state never has to move."""

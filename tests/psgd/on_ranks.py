@@ -101,6 +101,28 @@ def check_refusals(mesh, rank):
     p.grad = torch.ones_like(p)
     with pytest.raises(RuntimeError, match="every rank needs the same parameters"):
         psgd.Kron([p], shard=True).step()
+    for weight, gradient, cause in ((rank, 1, "parameters differ"), (1, rank, "gradients differ")):
+        p = torch.full((3,), float(weight), requires_grad=True)
+        p.grad = torch.full_like(p, gradient)
+        with pytest.raises(RuntimeError, match=cause):
+            psgd.Kron([p], shard=True).step()
+
+
+def check_first_order(mesh, rank):
+    for cls in (psgd.Apollo, psgd.AccSGD):
+        with pytest.raises(ValueError, match="not sharded evenly"):
+            cls([nn.Parameter(distribute_tensor(torch.ones(3, 4), mesh, [Shard(0)]))])
+        whole = nn.Parameter(torch.ones(4, 3))
+        sharded = nn.Parameter(distribute_tensor(torch.ones(4, 3), mesh, [Shard(0)]))
+        optimizers = cls([whole], lr=0.01), cls([sharded], lr=0.01)
+        for index in range(4):
+            whole.grad = torch.randn(4, 3, generator=torch.Generator().manual_seed(index))
+            whole.grad[3, 0] = torch.inf if index == 2 else 1
+            sharded.grad = distribute_tensor(whole.grad.clone(), mesh, [Shard(0)])
+            for optimizer in optimizers:
+                optimizer.step()
+        torch.testing.assert_close(sharded.full_tensor(), whole)
+        assert optimizers[1].skipped_steps == 1 and (whole != 1).all()
 
 
 def main(folder, rank, ranks):
@@ -129,6 +151,7 @@ def main(folder, rank, ranks):
             optimizer.load_state_dict(optimizer.state_dict())
             found["noisy", name, "unbroken"] = train(model, optimizer, range(3, STEPS), *place)
         check_refusals(mesh, rank)
+        check_first_order(mesh, rank)
         optimizer = build("default", "ddp")[1]
         if rank == 0:
             sys.modules["psgd._step.sharding"]._PATIENCE = timedelta(seconds=0.2)

@@ -353,3 +353,46 @@ def test_pro4p_stays_positive_along_a_flat_direction():
         rows = slice(index % 8 * 32, index % 8 * 32 + 32)
         optimizer.step(lambda rows=rows: nn.functional.cross_entropy(x[rows] @ w, y[rows]))
         assert index < 1000 or nn.functional.cross_entropy(x @ w, y) < 0.6
+
+
+@pytest.mark.parametrize("option", [{"master_weights": True}, {"preconditioner_dtype": torch.float32}])
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_distributed_checkpoint_that_loses_precision_says_so(tmp_path, option, recwarn):
+    import torch.distributed.checkpoint as dcp
+    from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
+
+    model = torch.nn.Linear(3, 3).bfloat16()
+    optimizer = psgd.Kron(model.parameters(), **option)
+    model(torch.ones(3).bfloat16()).sum().backward()
+    optimizer.step()
+    model.zero_grad()
+    dcp.save(get_optimizer_state_dict(model, optimizer), checkpoint_id=tmp_path)
+
+    def warns(other, state=None):
+        recwarn.clear()
+        if state is None:
+            dcp.load(state := get_optimizer_state_dict(model, other), checkpoint_id=tmp_path)
+        set_optimizer_state_dict(model, other, state)
+        return any("lost that precision" in str(each.message) for each in recwarn)
+
+    assert not warns(psgd.Kron(model.parameters(), **option))
+    assert not warns(psgd.Kron(model.parameters()), get_optimizer_state_dict(model, optimizer))
+    assert warns(psgd.Kron(model.parameters()))
+
+
+@pytest.mark.parametrize("option", [{"maximize": True}, {"betas": (0.9, 0.99)}])
+def test_an_option_of_adamw_in_a_group_is_not_ignored_in_silence(option):
+    with pytest.warns(UserWarning, match=f"Kron has no option {next(iter(option))}"):
+        psgd.Kron([{"params": [torch.ones(2, requires_grad=True)], **option}])
+
+
+@pytest.mark.parametrize(("name", "value"), [("momentum", 1.5), ("lr_preconditioner", -1), ("grad_clip_max_amp", -1)])
+def test_a_bad_value_written_into_a_group_stops_the_step(name, value):
+    p = torch.ones(2, requires_grad=True)
+    p.grad, optimizer = torch.ones(2), psgd.Kron([p])
+    optimizer.step()
+    before, optimizer.param_groups[0][name] = p.clone(), value
+    for _ in range(2):
+        with pytest.raises(ValueError, match=f"{name} must be"):
+            optimizer.step()
+    assert torch.equal(p, before)
