@@ -51,6 +51,10 @@ WorkersOption = Annotated[
     typer.Option(min=1, max=1024, help="Worker processes.", show_default="one a core, up to 8, or one a GPU"),
 ]
 DeviceOption = Annotated[Device, typer.Option(help="auto takes CUDA if there is any.")]
+OnlyOption = Annotated[
+    list[str] | None, typer.Option(metavar="LABEL", help="Show only this contestant or sweep. It can be repeated.")
+]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 WandbOption = Annotated[WandbMode | None, typer.Option(help="Overrides WANDB_MODE and the suite.")]
 
 
@@ -68,7 +72,7 @@ def _print_results(folder: Path) -> None:
         study = Study(store)
         for table in rankings(study):
             print_table(table.problem, table.caption, table.header, table.rows, TEXT_COLUMNS)
-            for line in [*table.findings, *(f"warning: {warning}" for warning in table.warnings)]:
+            for line in [*table.findings.values(), *(f"warning: {warning}" for warning in table.warnings)]:
                 print(line, flush=True)
         failed = [(entry, run) for entry, run in study.runs() if not run.outcome.finished]
     if failed:
@@ -79,8 +83,9 @@ def _print_results(folder: Path) -> None:
         raise typer.Exit(Exit.TRIAL_FAILED)
 
 
-@app.command()
+@app.command(context_settings={"allow_extra_args": True})
 def run(
+    context: typer.Context,
     suite: SuiteArgument,
     out: OutOption = None,
     workers: WorkersOption = None,
@@ -90,16 +95,22 @@ def run(
     no_stack: Annotated[bool, typer.Option("--no-stack", help="Run every trial alone.")] = False,
     no_report: Annotated[bool, typer.Option("--no-report", help="Skip the figures and report.html.")] = False,
     rerun: Annotated[bool, typer.Option("--rerun", help="Run stored trials again.")] = False,
+    reuse: Annotated[
+        list[Path] | None, typer.Option(metavar="DIR...", help="Also take matching trials from these folders.")
+    ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Validate, and show what would run.")] = False,
 ) -> None:
     """Tune and compare a suite's optimizers. Stored trials are reused, so a stopped run continues."""
-    from psgd_bench.runners.session import default_folder, preview_suite, run_suite
+    from psgd_bench.runners.folders import default_folder
+    from psgd_bench.runners.session import preview_suite, run_suite
     from psgd_bench.suites import load_suite
 
-    loaded = load_suite(suite)
+    if context.args and not reuse:
+        context.fail(f"Got unexpected extra arguments: {' '.join(context.args)}")
+    loaded, others = load_suite(suite), [*(reuse or []), *map(Path, context.args)]
     folder = out or default_folder(loaded)
     if dry_run:
-        print("\n".join(preview_suite(loaded, folder, device.value, rerun, remote=scheduler is not None)))
+        print("\n".join(preview_suite(loaded, folder, device.value, rerun, scheduler is not None, others)))
         return
     run_suite(
         loaded,
@@ -111,6 +122,7 @@ def run(
         stack=not no_stack,
         report=not no_report,
         rerun=rerun,
+        reuse=others,
     )
     _print_results(folder)
 
@@ -160,7 +172,7 @@ def trial(
 ) -> None:
     """Run one trial in this process, with the tuned settings and a real traceback. Nothing is stored."""
     from psgd_bench.runners import replay
-    from psgd_bench.runners.session import default_folder
+    from psgd_bench.runners.folders import default_folder
     from psgd_bench.suites import SuiteError, load_suite
 
     loaded, target = load_suite(suite), save and save.absolute()
@@ -218,11 +230,47 @@ def init(file: Annotated[Path, typer.Argument()] = Path("suite.yaml")) -> None:
 
 
 @app.command()
-def report(folder: FolderArgument) -> None:
+def report(folder: FolderArgument, only: OnlyOption = None) -> None:
     """Draw the figures and report.html from stored results."""
     from psgd_bench.results import load_results
 
-    _say(f"report: {load_results(folder).report()}")
+    _say(f"report: {load_results(folder).report(only)}")
+
+
+@app.command()
+def plot(
+    folder: FolderArgument,
+    kind: Annotated[
+        str, typer.Argument(metavar="KIND", help="curves, finals, sensitivity, tuning, scaling or profiles.")
+    ],
+    to: Annotated[Path, typer.Option(metavar="FILE", dir_okay=False, help="A .pdf, .svg or .png.")],
+    problem: ProblemOption = None,
+    only: OnlyOption = None,
+    metric: Annotated[
+        str | None, typer.Option(metavar="M", help="For curves and finals.", show_default="the score")
+    ] = None,
+    x: Annotated[
+        str | None, typer.Option("--x", metavar="AXIS", help="steps, evaluations or seconds.", show_default="steps")
+    ] = None,
+    size: Annotated[str | None, typer.Option(metavar="WxH", help="In inches, such as 3.25x2.4.")] = None,
+) -> None:
+    """Write one figure for a paper, at exactly the size asked for."""
+    from psgd_bench.results import load_results
+    from psgd_bench.results.report.plot import cautions, parsed_size, write_figure
+
+    inches = None if size is None else parsed_size(size)
+    figure = load_results(folder).plot(kind, problem=problem, only=only, metric=metric, x=x, size=inches)
+    write_figure(figure, to)
+    _say("\n".join([*(f"warning: {line}" for line in cautions(figure)), f"Wrote {to}"]))
+
+
+@app.command()
+def status(folder: FolderArgument, as_json: JsonOption = False) -> None:
+    """Show how far a run is, from another terminal, or how it ended."""
+    from psgd_bench.results.text.status import status_of, status_text
+
+    found = status_of(folder)
+    print(found.as_json() if as_json else status_text(found))
 
 
 @app.command()
@@ -230,7 +278,7 @@ def compare(
     folder: FolderArgument,
     a: Annotated[str, typer.Argument(help="A contestant's label.")],
     b: Annotated[str, typer.Argument(help="Another label.")],
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: JsonOption = False,
 ) -> None:
     """Say whether A is better than B on each problem, and at what cost."""
     from psgd_bench.results.analysis.study import Study
@@ -266,8 +314,8 @@ def baseline(
     device: DeviceOption = Device.auto,
 ) -> None:
     """Tune a suite, and freeze its settings, scores and costs for `check`."""
+    from psgd_bench.runners.folders import default_folder
     from psgd_bench.runners.regression import make_baseline
-    from psgd_bench.runners.session import default_folder
     from psgd_bench.suites import load_suite
 
     loaded = load_suite(suite)
@@ -292,7 +340,7 @@ def check(
     from psgd_bench.results.text import check_output
     from psgd_bench.results.text.terminal import print_table
     from psgd_bench.runners import regression
-    from psgd_bench.runners.session import default_folder
+    from psgd_bench.runners.folders import default_folder
     from psgd_bench.suites import load_suite
 
     loaded = load_suite(suite)
@@ -337,7 +385,7 @@ def sync(
     """Upload the stored trials and checks that W&B doesn't have yet."""
     from psgd_bench.results import load_results
     from psgd_bench.runners import tracking
-    from psgd_bench.runners.session import exclusive_store
+    from psgd_bench.runners.folders import exclusive_store
 
     with exclusive_store(load_results(folder).folder) as store:
         if tracking.sync(store, {"project": project, "entity": entity, "timeout": timeout}):

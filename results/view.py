@@ -1,6 +1,7 @@
 """A folder of results, for notebooks."""
 
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -10,6 +11,7 @@ from psgd_bench.results.storage.store import Store
 
 if TYPE_CHECKING:
     import pandas
+    from matplotlib.figure import Figure
 
 
 @dataclass(frozen=True)
@@ -45,12 +47,28 @@ class Results:
         with Store(self.folder) as store:
             return pandas.DataFrame(compare(Study(store), a, b))
 
-    def report(self) -> Path:
-        """Write the figures and report.html, and return its path."""
+    def report(self, only: str | Iterable[str] | None = None) -> Path:
+        """Write report.html and the figures, and return its path. `only` names the contestants to show."""
         from psgd_bench.results.report.page import write_report
 
         with Store(self.folder) as store:
-            return write_report(Study(store))
+            return write_report(Study(store), only)
+
+    def plot(
+        self,
+        kind: str,
+        *,
+        problem: str | None = None,
+        only: str | Iterable[str] | None = None,
+        metric: str | None = None,
+        x: str | None = None,
+        size: tuple[float, float] | None = None,
+    ) -> "Figure":
+        """The figure that `psgd-bench plot` writes, with its size in inches. Raises StoreError if there is none."""
+        from psgd_bench.results.report.plot import plot
+
+        with Store(self.folder) as store:
+            return plot(Study(store), kind, problem, only, metric, x, size)
 
 
 def load_results(folder: str | os.PathLike[str]) -> Results:

@@ -24,6 +24,7 @@ class Bar:
         self._title, self._trials, self._finished = title, trials, 0
         self._left, self._done = dict(work), dict.fromkeys(work, 0)
         self._spent = dict.fromkeys(work, 0.0)
+        self.seconds_left: float | None = None
         self._last = self._logged = time.monotonic()
         columns = TextColumn(title), BarColumn(), TextColumn("{task.description}")
         self._progress = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
@@ -39,7 +40,8 @@ class Bar:
         self._finished += trials
         overall = sum(self._spent.values()) / max(1, sum(self._done.values()))
         rates = {name: self._spent[name] / done if done > 0 else overall for name, done in self._done.items()}
-        left = timedelta(seconds=round(max(0, sum(self._left[name] * rate for name, rate in rates.items()))))
+        self.seconds_left = max(0, sum(self._left[name] * rate for name, rate in rates.items()))
+        left = timedelta(seconds=round(self.seconds_left))
         text = f"{self._finished}/{self._trials} trials, about {left} left"
         self._progress.update(self._task, advance=steps, description=text)
         if not console.is_terminal and now - self._logged > _LOG_SECONDS:

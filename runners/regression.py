@@ -20,11 +20,12 @@ from psgd_bench.results.storage.errors import StoreError
 from psgd_bench.results.storage.records import Outcome, Trial, finite_or_none
 from psgd_bench.results.text.check_output import history_rows
 from psgd_bench.results.wandb.runs import check_uploads
+from psgd_bench.runners.folders import exclusive_store, locked
 from psgd_bench.runners.planning.plan import Plan, PlannedEntry
 from psgd_bench.runners.progress import say
 from psgd_bench.runners.rounds.contest import Wanted
 from psgd_bench.runners.rounds.dispatch import Dispatcher
-from psgd_bench.runners.session import Session, exclusive_store, planned
+from psgd_bench.runners.session import Session, planned
 from psgd_bench.runners.tracking import Mirror, wandb_settings
 from psgd_bench.runners.workers import calls
 from psgd_bench.runners.workers.local import Pool
@@ -113,6 +114,7 @@ def make_baseline(suite: Suite, path: Path, folder: Path, workers: int | None, d
         data = _data_digests(session)
         contest, pool = session.contest(session.reuse(None)), session.pool(workers)
         session.probes.examine(session.existing_store(folder))
+        session.cleanup.enter_context(locked(folder))
         tuner = session.dispatcher(pool, session.store_for_trials(folder))
         for round_ in contest.tuning_rounds(tuner.outcomes):
             tuner.complete(round_.title, round_.wanted, round_.timed)

@@ -1,25 +1,26 @@
 """One run of a suite, from the file to the report."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from psgd_bench.results.analysis.study import Study
-from psgd_bench.results.formatting import file_stem
-from psgd_bench.results.storage.errors import NoStore, StoreError
-from psgd_bench.results.storage.folder import CHECKPOINTS, LOCK
+from psgd_bench.results.storage.errors import NoStore
+from psgd_bench.results.storage.folder import CHECKPOINTS, STORE
 from psgd_bench.results.storage.records import Manifest
 from psgd_bench.results.storage.store import Store
 from psgd_bench.results.view import Results
 from psgd_bench.results.wandb.runs import study_uploads
+from psgd_bench.runners.folders import default_folder, locked, stores_to_reuse
 from psgd_bench.runners.planning.plan import PlannedEntry, Question, StackBudget
 from psgd_bench.runners.progress import say
 from psgd_bench.runners.rounds import proposals
 from psgd_bench.runners.rounds.contest import Contest, Wanted
 from psgd_bench.runners.rounds.dispatch import Dispatcher
+from psgd_bench.runners.rounds.live import LiveStatus
 from psgd_bench.runners.rounds.preview import preview
 from psgd_bench.runners.rounds.probes import Probes
 from psgd_bench.runners.rounds.reuse import Freshness, Reuse
@@ -29,44 +30,16 @@ from psgd_bench.runners.workers.local import LocalPool, Pool
 from psgd_bench.runners.workers.process import ProcessLost
 from psgd_bench.runners.workers.worker import Worker
 from psgd_bench.suites.errors import SuiteError
-from psgd_bench.suites.format.schema import Suite, load_suite
+from psgd_bench.suites.format.schema import SHIPPED, Suite, load_suite
 
 PathLike = str | os.PathLike[str]
-_MAX_NAME_BYTES = 200  # File systems allow 255.
-
-
-def default_folder(suite: Suite) -> Path:
-    is_plain = suite.name[0] not in ".-" and all(c.isalnum() or c in "_-. " for c in suite.name)
-    return Path("runs") / (
-        suite.name if is_plain and len(suite.name.encode()) < _MAX_NAME_BYTES else file_stem(suite.name)
-    )
-
-
-@contextmanager
-def exclusive_store(folder: Path) -> Iterator[Store]:
-    """The folder's store, for one writer at a time. The system frees the lock when its process dies."""
-    from filelock import FileLock, Timeout
-
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(folder / LOCK, timeout=0)
-        lock.acquire()
-    except Timeout:
-        raise StoreError(f"another psgd-bench is running in {folder}; wait for it, or use another --out") from None
-    except OSError as error:
-        raise StoreError(f"can't use {folder} for results: {error.strerror}") from None
-    try:
-        with Store(folder, create=True) as store:
-            yield store
-    finally:
-        lock.release()
 
 
 class Session:
     """A planned suite, and the processes that serve it until `cleanup` closes."""
 
-    def __init__(self, suite: Suite, device: str, remote: bool, cleanup: ExitStack) -> None:
-        self.suite, self.cleanup = suite, cleanup
+    def __init__(self, suite: Suite, device: str, remote: bool, cleanup: ExitStack, others: list[Store]) -> None:
+        self.suite, self.cleanup, self._others = suite, cleanup, others
         self.planner = Worker()
         cleanup.callback(self.planner.close)
         self.plan = self.planner.call(calls.make_plan, suite, device, remote)
@@ -85,7 +58,7 @@ class Session:
         return self.planner.call(calls.find_invalid, trials, self.plan.folder, self.plan.imports) if trials else []
 
     def answers(self, questions: list[Question]) -> list[proposals.Answer]:
-        return proposals.answers(questions, self._store, self._workers, keep=self._is_writing)
+        return proposals.answers(questions, self._store, self._others, self._workers, keep=self._is_writing)
 
     def _alone(self, subject: object, cause: str) -> StackBudget:
         if (message := f"{subject} runs its trials alone, not stacked: {cause}") not in self._said:
@@ -103,7 +76,7 @@ class Session:
         return self._alone(entry, entry.unstackable) if budget.limit and entry.unstackable else budget
 
     def reuse(self, store: Store | None, rerun: bool = False) -> Reuse:
-        return Reuse(store, self._freshness, self.suite.settings.timed, rerun)
+        return Reuse(store, self._freshness, self.suite.settings.timed, rerun, self._others, keep=self._is_writing)
 
     def contest(self, reuse: Reuse) -> Contest:
         return Contest(self.plan, reuse, self, self.suite.settings.margin, self.suite.settings.timed)
@@ -134,7 +107,8 @@ class Session:
         return self._store
 
     def store_for_trials(self, folder: Path) -> Store:
-        store = self.cleanup.enter_context(exclusive_store(folder))
+        """The folder must be locked."""
+        store = self.cleanup.enter_context(Store(folder, create=True))
         if kept := store.migrate():
             if (folder / CHECKPOINTS).is_dir() and not (kept / CHECKPOINTS).exists():
                 (folder / CHECKPOINTS).rename(kept / CHECKPOINTS)
@@ -149,19 +123,23 @@ class Session:
 
 
 @contextmanager
-def planned(suite: Suite, device: str = "auto", remote: bool = False) -> Iterator[Session]:
+def planned(
+    suite: Suite, device: str = "auto", remote: bool = False, others: Iterable[Store] = ()
+) -> Iterator[Session]:
     if device not in ("auto", "cpu", "cuda"):
         raise SuiteError(f"device must be auto, cpu or cuda, got {device!r}")
     with ExitStack() as cleanup:
         try:
-            yield Session(suite, device, remote, cleanup)
+            yield Session(suite, device, remote, cleanup, list(others))
         except ProcessLost as error:
             cause = f"while loading the suite's problems and optimizers, the worker {error}"
             raise SuiteError(f"{suite.path}: {cause}") from None
 
 
-def preview_suite(suite: Suite, folder: Path, device: str, rerun: bool, remote: bool) -> list[str]:
-    with planned(suite, device, remote) as session:
+def preview_suite(
+    suite: Suite, folder: Path, device: str, rerun: bool, remote: bool, others: Iterable[Path] = ()
+) -> list[str]:
+    with stores_to_reuse(others, folder, rerun) as stores, planned(suite, device, remote, stores) as session:
         store = session.existing_store(folder)
         reuse = session.reuse(store, rerun)
         contest = session.contest(reuse)
@@ -186,6 +164,8 @@ def _manifest(session: Session, contest: Contest, reuse: Reuse, folder: Path, wa
         folder=os.path.relpath(plan.folder.resolve(), folder.resolve()),
         imports=plan.imports,
         designs={problem.label: problem.design for problem in plan.problems},
+        file=suite.path.name,
+        is_shipped=suite.path.parent == SHIPPED,
     )
 
 
@@ -200,6 +180,7 @@ def run_suite(
     stack: bool = True,
     report: bool = True,
     rerun: bool = False,
+    reuse: PathLike | Iterable[PathLike] = (),
 ) -> Results:
     """Run a suite as `psgd-bench run` does. A trial that fails is a row of the results, not an exception.
 
@@ -210,13 +191,29 @@ def run_suite(
     if workers is not None and workers < 1:
         raise SuiteError(f"workers must be at least 1, got {workers}")
     tracking = wandb_settings(suite, wandb)
-    with planned(suite, device, remote=scheduler is not None) as session:
+    others = map(Path, [reuse] if isinstance(reuse, str | os.PathLike) else reuse)
+    with ExitStack() as held:
+        stores, status = held.enter_context(stores_to_reuse(others, folder, rerun)), LiveStatus(folder, suite.name)
+
+        claimed = held.enter_context(ExitStack())  # It outlasts the session, however late it is filled.
+
+        def claim() -> None:
+            claimed.enter_context(locked(folder))
+            claimed.enter_context(status)
+
+        # An earlier run's status must not pass for this one's. A new folder waits until the suite is known to be good.
+        if is_used := (folder / STORE).is_file():
+            claim()
+        session = held.enter_context(planned(suite, device, scheduler is not None, stores))
         earlier = session.existing_store(folder)
         contest, pool = session.contest(session.reuse(earlier, rerun)), session.pool(workers, scheduler)
         session.probes.examine(None if rerun else earlier)
+        if not is_used:
+            claim()
         store = session.store_for_trials(folder)
         mirror = session.cleanup.enter_context(Mirror(store, tracking))
         dispatcher = session.dispatcher(pool, store, stack=stack, rerun=rerun)
+        dispatcher.status = status
 
         def record(complete: bool = False) -> Manifest:
             manifest = replace(_manifest(session, contest, dispatcher.reuse, folder, tracking), complete=complete)
@@ -225,6 +222,7 @@ def run_suite(
 
         for round_ in contest.rounds(dispatcher.outcomes):
             manifest = record()
+            status.begin_round(round_, contest.entries, dispatcher.outcomes)
             dispatcher.on_progress = mirror.follow(manifest) if round_.is_final else lambda *_: None
             dispatcher.complete(round_.title, round_.wanted, round_.timed)
         record(complete=True)
@@ -233,6 +231,8 @@ def run_suite(
         if report:
             from psgd_bench.results.report.page import write_report
 
+            status.begin_wrapping_up("writing the report")
             say(f"report: {write_report(study)}")
+        status.begin_wrapping_up("uploading to W&B" if mirror.enabled else "ending")
         mirror.finish(study_uploads(study, mirror.sent | mirror.handed, with_report=report))
     return Results(folder)

@@ -30,6 +30,7 @@ def unpack(page, folder):
         "docs/kron.md",
         "docs/optimizers.md",
         "docs/recipes.md",
+        "docs/reports.md",
         "docs/running.md",
         "docs/suites.md",
         "docs/tuning.md",

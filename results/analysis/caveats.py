@@ -2,7 +2,7 @@
 
 import itertools
 import statistics
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 
 from psgd_bench.results.analysis.comparison import planned_verdicts
@@ -184,13 +184,13 @@ def warnings_by_entry(study: Study, all_races: dict[str, Race] | None = None) ->
     return found
 
 
-def warning_lines(study: Study, all_races: dict[str, Race]) -> dict[str, list[str]]:
-    """For each problem, every warning once, with the contestants that it is about."""
+def warning_lines(study: Study, all_races: dict[str, Race], shown: Container[str]) -> dict[str, list[str]]:
+    """For each problem, every warning once, with those of the `shown` contestants that it is about."""
     subjects: dict[str, dict[Caveat, list[str]]] = {problem: {} for problem in study.manifest.targets}
     for (problem, label), caveats in warnings_by_entry(study, all_races).items():
-        for caveat in caveats:
+        for caveat in caveats if label in shown else []:
             subjects[problem].setdefault(caveat, []).append(label)
-    for entry in study.skipped:
+    for entry in (entry for entry in study.skipped if entry.label in shown):
         subjects[entry.problem].setdefault(Caveat(f"skipped, because {entry.skipped}"), []).append(entry.label)
     return {
         problem: [c.text if c.shared else f"{', '.join(labels)}: {c.text}" for c, labels in caveats.items()]

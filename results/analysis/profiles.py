@@ -27,6 +27,11 @@ class Profile:
     low: float
     high: float
 
+    def steps(self) -> tuple[list[float], list[float]]:
+        """Each τ at which the profile may rise, and the share of problems with r ≤ τ."""
+        taus = sorted({1.0, MAX_RATIO, *(r for r in self.ratios if r <= MAX_RATIO)})
+        return taus, [sum(r <= tau for r in self.ratios) / len(self.ratios) for tau in taus]
+
 
 def profiles(all_races: dict[str, Race], labels: list[str], axis: str, resamples: int = 1000) -> list[Profile]:
     """Best first. The bootstrap resamples seeds, in pairs where their numbers agree; problems and targets are fixed.

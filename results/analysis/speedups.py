@@ -35,6 +35,10 @@ class Speedup:
     def is_measured(self) -> bool:
         return 0 < self.value < math.inf
 
+    @property
+    def clamped(self) -> float:
+        return min(max(self.value, self.least), self.most)
+
 
 def _scores(runs: list[StoredTrial], maximize: bool) -> Scores:
     return {run.trial.seed: run.outcome.rank_score(maximize) for run in runs if run.outcome.finished}

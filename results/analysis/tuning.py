@@ -22,20 +22,20 @@ class TriedSetting:
     values: dict[str, Any]
     score: float
     spent: int
+    runs: list[StoredTrial]
 
 
 def tried_settings(entry: ScoredEntry, runs: list[StoredTrial]) -> list[TriedSetting]:
     """In the order that they were asked for."""
-    found: dict[str, tuple[dict[str, Any], list[float], int]] = {}
+    found: dict[str, TriedSetting] = {}
     for spent, run in enumerate(runs, 1):
         values = {name: run.trial.setting(name) for name in entry.tuned}
-        _, scores, first = found.get(repr(values), (values, [], spent - 1))
-        found[repr(values)] = (
-            values,
-            [*scores, run.outcome.rank_score(entry.maximize)],
-            spent if spent == first + 1 else first,
-        )
-    return [TriedSetting(values, statistics.fmean(scores), spent) for values, scores, spent in found.values()]
+        tried = found.setdefault(repr(values), TriedSetting(values, math.nan, spent - 1, []))
+        tried.runs.append(run)
+        tried.spent += spent == tried.spent + 1
+    for tried in found.values():
+        tried.score = statistics.fmean(run.outcome.rank_score(entry.maximize) for run in tried.runs)
+    return list(found.values())
 
 
 def best_so_far(entry: ScoredEntry, runs: list[StoredTrial]) -> tuple[list[int], np.ndarray]:

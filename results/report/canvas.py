@@ -1,28 +1,23 @@
-"""The common look of figures, their grids of panels, and saving them."""
+"""The common look of figures: their fonts, text and scales."""
 
-import base64
 import math
 import textwrap
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from functools import cache
 from typing import Any
 
-import matplotlib
+import matplotlib.style
 import numpy as np
 from matplotlib import font_manager, ticker
-from matplotlib.axes import Axes
 from matplotlib.axis import Axis, XAxis
 from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
+from matplotlib.text import Text
 
 from psgd_bench.results.formatting import number
-from psgd_bench.results.report.styles import Styles
 
 _FALLBACK_FONTS = ["Noto Sans CJK JP", "Microsoft YaHei", "PingFang SC", "Arial Unicode MS"]
-_PANEL = (2.9, 2.35)  # inches
-_MAX_ROWS = 8
 _LABEL_CHARACTERS = 44  # Longer labels wrap.
 _CHARACTER_INCHES = 0.068  # on average, in the font below
 _LOOK: Any = {
@@ -38,17 +33,30 @@ _LOOK: Any = {
     "legend.frameon": False,
     "legend.handlelength": 3.0,
     "pdf.fonttype": 42,
-    "text.usetex": False,
+    "ps.fonttype": 42,
+    "svg.hashsalt": "psgd-bench",
 }
 
 
-@contextmanager
-def house_style() -> Iterator[None]:
+@cache
+def _fonts() -> list[str]:
     installed = {font.name for font in font_manager.fontManager.ttflist}
-    fonts = ["DejaVu Sans", *(name for name in _FALLBACK_FONTS if name in installed)]
-    with matplotlib.rc_context({**_LOOK, "font.family": fonts}), warnings.catch_warnings():
+    return ["DejaVu Sans", *(name for name in _FALLBACK_FONTS if name in installed)]
+
+
+@contextmanager
+def house_style(**changes: Any) -> Iterator[None]:
+    """It starts from matplotlib's defaults, as a user's `savefig.bbox` or `text.usetex` would spoil the figures."""
+    with matplotlib.style.context(["default", _LOOK | {"font.family": _fonts()} | changes]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         yield
+
+
+def undrawable(figure: Figure) -> str:
+    """The characters of its text that none of the fonts has."""
+    characters = {c for each in figure.findobj(Text) for c in each.get_text() if not c.isspace()}
+    fonts = [font_manager.get_font(font_manager.findfont(name)) for name in _fonts()]
+    return "".join(sorted(c for c in characters if not any(font.get_char_index(ord(c)) for font in fonts)))
 
 
 def text(label: str, width: int = _LABEL_CHARACTERS) -> str:
@@ -59,35 +67,6 @@ def text(label: str, width: int = _LABEL_CHARACTERS) -> str:
 def label_inches(labels: Iterable[str]) -> float:
     """The width that the longest label needs."""
     return _CHARACTER_INCHES * min(_LABEL_CHARACTERS, max(map(len, labels)))
-
-
-def legend(axes: Axes, labels: Sequence[str], styles: Styles) -> None:
-    """Outside the axes, on the right."""
-    handles = [Line2D([], [], **styles.line[label]) for label in labels]
-    box = axes.legend(handles, ["x"] * len(labels), loc="center left", bbox_to_anchor=(1.02, 0.5))
-    for entry, label in zip(box.get_texts(), labels):  # Set late: a leading underscore would hide the entry.
-        entry.set_text(text(label))
-
-
-def panel_grid(
-    title: str, labels: Sequence[str], styles: Styles, columns: int, share_y: bool = True
-) -> tuple[Figure, list[tuple[list[str], Any]]]:
-    """A row of axes and a legend for each panel of contestants, in the order of `labels`.
-
-    Past eight rows, only the panels of the leading contestants are drawn.
-    """
-    panels = [members for panel in styles.panels if (members := [label for label in labels if label in panel])]
-    if len(panels) > _MAX_ROWS:
-        title += f" (the {_MAX_ROWS} leading sets of {len(panels)})"
-        panels = sorted(panels, key=lambda members: labels.index(members[0]))[:_MAX_ROWS]
-    legend_width = 0.7 + label_inches(labels)
-    width = max(_PANEL[0] * columns, 4.2) + legend_width
-    figure = Figure((width, _PANEL[1] * len(panels) + 0.55), layout="constrained")
-    figure.suptitle(text(title, int(width * 13)), x=0.008, ha="left", fontsize=9.5)
-    rows = figure.subplots(len(panels), columns, sharex="col", sharey=share_y, squeeze=False)
-    for members, row in zip(panels, rows):
-        legend(row[-1], members, styles)
-    return figure, list(zip(panels, rows))
 
 
 def fit_rising_scores(axis: Axis, values: Iterable[float], start: float) -> float:
@@ -119,14 +98,3 @@ def fit_scores(axis: Axis, values: Iterable[float], ceiling: float = math.inf) -
     pad = 0.04 * (high - low) or 0.05 * abs(high) or 1.0
     axis.axes.set(**{f"{name}lim": (low - pad, high + pad)})
     return -math.inf
-
-
-def save(figure: Figure, folder: Path, name: str) -> str:
-    """Write name.png and name.pdf, and return the PNG as a data URL."""
-    folder.mkdir(exist_ok=True)
-    for line in (line for axes in figure.axes for line in axes.lines):
-        line.set_in_layout(False)  # Markers on the frame must not push it inwards.
-    figure.savefig(folder / f"{name}.png", dpi=160)
-    figure.set_layout_engine("none")  # The layout is done, and is most of the cost.
-    figure.savefig(folder / f"{name}.pdf", metadata={"CreationDate": None})
-    return "data:image/png;base64," + base64.b64encode((folder / f"{name}.png").read_bytes()).decode()

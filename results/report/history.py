@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 
 from psgd_bench.results.formatting import file_stem, number, size
-from psgd_bench.results.report.canvas import house_style, panel_grid, save
+from psgd_bench.results.report.canvas import house_style
+from psgd_bench.results.report.gallery import save
+from psgd_bench.results.report.sheets import Titled
 from psgd_bench.results.report.styles import styles_for
 from psgd_bench.results.text.check_output import MEASURES
 
@@ -49,8 +51,8 @@ def plot_history(checks: list[Check], folder: Path) -> list[Path]:
     styles = styles_for(list(dict.fromkeys(row["optimizer"] for check in checks for row in check["rows"])))
     with house_style():
         for problem, series in _by_problem(checks).items():
-            figure, rows = panel_grid(
-                f"{problem}: recorded checks (× marks a regression)", list(series), styles, 4, share_y=False
+            figure, rows = Titled(share_y=False).panels(
+                f"{problem}: recorded checks", ["× marks a regression"], list(series), styles, 4
             )
             for members, row in rows:
                 for axes, measure, title in zip(row, MEASURES, _TITLES):

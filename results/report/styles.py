@@ -6,7 +6,17 @@ from typing import Any
 
 # Okabe and Ito's palette for colour-blind readers, with grey for their yellow, which is too faint for lines.
 _COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#888888"]
-_MARKERS = "osD^vPX*"
+_SYMBOLS = {
+    "o": "circle",
+    "s": "square",
+    "D": "diamond",
+    "^": "triangle-up",
+    "v": "triangle-down",
+    "P": "cross",
+    "h": "hexagon",  # A cross on its side stands for a divergence.
+    "*": "star",
+}
+_MARKERS = list(_SYMBOLS)
 _LINES: list[Any] = ["-", (0, (4, 1.5)), (0, (1, 1)), (0, (5, 1.2, 1, 1.2)), (0, (8, 2)), (0, (4, 1, 1, 1, 1, 1))]
 _ONE_PANEL = 10
 
@@ -19,19 +29,28 @@ class Styles:
     panels: list[list[str]]
 
 
+def family(label: str) -> str:
+    """What the labels of a sweep have in common."""
+    return label.partition("[")[0]
+
+
 def styles_for(labels: list[str]) -> Styles:
     """Contestants of one sweep share a line style, so a geometry has the same colour in every sweep."""
-    sizes = Counter(label.partition("[")[0] for label in labels)
+    sizes = Counter(map(family, labels))
     families: dict[str, list[str]] = {}
     for label in labels:
-        stem = label.partition("[")[0]
+        stem = family(label)
         families.setdefault(stem if sizes[stem] > 3 and len(labels) > len(_COLOURS) else "", []).append(label)
-    groups = [
-        family[i : i + len(_COLOURS)] for family in families.values() for i in range(0, len(family), len(_COLOURS))
-    ]
+    groups = [each[i : i + len(_COLOURS)] for each in families.values() for i in range(0, len(each), len(_COLOURS))]
     line = {
         label: {"color": _COLOURS[i], "linestyle": _LINES[g % len(_LINES)], "marker": _MARKERS[(i + g) % len(_MARKERS)]}
         for g, group in enumerate(groups)
         for i, label in enumerate(group)
     }
     return Styles(line, groups if len(labels) > _ONE_PANEL else [labels])
+
+
+def for_page(style: dict[str, Any]) -> dict[str, Any]:
+    """The same style in Plotly's words. `dashes` are in pixels."""
+    dashes = () if style["linestyle"] == "-" else style["linestyle"][1]
+    return {"colour": style["color"], "dashes": [2 * x for x in dashes], "symbol": _SYMBOLS[style["marker"]]}

@@ -11,15 +11,16 @@ from matplotlib.figure import Figure
 
 from psgd_bench.results.analysis.speedups import Speedup, scaling_curve
 from psgd_bench.results.analysis.study import ScoredEntry, Study
-from psgd_bench.results.analysis.tuning import TriedSetting, best_so_far, importances, is_number, tried_settings
+from psgd_bench.results.analysis.tuning import TriedSetting, best_so_far, is_number, tried_settings
 from psgd_bench.results.formatting import listed, number
-from psgd_bench.results.report.canvas import fit_rising_scores, fit_scores, panel_grid, text
-from psgd_bench.results.report.figures import BACKGROUND, HIGHER, titled
-from psgd_bench.results.report.styles import Styles
+from psgd_bench.results.report.canvas import fit_rising_scores, fit_scores, text
+from psgd_bench.results.report.figures import BACKGROUND, HIGHER, note
+from psgd_bench.results.report.selection import Selection
+from psgd_bench.results.report.sheets import Sheet
 from psgd_bench.results.storage.records import searched_rate
 from psgd_bench.results.text.ranking import metric_name
 
-_MAX_ROWS, _MAX_COLUMNS = 8, 6
+_MAX_COLUMNS = 6
 _SMALL_PANEL = (1.75, 1.55)  # inches
 _PLAIN_NUMBERS = ticker.FuncFormatter(lambda value, _: number(float(value), 3))
 
@@ -51,10 +52,11 @@ def _ring(axes: Axes, x: float, y: float, colour: str) -> None:
     axes.plot(x, y, "o", color=colour, markersize=9, fillstyle="none", clip_on=False)
 
 
-def sensitivity(study: Study, problem: str, styles: Styles) -> Figure | None:
+def sensitivity(shown: Selection, sheet: Sheet, problem: str) -> Figure | None:
     """A line joins the points that have the winner's other settings. The rest are dots."""
-    rates = {e.label: name for e in study.ranked[problem] if e.tune and (name := searched_rate(e.tuned))}
-    entries = {entry.label: entry for entry in study.ranked[problem] if entry.label in rates}
+    study = shown.study
+    rates = {e.label: name for e in shown.ranked(problem) if e.tune and (name := searched_rate(e.tuned))}
+    entries = {entry.label: entry for entry in shown.ranked(problem) if entry.label in rates}
     tried = {
         label: [each for each in tried_settings(entry, entry.by_search()[0]) if each.values[rates[label]] > 0]
         for label, entry in entries.items()
@@ -62,13 +64,15 @@ def sensitivity(study: Study, problem: str, styles: Styles) -> Figure | None:
     tried = {label: sorted(each, key=lambda x: x.values[rates[label]]) for label, each in tried.items() if each}
     if not tried:
         return None
-    figure, rows = panel_grid(titled(study, problem, "learning-rate sensitivity"), list(tried), styles, 1)
+    others = ", • other settings differ too" * any(len(entry.tuned) > 1 for entry in entries.values())
+    remarks = [f"○ chosen, × diverged or off the chart{others}", note(study, problem)]
+    figure, rows = sheet.panels(f"{problem}: learning-rate sensitivity", remarks, list(tried), shown.styles)
     scores, maximize = [[each.score for each in settings] for settings in tried.values()], study.maximize[problem]
     limits = _fit(rows[0][1][0], list(entries.values()), [x for each in scores for x in each], list(map(min, scores)))
     for members, (axes,) in rows:
         axes.set(xscale="log", ylabel=_score_label(study, problem))
         for label, settings in tried.items():
-            name, chosen, style = rates[label], entries[label].setting, styles.line[label]
+            name, chosen, style = rates[label], entries[label].setting, shown.styles.line[label]
             x, y = np.array([each.values[name] for each in settings]), np.array([each.score for each in settings])
             on_line = np.array([each.values | {name: chosen[name]} == chosen for each in settings])
             if label not in members:
@@ -79,27 +83,25 @@ def sensitivity(study: Study, problem: str, styles: Styles) -> Figure | None:
             axes.plot(x[on_line], y[on_line].clip(*limits), markevery=list(~is_off[on_line]), **style)
             for index in np.flatnonzero(on_line & (x == chosen[name])):
                 _ring(axes, x[index], y[index].clip(*limits), style["color"])
-    others = ", • other settings differ too" * any(len(entry.tuned) > 1 for entry in entries.values())
-    names = " or ".join(sorted(set(rates.values())))
-    rows[-1][1][0].set_xlabel(text(f"{names} (○ chosen, × diverged or off the chart{others})", 60))
+    rows[-1][1][0].set_xlabel(" or ".join(sorted(set(rates.values()))))
     return figure
 
 
-def progress(study: Study, problem: str, styles: Styles) -> Figure | None:
-    """For budgeted searches. A grid has no order to speak of."""
-    entries = [entry for entry in study.ranked[problem] if entry.searches and entry.tune]
+def progress(shown: Selection, sheet: Sheet, problem: str) -> Figure | None:
+    """A grid's trials count in the order that they were asked for."""
+    study, entries = shown.study, [entry for entry in shown.ranked(problem) if entry.tune]
     lines = {entry.label: [best_so_far(entry, runs) for runs in entry.by_search() if runs] for entry in entries}
     if not lines:
         return None
-    title = "the best score against trials spent" + ", for each repeat" * any(len(e.searches) > 1 for e in entries)
-    figure, rows = panel_grid(titled(study, problem, title), list(lines), styles, 1)
+    key = "The best score so far" + ", for each repeat" * any(len(entry.searches) > 1 for entry in entries)
+    figure, rows = sheet.panels(problem, [key, note(study, problem)], list(lines), shown.styles)
     bests = [scores for repeats in lines.values() for _, scores in repeats]
     limits = _fit(rows[0][1][0], entries, [x for scores in bests for x in scores], [scores[-1] for scores in bests])
     for members, (axes,) in rows:
         axes.set_ylabel(_score_label(study, problem))
         for label, repeats in lines.items():
             for spent, scores in repeats:
-                style = styles.line[label] | {"markevery": [-1]} if label in members else BACKGROUND
+                style = shown.styles.line[label] | {"markevery": [-1]} if label in members else BACKGROUND
                 axes.step(spent, np.where(np.isfinite(scores), scores.clip(*limits), np.nan), where="post", **style)
     rows[-1][1][0].set(xlabel="tuning trials", xlim=(0, None))
     rows[-1][1][0].xaxis.set_major_locator(ticker.MaxNLocator(integer=True))
@@ -140,42 +142,43 @@ def _slices(row: Any, entry: ScoredEntry, shares: dict[str, float], colour: str)
     row[0].set_ylabel(text(entry.label, 20))
 
 
-def mattered(study: Study, problem: str, styles: Styles) -> Figure | None:
-    """A row for each of the leading contestants, with its tuning scores against each setting."""
-    entries = [entry for entry in study.ranked[problem] if len(entry.tuned) > 1][:_MAX_ROWS]
-    found = [(entry, shares) for entry in entries if (shares := importances(entry))]
+def mattered(shown: Selection, sheet: Sheet, problem: str, importances: dict[str, dict[str, float]]) -> Figure | None:
+    """A row for each contestant in `importances`, with its tuning scores against each setting."""
+    study, entries = shown.study, [entry for entry in shown.ranked(problem) if entry.label in importances]
+    found = [(entry, shares) for entry in entries if (shares := importances[entry.label])]
     if not found:
         return None
     columns = min(_MAX_COLUMNS, max(len(shares) for _, shares in found))
-    width = max(6.0, 0.8 + _SMALL_PANEL[0] * columns)
-    figure = Figure((width, 0.7 + _SMALL_PANEL[1] * len(found)), layout="constrained")
     title = (
-        f"which settings mattered. The {metric_name(study, problem)} of each tuning trial (○ chosen, × off the chart), "
-        f"and each setting's rough share of the variation among those trials{HIGHER * study.maximize[problem]}"
+        f"{problem}: which settings mattered. The {metric_name(study, problem)} of each tuning trial (○ chosen, "
+        "× off the chart), and each setting's rough share of the variation among those trials"
+        f"{HIGHER * study.maximize[problem]}"
     )
-    if few := [entry.label for entry in entries if all(entry is not shown for shown, _ in found)]:
+    if few := [entry.label for entry in entries if not importances[entry.label]]:
         title += f". Too few trials to tell for {listed(few)}"
-    figure.suptitle(text(titled(study, problem, title), int(width * 13)), x=0.008, ha="left", fontsize=9.5)
+    natural = max(6.0, 0.8 + _SMALL_PANEL[0] * columns), 0.4 + _SMALL_PANEL[1] * len(found)
+    figure = sheet.plain(title, [note(study, problem)], natural)
     for row, (entry, shares) in zip(figure.subplots(len(found), columns, sharey="row", squeeze=False), found):
-        _slices(row, entry, shares, styles.line[entry.label]["color"])
+        _slices(row, entry, shares, shown.styles.line[entry.label]["color"])
     return figure
 
 
-def scaling(study: Study, problem: str, styles: Styles, faster: dict[str, Speedup]) -> Figure | None:
+def scaling(shown: Selection, sheet: Sheet, problem: str, faster: dict[str, Speedup]) -> Figure | None:
     """The reference's final score at each length. A level line runs from each rival to the length that matches it."""
+    study = shown.study
     reference, maximize = study.reference(problem), study.maximize[problem]
     curve = scaling_curve(reference) if reference and reference.speedup else {}
     if not reference or len(curve) < 2:
         return None
-    rivals = {entry.label: entry for entry in study.ranked[problem] if entry.label in faster}
-    title = f"{reference.label} at each length, each with a whole schedule; median and range of seeds"
-    figure, rows = panel_grid(titled(study, problem, title), [*rivals, reference.label], styles, 1)
+    rivals = {entry.label: entry for entry in shown.ranked(problem) if entry.label in faster}
+    key = f"{reference.label} at each length, with a whole schedule: median and range; | where it matches a rival"
+    figure, rows = sheet.panels(problem, [key, note(study, problem)], [*rivals, reference.label], shown.styles)
     lengths = list(curve)
     low, middle, high = (np.array([f(each.values()) for each in curve.values()]) for f in (min, statistics.median, max))
-    shown, first = [*low, *high, *(entry.median for entry in rivals.values())], rows[0][1][0]
+    values, first = [*low, *high, *(entry.median for entry in rivals.values())], rows[0][1][0]
     start = reference.final[0].outcome.initial_score or 0
-    floor = fit_rising_scores(first.yaxis, shown, start) if maximize else fit_scores(first.yaxis, shown)
-    top, own = first.get_ylim()[1], styles.line[reference.label]
+    floor = fit_rising_scores(first.yaxis, values, start) if maximize else fit_scores(first.yaxis, values)
+    top, own = first.get_ylim()[1], shown.styles.line[reference.label]
     for members, (axes,) in rows:
         axes.set(xscale="log", ylabel=text(f"final {metric_name(study, problem)}{HIGHER * maximize}", 30))
         axes.fill_between(
@@ -183,13 +186,13 @@ def scaling(study: Study, problem: str, styles: Styles, faster: dict[str, Speedu
         )
         axes.plot(lengths, middle.clip(floor, top), **own)
         for entry in (rivals[label] for label in members if label in rivals):
-            found, style, y = faster[entry.label], styles.line[entry.label], min(max(entry.median, floor), top)
-            matched = entry.steps * min(max(found.value, found.least), found.most)
+            found, style, y = faster[entry.label], shown.styles.line[entry.label], min(max(entry.median, floor), top)
+            matched = entry.steps * found.clamped
             axes.plot([entry.steps, matched], [y, y], **(style | {"markevery": [0], "markersize": 5, "linewidth": 0.9}))
             end = "|" if found.is_measured else ">" if found.value else "<"
             axes.plot(matched, y, end, color=style["color"], markersize=7)
     last = rows[-1][1][0]
     last.set_xticks(lengths, [f"{steps:,}" for steps in lengths])
     last.xaxis.set_minor_locator(ticker.NullLocator())
-    last.set_xlabel("steps (| where the reference matches a rival)")
+    last.set_xlabel("steps")
     return figure

@@ -2,6 +2,7 @@
 
 STORE = "results.sqlite"
 LOCK = ".lock"
+STATUS = ".status.json"
 CHECKPOINTS = "checkpoints"
 # A folder with the store as it was before a migration.
 EARLIER_FORMAT = "before-upgrade"
@@ -9,4 +10,4 @@ REPORT = "report.html"
 FIGURES = "figures"
 WANDB = "wandb"
 
-OUTPUTS = frozenset({STORE, f"{STORE}-journal", LOCK, CHECKPOINTS, EARLIER_FORMAT, REPORT, FIGURES, WANDB})
+OUTPUTS = frozenset({STORE, f"{STORE}-journal", LOCK, STATUS, CHECKPOINTS, EARLIER_FORMAT, REPORT, FIGURES, WANDB})

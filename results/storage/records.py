@@ -275,3 +275,6 @@ class Manifest:
     folder: str | None = None
     imports: list[str] = field(default_factory=list)
     designs: dict[str, Design] = field(default_factory=dict)
+    # The name of the suite's file in that folder, and whether it is one of those that psgd-bench ships.
+    file: str = "suite.yaml"
+    is_shipped: bool = False

@@ -61,12 +61,13 @@ class StoredTrial:
 
 
 class Store:
-    def __init__(self, folder: Path, create: bool = False) -> None:
+    def __init__(self, folder: Path, create: bool = False, read_only: bool = False) -> None:
         self.folder, self.path = folder, folder / STORE
         if not create and not self.path.is_file():
             raise NoStore(f"{folder} has no {STORE}; give the --out folder of a run")
         try:
-            self._db = sqlite3.connect(self.path, timeout=LOCK_SECONDS)
+            target = f"{self.path.absolute().as_uri()}?mode=ro" if read_only else self.path.absolute()
+            self._db = sqlite3.connect(target, timeout=LOCK_SECONDS, uri=read_only)
         except sqlite3.Error as error:
             raise StoreError(f"can't open {self.path}: {error}") from None
         try:
@@ -114,6 +115,10 @@ class Store:
         except sqlite3.Error as error:
             if is_locked(error):
                 cause = "another program has locked it; close that program"
+            elif getattr(error, "sqlite_errorname", "") == "SQLITE_READONLY_ROLLBACK":
+                cause = (
+                    "a run was killed while writing it. Any command that may write there, such as `report`, mends it"
+                )
             elif isinstance(error, sqlite3.OperationalError):
                 cause = str(error)
             else:

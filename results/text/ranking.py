@@ -27,8 +27,8 @@ class Ranking:
     caption: str = "No results."
     header: list[str] = field(default_factory=_HEADER.copy)
     rows: list[list[str]] = field(default_factory=list)
-    # The verdicts against the reference.
-    findings: list[str] = field(default_factory=list)
+    # By label, the verdicts against the reference.
+    findings: dict[str, str] = field(default_factory=dict)
 
 
 def metric_name(study: Study, problem: str) -> str:
@@ -112,9 +112,14 @@ def _fill(table: Ranking, study: Study, rows: list[Row], race: Race | None) -> N
     table.caption = " ".join(filter(None, remarks))
 
 
-def rankings(study: Study, all_races: dict[str, Race] | None = None) -> list[Ranking]:
+def rankings(study: Study, all_races: dict[str, Race] | None = None, only: list[str] | None = None) -> list[Ranking]:
+    """`only` leaves out the rows and remarks of other contestants, and changes none of the rest."""
     all_races = races(study) if all_races is None else all_races
-    tables = {problem: Ranking(problem, lines) for problem, lines in warning_lines(study, all_races).items()}
+    shown = set(only or study.contestants)
+    tables = {problem: Ranking(problem, lines) for problem, lines in warning_lines(study, all_races, shown).items()}
     for problem, rows in itertools.groupby(summary_rows(study, all_races), lambda row: row["problem"]):
         _fill(tables[problem], study, list(rows), all_races.get(problem))
+    for table in tables.values():
+        table.rows = [row for row in table.rows if row[1] in shown]
+        table.findings = {label: line for label, line in table.findings.items() if label in shown}
     return list(tables.values())

@@ -61,11 +61,12 @@ def speedup_text(found: Speedup) -> str:
     return text + (f", {_factor(found.value, found, found.step_ratio)}× by seconds" if found.step_ratio else "")
 
 
-def findings(study: Study, problem: str, faster: dict[str, Speedup]) -> list[str]:
+def findings(study: Study, problem: str, faster: dict[str, Speedup]) -> dict[str, str]:
     """A line for each contestant against the reference."""
-    reference, verdicts, lines = study.reference(problem), against_reference(study, problem), []
+    reference, verdicts, lines = study.reference(problem), against_reference(study, problem), {}
     for entry in study.ranked.get(problem, []):
         if reference and entry.label in verdicts:
             speed = f" Speed-up: {speedup_text(faster[entry.label])}." if entry.label in faster else ""
-            lines.append(f"{sentence(entry, reference, verdicts[entry.label])}{speed} {tuning_text(entry, reference)}")
+            verdict = sentence(entry, reference, verdicts[entry.label])
+            lines[entry.label] = f"{verdict}{speed} {tuning_text(entry, reference)}"
     return lines

@@ -11,6 +11,7 @@ from psgd_bench.results.storage.store import Store
 from psgd_bench.runners.planning.plan import Plan, PlannedEntry, StackBudget
 from psgd_bench.runners.progress import Bar, say
 from psgd_bench.runners.rounds.contest import Wanted
+from psgd_bench.runners.rounds.live import LiveStatus
 from psgd_bench.runners.rounds.reuse import Reuse, changed_inputs, describe
 from psgd_bench.runners.rounds.stacking import partition
 from psgd_bench.runners.training import jobs
@@ -49,6 +50,7 @@ class Dispatcher:
     yardstick: bool = False
     # Hears of each trial's points as they come, with its id, and then of its whole curve and final outcome.
     on_progress: Callable[[str, Trial, Outcome, list[Point]], None] = lambda *_: None
+    status: LiveStatus | None = None
     outcomes: dict[str, Outcome] = field(default_factory=dict)
     _ids: dict[str, str] = field(default_factory=dict)
 
@@ -90,6 +92,8 @@ class Dispatcher:
             work[item.entry.problem.label] += item.entry.steps * len(item.job.trials)
         running: dict[str, _RunningJob] = {}
         bar = Bar(title, work, sum(len(item.job.trials) for item in waiting))
+        if self.status:
+            self.status.bar = bar
         try:
             while waiting or running:
                 for item in waiting:
@@ -102,6 +106,8 @@ class Dispatcher:
                     key, event = self.pool.events.get(timeout=_WAIT_SECONDS)
                 except queue.Empty:
                     continue
+                if key in running and self.status:
+                    self.status.hear(running[key].entry, running[key].job, event)
                 if key in running and isinstance(event, jobs.Finished):
                     waiting = self._finish(running.pop(key), event.results, bar)
                 elif key in running:

@@ -100,15 +100,30 @@ class RunningEntry:
         ]
         return self.stretched
 
+    def _trials_for_a_length(self, end: int) -> int:
+        """The least or the most that tune it for another length. How many doesn't depend on the winner's own rate."""
+        return sum(tuner.search.around(1.0).trials()[end] for tuner in self.tuners if "lr" in self.planned.axes)
+
     def cost(self) -> tuple[int, int]:
         """The least and the most trials that it can take, from start to end."""
-        looks, axes = self.planned.problem.design.looks, self.planned.axes
-        searches, finals = [tuner.search for tuner in self.tuners], (looks[0], looks[-1])
-        lengths = len(self._other_lengths())
-        # How many rates are tried around a winner doesn't depend on its own.
-        searches += lengths * [search.around(1.0) for search in searches if "lr" in axes]
-        least, most = (sum(search.trials()[end] for search in searches) + (1 + lengths) * finals[end] for end in (0, 1))
-        return least, most
+        looks, lengths = self.planned.problem.design.looks, len(self._other_lengths())
+
+        def trials(end: int) -> int:
+            own = sum(tuner.search.trials()[end] for tuner in self.tuners) + looks[-end]
+            return own + (lengths and lengths * (self._trials_for_a_length(end) + looks[-end]))
+
+        return trials(0), trials(1)
+
+    def steps_to_come(self, end: int) -> tuple[int, int]:
+        """The steps that it has yet to ask for, in final trials and in others. `end` is 0 for the least, 1 the most."""
+        if self.has_failed or self.stretched:
+            return 0, 0
+        seeds = len(self.final) if self.lengths else max(self.planned.problem.design.looks[-end], len(self.final))
+        searching = [tuner for tuner in self.tuners if not tuner.has_settled]
+        tuning = sum(max(0, t.search.trials()[end] - len(t.trials + t.waiting())) for t in searching)
+        stretched = sum(steps * (self._trials_for_a_length(end) + seeds) for steps in self._other_lengths())
+        stretched = max(0, stretched - sum(trial.steps for trial in self.speedup))
+        return (seeds - len(self.final)) * self.planned.steps, tuning * self.planned.steps + stretched
 
     def edge_warnings(self) -> list[str]:
         winners = _with_winners(self.tuners)

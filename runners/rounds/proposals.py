@@ -44,13 +44,18 @@ def _proposed(questions: list[Question], workers: list[Worker]) -> list[Answer]:
         threads.shutdown(wait=False, cancel_futures=True)  # An interrupt must not wait for the rest.
 
 
-def answers(questions: list[Question], store: Store | None, workers: list[Worker], keep: bool) -> list[Answer]:
+def answers(
+    questions: list[Question], store: Store | None, others: list[Store], workers: list[Worker], keep: bool
+) -> list[Answer]:
     """The workers must have no trials to run."""
     by_key = {_key(question): question for question in questions}
     found = {key: answer for key, question in by_key.items() if (answer := _stored(question, store))}
-    new = [key for key in by_key if key not in found]
-    for key, answer in zip(new, _proposed([by_key[key] for key in new], workers)):
-        found[key] = answer
-        if store and keep:
-            store.add_memo(key, answer)
+    missing = [key for key in by_key if key not in found]
+    for other in others:
+        found |= {key: answer for key in missing if key not in found and (answer := _stored(by_key[key], other))}
+    new = [key for key in missing if key not in found]
+    found.update(zip(new, _proposed([by_key[key] for key in new], workers)))
+    if store and keep:
+        for key in missing:
+            store.add_memo(key, found[key])
     return [found[_key(question)] for question in questions]

@@ -1,18 +1,21 @@
-"""Which trials can be taken from the store, and why each of the others has to run."""
+"""Which trials can be taken from a store, and why each of the others has to run."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from psgd_bench.results.formatting import listed
 from psgd_bench.results.storage.errors import DamagedStore
-from psgd_bench.results.storage.records import Inputs, Outcome, Trial, key_of, trial_id
+from psgd_bench.results.storage.records import Inputs, Outcome, Result, Trial, key_of, trial_id
 from psgd_bench.results.storage.store import Store, StoredTrial
+from psgd_bench.runners.progress import say
 from psgd_bench.runners.provenance import names
 
 # By cause, the names of the inputs that have changed.
 Changes = dict[str, list[str]]
 NEW = "new"
+# This bounds the curves that are in memory.
+_COPIED_AT_ONCE = 200
 UNPROVABLE = "stored by an earlier release, which didn't record what they used"
 
 
@@ -24,6 +27,8 @@ class Decision:
     outcome: Outcome | None = None
     reason: str = NEW
     changed: list[str] = field(default_factory=list)
+    # Whether the outcome is from another folder.
+    is_borrowed: bool = False
 
 
 def describe(title: str, decisions: Iterable[Decision]) -> str:
@@ -31,7 +36,9 @@ def describe(title: str, decisions: Iterable[Decision]) -> str:
     reasons = Counter(decision.reason for decision in decisions if decision.outcome is None)
     causes = ", ".join(f"{count}{'' if why == NEW else ':'} {why}" for why, count in reasons.most_common())
     to_run = reasons.total()
-    return f"{title}: {to_run} to run{f' ({causes})' if causes else ''}, {len(decisions) - to_run} stored"
+    borrowed = sum(decision.is_borrowed for decision in decisions)
+    line = f"{title}: {to_run} to run{f' ({causes})' if causes else ''}, {len(decisions) - to_run} stored"
+    return line + f" ({borrowed} from --reuse)" * bool(borrowed)
 
 
 def changed_inputs(decisions: Iterable[Decision], in_full: bool = False) -> list[str]:
@@ -64,9 +71,22 @@ class Freshness:
 
 
 class Reuse:
-    """The decisions of one run. Without a store, every trial is new."""
+    """The decisions of one run. Without a store, every trial is new.
 
-    def __init__(self, store: Store | None, freshness: Freshness, timed_finals: bool, rerun: bool) -> None:
+    What its own store lacks, it takes from the first of `others` that has it. With `keep`, it stores a copy.
+    One that proves damaged is removed from that list.
+    """
+
+    def __init__(
+        self,
+        store: Store | None,
+        freshness: Freshness,
+        timed_finals: bool,
+        rerun: bool,
+        others: list[Store] | None = None,
+        keep: bool = False,
+    ) -> None:
+        self._others, self._keep = others or [], keep
         self._store, self._freshness, self._timed_finals, self._rerun = store, freshness, timed_finals, rerun
         self._decisions: dict[str, Decision] = {}
         self._stamps: dict[str, str] = {}
@@ -96,14 +116,42 @@ class Reuse:
         """By key. A decision holds for the whole run."""
         by_key = {trial.key: trial for trial in trials}
         undecided = [trial for key, trial in by_key.items() if key not in self._decisions]
-        earlier: dict[str, list[StoredTrial]] = defaultdict(list)
-        if self._store and undecided:
-            for stored in self._store.with_identities(trial.identity for trial in undecided):
-                earlier[stored.identity].append(stored)
-            self._check_inputs(self._store, [stored for found in earlier.values() for stored in found], set(by_key))
+        earlier = self._earlier(self._store, undecided)
         for trial in undecided:
             self._decisions[trial.key] = self._decision(trial, earlier[trial.identity])
+        for other in list(self._others):
+            try:
+                self._borrow(other, [trial for trial in undecided if self._decisions[trial.key].outcome is None])
+            except DamagedStore:
+                self._others.remove(other)
+                say(f"warning: {other.path} is damaged, so no more is taken from it")
         return {key: self._decisions[key] for key in by_key}
+
+    def _earlier(self, store: Store | None, trials: list[Trial]) -> dict[str, list[StoredTrial]]:
+        """By identity, with their inputs looked at."""
+        earlier: dict[str, list[StoredTrial]] = defaultdict(list)
+        if store and trials:
+            candidates = store.with_identities(trial.identity for trial in trials)
+            for stored in candidates:
+                earlier[stored.identity].append(stored)
+            self._check_inputs(store, candidates, {trial.key for trial in trials})
+        return earlier
+
+    def _borrow(self, other: Store, trials: list[Trial]) -> None:
+        earlier = self._earlier(other, trials)
+        for some in (trials[start : start + _COPIED_AT_ONCE] for start in range(0, len(trials), _COPIED_AT_ONCE)):
+            decisions, copies = {}, []
+            for trial in some:
+                own, theirs = self._decisions[trial.key], self._decision(trial, earlier[trial.identity])
+                if theirs.outcome:
+                    stored = next(each for each in earlier[trial.identity] if each.id == theirs.id)
+                    inputs = self._freshness.inputs(stored.inputs_digest or "")
+                    copies.append((own.id, Result(trial, theirs.outcome, stored.curve(), inputs)))
+                if theirs.outcome or own.reason == NEW:
+                    decisions[trial.key] = replace(theirs, id=own.id, is_borrowed=theirs.outcome is not None)
+            if copies and self._store and self._keep:
+                self._store.add(copies)
+            self._decisions |= decisions
 
     def _check_inputs(self, store: Store, candidates: list[StoredTrial], keys: set[str]) -> None:
         records = {}

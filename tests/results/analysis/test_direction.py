@@ -3,8 +3,6 @@ from harness_tools import header, write
 
 from psgd_bench.results.analysis.direction import by_name, is_maximised
 from psgd_bench.results.analysis.study import Study
-from psgd_bench.results.report import figures
-from psgd_bench.results.report.styles import styles_for
 from psgd_bench.results.storage.errors import StoreError
 from psgd_bench.results.storage.records import Outcome
 from psgd_bench.results.storage.store import Store
@@ -85,7 +83,7 @@ def test_a_maximised_score_mirrors_its_minimised_negative(tmp_path):
         assert ["higher is better" in table.caption for table in rankings(study)] == [True, False, False, True]
         runs = [upload.init["config"] for upload in study_uploads(study, set(), False)][:-1]
         assert {run["problem"] for run in runs if run["score_maximize"]} == {"up", "named"}
-        (axes,) = figures.finals(study, "up", styles_for(study.contestants)).axes
+        (axes,) = results.plot("finals", problem="up").axes
         crosses = [x for line in axes.lines if line.get_marker() == "x" for x in line.get_xdata()]
         assert crosses == [axes.get_xlim()[0]] * 6
 

@@ -1,0 +1,55 @@
+"""What a report's page and figures both rest on, worked out once."""
+
+from functools import cached_property
+
+from psgd_bench.results.analysis.comparison import Labels, all_verdicts
+from psgd_bench.results.analysis.curves import Curve, curves_of
+from psgd_bench.results.analysis.profiles import Profile, profiles
+from psgd_bench.results.analysis.speedups import Speedup, speedups
+from psgd_bench.results.analysis.statistics import Verdict
+from psgd_bench.results.analysis.study import COSTS
+from psgd_bench.results.analysis.targets import Race, races
+from psgd_bench.results.analysis.tuning import importances
+from psgd_bench.results.report.selection import Selection
+
+# Each takes a forest, so only the leaders get them.
+_MAX_IMPORTANCES = 8
+# A wider table of verdicts can't be read, and its cost grows with the square of the contestants.
+MAX_PAIRED = 40
+
+
+class Contents:
+    def __init__(self, shown: Selection) -> None:
+        self.shown, self.study = shown, shown.study
+        self.problems = [problem for problem in self.study.ranked if shown.ranked(problem)]
+
+    @cached_property
+    def races(self) -> dict[str, Race]:
+        return races(self.study)
+
+    @cached_property
+    def profiles(self) -> dict[str, list[Profile]]:
+        return {axis: found for axis in COSTS if (found := profiles(self.races, self.study.contestants, axis))}
+
+    @cached_property
+    def speedups(self) -> dict[str, dict[str, Speedup]]:
+        return {problem: speedups(self.study, problem) for problem in self.problems}
+
+    @cached_property
+    def verdicts(self) -> dict[str, dict[Labels, Verdict]]:
+        """By problem, for every pair of the whole study. There are none where too many contestants are shown."""
+        are_few = {problem: len(self.shown.ranked(problem)) <= MAX_PAIRED for problem in self.problems}
+        return {problem: all_verdicts(self.study, problem) if few else {} for problem, few in are_few.items()}
+
+    @cached_property
+    def importances(self) -> dict[str, dict[str, dict[str, float]]]:
+        """By problem and label."""
+        searched = {problem: [e for e in self.shown.ranked(problem) if len(e.tuned) > 1] for problem in self.problems}
+        return {p: {e.label: importances(e) for e in entries[:_MAX_IMPORTANCES]} for p, entries in searched.items()}
+
+    def target(self, problem: str) -> float | None:
+        return self.races[problem].target if problem in self.races else None
+
+    def curves(self, problem: str) -> dict[str, list[Curve]]:
+        """By label. They aren't kept, so memory holds one problem's at a time."""
+        return {entry.label: curves_of(entry) for entry in self.shown.ranked(problem)}

@@ -1,0 +1,132 @@
+"""The small file in which a run says how far it is. Reading that can't hold the run up, as reading its store could."""
+
+import json
+import os
+import socket
+import time
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+import psutil
+from pydantic import TypeAdapter, ValidationError
+
+from psgd_bench.results.storage.folder import STATUS
+from psgd_bench.results.storage.records import finite_or_none
+
+# A run writes about once a second. This leaves room for a slow shared disk, and for clocks that differ.
+_SILENT_SECONDS = 60.0
+
+
+@dataclass
+class Running:
+    """One trial, or a stack of `trials`."""
+
+    problem: str
+    optimizer: str
+    trials: int
+    step: int
+    steps: int
+
+
+@dataclass
+class Failure:
+    problem: str
+    optimizer: str
+    seed: int
+    error: str
+
+
+@dataclass
+class Leader:
+    """`score` is the best of its tuning trials, or the median of its final ones, as `phase` says."""
+
+    problem: str
+    optimizer: str
+    rank: int
+    score: float
+    metric: str
+    phase: str
+    trials: int
+
+
+@dataclass
+class Owner:
+    """A process. Its id means something only in the same `place`, and only with the same time of birth."""
+
+    host: str
+    place: str
+    pid: int
+    born: float
+
+    @classmethod
+    def this_process(cls) -> "Owner":
+        namespace = Path("/proc/self/ns/pid")  # Containers may share a host's name, but not its process ids.
+        place = os.readlink(namespace) if namespace.exists() else ""
+        return cls(socket.gethostname(), place, os.getpid(), psutil.Process().create_time())
+
+    def is_surely_gone(self) -> bool:
+        here = Owner.this_process()
+        if (here.host, here.place) != (self.host, self.place):
+            return False
+        try:
+            process = psutil.Process(self.pid)
+            # A time of birth moves when the clock is set.
+            return process.status() == psutil.STATUS_ZOMBIE or process.create_time() > self.born + _SILENT_SECONDS
+        except psutil.Error as error:
+            return isinstance(error, psutil.NoSuchProcess)
+
+
+@dataclass
+class Status:
+    """docs/running.md explains the fields, which `status --json` prints."""
+
+    suite: str
+    state: str
+    phase: str | None = None
+    started: float | None = None
+    updated: float | None = None
+    trials_done: int = 0
+    phase_trials_done: int = 0
+    phase_trials: int = 0
+    phase_seconds_left: float | None = None
+    seconds_left: float | None = None
+    seconds_left_high: float | None = None
+    running: list[Running] = field(default_factory=list)
+    diverged: int = 0
+    failed: int = 0
+    failures: list[Failure] = field(default_factory=list)
+    leaders: list[Leader] = field(default_factory=list)
+    error: str | None = None
+    process: Owner | None = None
+
+    def as_json(self) -> str:
+        return json.dumps(finite_or_none(asdict(self)), indent=1)
+
+    def end(self, state: str) -> None:
+        self.state, self.phase_seconds_left, self.seconds_left, self.seconds_left_high = state, None, None, None
+
+
+def write_status(folder: Path, status: Status) -> None:
+    """Whole or not at all, but not flushed to the disk, which would slow the store's own writes."""
+    partial = folder / f"{STATUS}.part"
+    partial.write_text(status.as_json(), "ascii")
+    partial.replace(folder / STATUS)
+
+
+def _written(folder: Path) -> Status | None:
+    try:
+        return TypeAdapter(Status).validate_python(json.loads((folder / STATUS).read_bytes()))
+    except (OSError, ValidationError, ValueError):
+        return None
+
+
+def read_status(folder: Path) -> Status | None:
+    """None if there is none to be read. One that says "running" is checked against its process and the clock."""
+    status = _written(folder)
+    if status and status.state == "running" and status.process and status.process.is_surely_gone():
+        status = _written(folder)  # It may have ended since.
+        if status and status.state == "running" and status.process and status.process.is_surely_gone():
+            status.end("killed")
+    if status and status.state == "running" and time.time() - (status.updated or 0) > _SILENT_SECONDS:
+        status.end("unresponsive")
+    return status
