@@ -18,6 +18,8 @@ from matplotlib.text import Text
 from psgd_bench.results.formatting import number
 
 _FALLBACK_FONTS = ["Noto Sans CJK JP", "Microsoft YaHei", "PingFang SC", "Arial Unicode MS"]
+# Scores get a log scale where the highest is over this many times the lowest.
+LOG_FROM = 4
 _LABEL_CHARACTERS = 44  # Longer labels wrap.
 _CHARACTER_INCHES = 0.068  # on average, in the font below
 _LOOK: Any = {
@@ -86,7 +88,7 @@ def fit_scores(axis: Axis, values: Iterable[float], ceiling: float = math.inf) -
     positive, name = finite[finite > 0], "x" if isinstance(axis, XAxis) else "y"
     if finite.min() >= 0 and len(positive):
         low, high = positive.min(), max(min(positive.max(), ceiling), positive.min())
-        if high > 4 * low:
+        if high > LOG_FROM * low:
             pad = 10 ** (0.04 * (math.log10(high) - math.log10(low)))
             axis.axes.set(**{f"{name}scale": "log", f"{name}lim": (low / pad, high * pad)})
             if high < 100 * low:

@@ -1,7 +1,7 @@
 """The figures of final trials."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from psgd_bench.results.analysis.curves import Curve, band, rises
 from psgd_bench.results.analysis.profiles import Profile
 from psgd_bench.results.analysis.study import COSTS, Study
-from psgd_bench.results.report.canvas import fit_rising_scores, fit_scores, label_inches, text
+from psgd_bench.results.report.canvas import LOG_FROM, fit_rising_scores, fit_scores, label_inches, text
 from psgd_bench.results.report.matrices import Matrix
 from psgd_bench.results.report.selection import Selection
 from psgd_bench.results.report.sheets import Sheet
@@ -31,6 +31,13 @@ def metric_label(metric: str, maximize: bool) -> str:
     return METRIC_NAMES.get(metric, metric) + HIGHER * maximize
 
 
+def _zero_remark(values: Iterable[float], maximize: bool) -> str:
+    finite = [value for value in values if math.isfinite(value)]
+    positive = [value for value in finite if value > 0] or [1.0]
+    may_be_log = not maximize and max(positive) > LOG_FROM * min(positive)
+    return "On a log scale, 0 is at the least positive value" * (may_be_log and min(finite) == 0)
+
+
 def curves(
     shown: Selection,
     sheet: Sheet,
@@ -50,8 +57,9 @@ def curves(
     key = f"Median and range of {f'{fewest} to ' * (fewest < most)}{most} seed{'s' * (most > 1)}"
     key += "; dotted: target" * (target is not None)
     key += "; × diverged" * any(math.isinf(entries[label].median) for label in bands)
-    figure, rows = sheet.panels(problem, [key, note(shown.study, problem)], list(bands), shown.styles, len(axes_names))
     values = [value for each in bands.values() for value in (*each.middle, *(each.high if maximize else each.low))]
+    remarks = [key, _zero_remark(values, maximize), note(shown.study, problem)]
+    figure, rows = sheet.panels(problem, remarks, list(bands), shown.styles, len(axes_names))
     starts = [each.middle[0] for each in bands.values() if math.isfinite(each.middle[0])] or [0.0]
     yaxis = rows[0][1][0].yaxis
     if maximize:
@@ -103,10 +111,11 @@ def finals(
     ends = {e.label: np.array([curve.end(metric, maximize) for curve in seeds[e.label]]) for e in entries}
     labels = [text(label) for label in ends]
     natural = 4.2 + label_inches(labels), 0.8 + 0.2 * sum(label.count("\n") + 1 for label in labels)
-    figure = sheet.plain(title, ["● seed, | median, × diverged or off the chart", note(study, problem)], natural)
-    axes = figure.subplots()
     firsts = [c.metrics[metric][0] for label in ends for c in seeds[label] if metric in c.metrics]
     starts, values = [x for x in firsts if math.isfinite(x)], np.concatenate(list(ends.values()))
+    key = "● seed, | median, × diverged or off the chart"
+    figure = sheet.plain(title, [key, _zero_remark(values, maximize), note(study, problem)], natural)
+    axes = figure.subplots()
     if maximize:
         floor = fit_rising_scores(axes.xaxis, values, min(starts or [min(values[np.isfinite(values)], default=0)]))
     else:

@@ -32,6 +32,7 @@ class Scale {
     const wantsLog = view.scale === "automatic" ? !rises && high > 4 * positive : view.scale !== "linear";
     this.isLog = wantsLog && canLog;
     this.remark = view.scale.startsWith("log") && !canLog ? " The scale is linear, as some values are not positive." : "";
+    if (this.isLog && low === 0) this.remark = " Zero is drawn at the least positive value.";
     this.floor = positive;
     const ends = this.isLog ? [Math.max(low, positive), Math.max(high, positive)].map(Math.log10) : [low, high];
     const pad = 0.04 * (ends[1] - ends[0]) || 0.05 * Math.abs(ends[1]) || 1;
@@ -122,7 +123,7 @@ class Chart {
     const { caption, xaxis, yaxis, ...layout } = this.figure(this, this.problem);
     const hint = this.canDrag ? " Drag to zoom." : "";
     this.caption.textContent = this.traces.length ? caption + (this.scores?.remark ?? "") + hint : "No contestant that is shown has this.";
-    const keys = layout.hasLabels ? [] : [...this.drawn];
+    const keys = layout.hasLabels ? [] : [...this.drawn].sort((a, b) => a - b);
     this.legend.replaceChildren(...keys.map((who) => element("span", {}, swatch(who), contestants[who].label)));
     this.buttons.drag.hidden = this.canDrag;
     this.buttons.whole.hidden = !this.scores?.leavesOut;
