@@ -1,16 +1,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-all compiled lint check baseline
+.PHONY: demo test test-all test-gpu compiled lint check baseline
 
 demo: .venv/installed
 	$(BIN)/psgd-bench run quickstart
 
 test: compiled
-	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow"
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow and not gpu"
 
 test-all: compiled
 	$(BIN)/pytest -q -n 2 --dist worksteal
+
+test-gpu: compiled
+	@$(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "make test-gpu needs a GPU, and torch finds no CUDA device")'
+	$(BIN)/pytest -q -m gpu tests/gpu
+	$(BIN)/python -m benchmarks.peers --device cuda --widths 256
 
 # The tests start hundreds of processes, which may not be allowed to cache bytecode themselves.
 compiled: .venv/installed

@@ -1,8 +1,7 @@
-"""The optimizer's step alone, beside the reference and peers: python -m benchmarks.step REFERENCE/psgd.py"""
+"""The optimizer's step alone, beside the reference: python -m benchmarks.step REFERENCE/psgd.py"""
 
 import argparse
 import contextlib
-import importlib.metadata
 import io
 import itertools
 import warnings
@@ -39,9 +38,11 @@ MODELS["Vector of 10"] = [(10,)]
 class Stepper:
     """Steps an optimizer on gradients drawn in advance. autograd is bypassed, so only the optimizer is timed."""
 
-    def __init__(self, make: Callable[[list[Tensor]], Any], shapes: Shapes, by_closure: bool = True) -> None:
-        self.params = [torch.randn(shape, requires_grad=True) for shape in shapes]
-        self._gradients = itertools.cycle([[torch.randn(shape) for shape in shapes] for _ in range(5)])
+    def __init__(
+        self, make: Callable[[list[Tensor]], Any], shapes: Shapes, by_closure: bool = True, device: str = "cpu"
+    ) -> None:
+        self.params = [torch.randn(shape, device=device, requires_grad=True) for shape in shapes]
+        self._gradients = itertools.cycle([[torch.randn(shape, device=device) for shape in shapes] for _ in range(5)])
         self._by_closure, self._loss = by_closure, torch.zeros((), requires_grad=True)
         with contextlib.redirect_stdout(io.StringIO()):
             self.optimizer = make(self.params)
@@ -56,6 +57,8 @@ class Stepper:
             for p, g in zip(self.params, next(self._gradients)):
                 p.grad = g.clone()  # Peers may write to it.
             self.optimizer.step()
+            if self.params[0].is_cuda:
+                torch.cuda.synchronize()
             return
         real, torch.autograd.grad = torch.autograd.grad, self._derivatives
         try:
@@ -95,42 +98,26 @@ def _product_floor(shapes: Shapes) -> Callable[[], None]:
     return run
 
 
-def _peers() -> dict[str, Callable[[list[Tensor]], Any]]:
-    peers: dict[str, Callable[[list[Tensor]], Any]] = {}
-    with contextlib.suppress(ModuleNotFoundError):
-        heavyball = importlib.import_module("heavyball")
-        heavyball.utils.compile_mode = None  # No compile wait, as for the others.
-        peers[f"HeavyBall {importlib.metadata.version('heavyball')}"] = lambda p: heavyball.PSGDKron(
-            p, preconditioner_update_probability=1.0, precond_init_scale=1.0, memory_save_mode="one_diag"
-        )
-    with contextlib.suppress(ModuleNotFoundError):
-        kron = importlib.import_module("pytorch_optimizer").Kron
-        peers["pytorch_optimizer"] = lambda p: kron(
-            p, pre_conditioner_update_probability=1.0, memory_save_mode="one_diag"
-        )
-    return peers
-
-
 def _both(reference: ModuleType, name: str, shapes: Shapes, **options: Any) -> dict[str, Any]:
     options |= {"momentum": 0.9, "preconditioner_init_scale": 1.0}
     modules = {"reference": reference, "ours": psgd}
     return {key: Stepper(lambda p, m=module: getattr(m, name)(p, **options), shapes) for key, module in modules.items()}
 
 
-def _timed(steppers: dict[str, Any], seconds: float) -> dict[str, float]:
+def timed(steppers: dict[str, Any], seconds: float) -> dict[str, float]:
     once = sum(interleaved(steppers, 3).values())
     return interleaved(steppers, max(5, min(200, round(seconds / once / 3))), burst=3)
 
 
 def headline(reference: ModuleType, seconds: float) -> None:
-    peers, rows = _peers(), []
+    rows = []
     for name, shapes in list(MODELS.items())[:5]:
         steppers = _both(reference, "KronWhiten", shapes) | {"floor": _product_floor(shapes)}
-        times = _timed(steppers | {peer: Stepper(make, shapes, False) for peer, make in peers.items()}, 3 * seconds)
-        ratios = [f"{times['reference'] / times[key]:.1f}×" for key in ("ours", *peers, "floor")]
+        times = timed(steppers, 3 * seconds)
+        ratios = [f"{times['reference'] / times[key]:.1f}×" for key in ("ours", "floor")]
         memory = steppers["ours"].state_bytes() / steppers["reference"].state_bytes()
         rows.append([name, f"{1000 * times['reference']:.1f} ms", *ratios, f"{memory:.2f}×"])
-    table(["Parameters of", "Reference", "psgd", *peers, "Products alone", "Our state"], rows)
+    table(["Parameters of", "Reference", "psgd", "Products alone", "Our state"], rows)
 
 
 def breadth(reference: ModuleType, seconds: float) -> None:
@@ -143,7 +130,7 @@ def breadth(reference: ModuleType, seconds: float) -> None:
             if name == "DenseNewton" and model in models[:2]:
                 row.append("–")
                 continue
-            times = [_timed(_both(reference, name, MODELS[model], **options), seconds / 4) for options in variants]
+            times = [timed(_both(reference, name, MODELS[model], **options), seconds / 4) for options in variants]
             ratios = sorted(t["reference"] / t["ours"] for t in times)
             row.append(" – ".join(dict.fromkeys(f"{x:.2f}×" for x in (ratios[0], ratios[-1]))))
         rows.append(row)

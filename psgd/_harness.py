@@ -45,7 +45,7 @@ __all__ = [
 Take = Callable[[Closure | None], Derivatives]
 
 # What our optimizers keep besides `state` and `param_groups`. It is in their `state_dict`, or is rebuilt from that.
-DERIVED_ATTRIBUTES = frozenset({"_progress", "_arrangement", "_sharding", "_noise"})
+DERIVED_ATTRIBUTES = frozenset({"_progress", "_arrangement", "_sharding", "_noise", "_checked", "_counters"})
 
 
 def criterion(cls: Any) -> Criterion | None:
@@ -60,7 +60,7 @@ def hvps(optimizer: Any) -> int:
 
 def later_options(cls: Any) -> set[str]:
     """The arguments that one of our classes has gained since the first release."""
-    return {*cls._later_options, "shard"} if criterion(cls) else set()
+    return {*cls._later_options, "shard", "compile", "capturable"} if criterion(cls) else set()
 
 
 def per_trial_options(cls: type[BaseOptimizer]) -> frozenset[str]:

@@ -1,14 +1,13 @@
 """`Kron`: Kronecker whitening with torch's argument names, and defaults for training. docs/kron.md has the reasons."""
 
 import math
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 
 from psgd._preconditioners.noise import toss
+from psgd._step.accelerated import KronWhitening
 from psgd._step.base import Params
-from psgd._step.criteria import Whitening
-from psgd._step.layout import KronLayout
 from psgd._step.options import PSGD_RULES, Probability, Rule
 from psgd._step.saving import State
 
@@ -17,14 +16,12 @@ _ALWAYS_FITS, _LEAST_PROBABILITY = 500, 0.1
 _IS_PROBABILITY, _PROBABILITY = PSGD_RULES["preconditioner_update_probability"]
 
 
-class Kron(Whitening):
+class Kron(KronWhitening):
     """Whitens each tensor's momentum with Q = Q₁ ⊗ … ⊗ Q_k, a factor for each axis. Use it in place of AdamW.
 
     p ← (1 − lr·weight_decay)·p − lr·clip(QᴴQ·m). An update has an RMS of about lr, so `lr` is near AdamW's.
     """
 
-    _layout = KronLayout()
-    _can_shard = True
     _rules: ClassVar[dict[str, Rule]] = PSGD_RULES | {
         "preconditioner_update_probability": (lambda x: x is None or _IS_PROBABILITY(x), f"None, {_PROBABILITY}")
     }
@@ -52,6 +49,8 @@ class Kron(Whitening):
         dQ: str = "Q0.5EQ1.5",
         update_preconditioner_first: bool = True,
         shard: bool = False,
+        compile: bool = False,
+        capturable: bool = False,
         seed: int | None = None,
     ) -> None:
         seed = 0 if seed is None else seed  # The same in one process as in many.
@@ -60,10 +59,11 @@ class Kron(Whitening):
     def _draws_by_shape(self) -> bool:
         return True
 
-    def _fits_now(self, group: State) -> bool:
+    def _fits_at(self, group: State, step: Any) -> Any:
         if group["preconditioner_update_probability"] is not None:
-            return super()._fits_now(group)
+            return super()._fits_at(group, step)
         # The age is that of the newest preconditioner, so one that is added or reset later gets its early fits too.
         starts = [state["first_step"] for p in group["params"] if "first_step" in (state := self.state.get(p, {}))]
-        age = self._progress["steps"] - max(starts) if starts else 0
-        return age < _ALWAYS_FITS or toss(age, 0) < max(_LEAST_PROBABILITY, _ALWAYS_FITS / age)
+        age = step - max(starts) if starts else 0
+        chance = toss(age, 0)
+        return (chance * age < _ALWAYS_FITS) | (chance < _LEAST_PROBABILITY)

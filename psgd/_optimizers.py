@@ -10,6 +10,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 
+from psgd._step.accelerated import KronWhitening
 from psgd._step.base import Params
 from psgd._step.criteria import Newton, Whitening
 from psgd._step.layout import DenseLayout, KronLayout, LowRankLayout
@@ -33,12 +34,10 @@ def _also_takes_params(constructor: _Constructor) -> _Constructor:
     return cast(_Constructor, construct)
 
 
-class KronWhiten(Whitening):
+class KronWhiten(KronWhitening):
     """Whitens each tensor's gradient, or its momentum, with Q = Q₁ ⊗ … ⊗ Q_k, a factor for each axis."""
 
-    _layout = KronLayout()
     _later_options = _UNCUT
-    _can_shard = True
 
     @_also_takes_params
     def __init__(
@@ -67,6 +66,8 @@ class KronWhiten(Whitening):
         merge_dims: bool = False,
         block_size: int | None = None,
         shard: bool = False,
+        compile: bool = False,
+        capturable: bool = False,
     ) -> None:
         super().__init__(locals(), default_lr=0.001)
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 HAS_VERSIONS = hasattr(Tensor, "_version")
-HAS_FOREACH = hasattr(torch, "_foreach_add_") and hasattr(torch, "_foreach_copy_")
+HAS_FOREACH = all(hasattr(torch, f"_foreach_{name}_") for name in ("add", "mul", "copy"))
 HAS_AUTOCAST_FLAG = hasattr(torch._C, "_is_any_autocast_enabled")
 HAS_ONEDNN_LINEAR = hasattr(torch.ops.mkldnn, "_linear_pointwise")
 HAS_TENSOR_TABLES = {"_parameters", "_buffers"} <= vars(nn.Module()).keys()
@@ -34,12 +34,21 @@ def written_since(x: Tensor, earlier: Mark) -> bool:
     return not torch.equal(x.to_dense(), earlier.to_dense())
 
 
-def add_each_(targets: list[Tensor], sources: list[Tensor], alpha: float) -> None:
+def add_each_(targets: list[Tensor], sources: Sequence[Tensor], alpha: float) -> None:
     if HAS_FOREACH:
-        torch._foreach_add_(targets, sources, alpha=alpha)
+        torch._foreach_add_(targets, list(sources), alpha=alpha)
     else:
         for target, source in zip(targets, sources):
             target.add_(source, alpha=alpha)
+
+
+def scale_each_(targets: list[Tensor], factor: float | Tensor) -> None:
+    """A tensor `factor` has no axes."""
+    if HAS_FOREACH:
+        torch._foreach_mul_(targets, factor)
+    else:
+        for target in targets:
+            target.mul_(factor)
 
 
 def copy_each_(targets: list[Tensor], sources: list[Tensor]) -> None:
@@ -67,6 +76,27 @@ def uncompiled() -> AbstractContextManager[Any]:
     return torch.compiler.set_stance("force_eager") if is_possible else nullcontext()
 
 
+def traced(function: Callable[..., Any], examples: Sequence[Tensor]) -> Any:
+    """A function's operations as a graph, which has no Python for the compiler to guard, or to break at."""
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    function(*examples)  # What it makes once and keeps must not be traced.
+    graph = make_fx(lambda *xs: function(*xs))(*examples)
+    for node in graph.graph.nodes:
+        node.meta.clear()  # The compiler would mistake these notes for its own.
+    return graph
+
+
+def compiled(graph: Any, examples: Sequence[Tensor]) -> Callable[..., Any]:
+    """For the shapes, strides and dtypes of the examples. torch caches the result on disk."""
+    from torch import _inductor
+
+    if not hasattr(_inductor, "compile"):
+        return torch.compile(graph, dynamic=False)
+    # A wrapper in C++ makes one file of the loops, which is quicker to build and to call. CUDA's needs its toolkit.
+    return _inductor.compile(graph, list(examples), {"cpp_wrapper": examples[0].is_cpu})
+
+
 def onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
     """x·weightᵀ by oneDNN's kernel: (m, k), (n, k) → (m, n)."""
     if HAS_ONEDNN_LINEAR:
@@ -75,14 +105,13 @@ def onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
 
 
 def is_watched(optimizer: Any) -> bool:
-    """False only if a step has surely no hooks to call, and no profiler or compiler to report to."""
+    """False only if a step has surely no hooks to call, and no profiler to report to."""
     return bool(
         not HAS_HOOK_TABLES
         or optimizer._optimizer_step_pre_hooks
         or optimizer._optimizer_step_post_hooks
         or _OPTIMIZERS._global_optimizer_pre_hooks
         or _OPTIMIZERS._global_optimizer_post_hooks
-        or torch.compiler.is_compiling()
         or torch.autograd._profiler_enabled()
     )
 

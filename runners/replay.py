@@ -16,15 +16,16 @@ from psgd_bench.results.formatting import number
 from psgd_bench.results.storage.errors import NoStore, StoreError, WriteError
 from psgd_bench.results.storage.records import AXES, Outcome, Point, Trial
 from psgd_bench.results.storage.store import Store
+from psgd_bench.runners.planning.devices import choose_device
 from psgd_bench.runners.planning.membership import Membership
 from psgd_bench.runners.planning.options import Known, Nodes
 from psgd_bench.runners.planning.plan import PlannedEntry
-from psgd_bench.runners.planning.planner import choose_device, optimizer_items
+from psgd_bench.runners.planning.planner import optimizer_items
 from psgd_bench.runners.planning.preflight import find_skips
 from psgd_bench.runners.planning.problems import Arena, ProblemItem
 from psgd_bench.runners.planning.sources import Sources
 from psgd_bench.runners.progress import say
-from psgd_bench.runners.provenance.machine import describe_machine
+from psgd_bench.runners.provenance.machine import describe_machine, make_gpu_exact
 from psgd_bench.runners.training.building import make_problem
 from psgd_bench.runners.training.loop import Training
 from psgd_bench.runners.training.parts import load_classes, problem_reference
@@ -169,6 +170,7 @@ def prepare(suite: Suite, out: Path, request: Request) -> Replay:
     os.chdir(suite.path.parent)
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(1)  # As in a worker, whose rounding this is to repeat.
+    make_gpu_exact()
     sources = Sources(suite)
     contestants = {label: (item, own) for item in optimizer_items(suite, sources) for label, own in item.contestants}
     request = replace(request, label=chosen_label("contestant", request.label, contestants, SuiteError))
@@ -180,7 +182,7 @@ def prepare(suite: Suite, out: Path, request: Request) -> Replay:
     for_optimizer, for_problem = _assigned(
         request.assignments, *map(_settable, (optimizer_item.keys, problem_item.keys))
     )
-    arena = problem_item.arena(problem, nodes | for_problem, *choose_device(request.device, remote=False))
+    arena = problem_item.arena(problem, nodes | for_problem, *choose_device(request.device, False, suite, sources))
     arena.overrides = [*arena.overrides, Item(request.label, Place("--set", 0), for_optimizer)]
     entry, groups = optimizer_item.entry(arena, request.label, written)
     _refuse_overridden(for_problem, entry, arena)

@@ -35,24 +35,24 @@ def _kronecker(factors: Sequence[Tensor]) -> Tensor:
     result = factors[0]
     for factor in factors[1:]:
         size = result.shape[1] * factor.shape[1]
-        result = (result[:, :, None, :, None] * factor[:, None, :, None, :]).reshape(-1, size, size)
+        result = (result.unsqueeze(2).unsqueeze(4) * factor.unsqueeze(1).unsqueeze(3)).reshape(-1, size, size)
     return result
 
 
 def multiply(factors: Sequence[Tensor], x: Tensor) -> Tensor:
     """(F₁ ⊗ … ⊗ F_k)·vec(X), as a new tensor in X's shape."""
     if len(factors) == 1:
-        return factors[0] * x if factors[0].ndim == 2 else torch.bmm(x[:, None], factors[0].mT)[:, 0]
+        return factors[0] * x if factors[0].ndim == 2 else torch.bmm(x.unsqueeze(1), factors[0].mT).squeeze(1)
     if len(factors) == 2:
         rows, columns = factors
-        x = product(rows, x) if rows.ndim == 3 else x * rows[:, :, None]
-        return product(x, columns.mT) if columns.ndim == 3 else x.mul_(columns[:, None, :])
+        x = product(rows, x) if rows.ndim == 3 else x * rows.unsqueeze(2)
+        return product(x, columns.mT) if columns.ndim == 3 else x.mul_(columns.unsqueeze(1))
     shape = x.shape
     # Each product takes the last mode and leaves it first, so a full turn needs no transposed copy.
     for run in reversed(_runs(shape[1:], tuple(factor.ndim == 3 for factor in factors))):
         factor = _kronecker(factors[run.start : run.stop])
         x = x.reshape(shape[0], -1, factor.shape[1]).mT
-        x = product(factor, x) if factor.ndim == 3 else x * factor[:, :, None]
+        x = product(factor, x) if factor.ndim == 3 else x * factor.unsqueeze(2)
     return x.reshape(shape)
 
 
@@ -75,6 +75,13 @@ def grams(x: Tensor, outs: Sequence[Tensor]) -> None:
     members, shape = x.shape[0], x.shape[1:]
     if len(outs) == 1 and outs[0].ndim == 2:
         torch.mul(x, x.conj(), out=outs[0])
+        return
+    if len(outs) == 2:
+        for unfolded, axis, out in ((x, 2, outs[0]), (x.mT, 1, outs[1])):
+            if out.ndim == 3:
+                product(unfolded, unfolded.mH, out=out)
+            else:
+                torch.sum(x * x.conj(), axis, out=out)
         return
     for run in _runs(shape, tuple(out.ndim == 3 for out in outs)):
         sizes, out = shape[run.start : run.stop], outs[run.start]

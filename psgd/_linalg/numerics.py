@@ -6,8 +6,11 @@ k·T + t. A `Rate` is one number for all members, or a (T,) tensor with one for 
 
 import cmath
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache, lru_cache
+from operator import attrgetter
 
 import torch
 from torch import Tensor
@@ -18,6 +21,19 @@ SAFE_TO_SQUARE = 0.39  # leaves room to add 10⁸ squares
 SAFE_TO_SUM = 0.85  # leaves room to add 10⁵ values
 # glibc stops adapting its thresholds at blocks of 32 MiB.
 _LARGEST_HEAP_BLOCK = 31 << 20
+_IS_CPU = attrgetter("is_cpu")
+_reads_allowed = ContextVar("reads_allowed", default=True)
+may_read = _reads_allowed.get
+
+
+@contextmanager
+def without_reads() -> Iterator[None]:
+    """Within this, no branch depends on a tensor's values, so the operations can be compiled or captured."""
+    token = _reads_allowed.set(False)
+    try:
+        yield
+    finally:
+        _reads_allowed.reset(token)
 
 
 @cache
@@ -62,7 +78,12 @@ def spread(rate: Rate, like: Tensor) -> Rate:
 def as_tensor(rate: Rate, like: Tensor) -> Tensor:
     """`spread`, for the operations that need a tensor."""
     spread_out = spread(rate, like)
-    return spread_out if isinstance(spread_out, Tensor) else constant(spread_out, like.dtype.to_real())
+    return spread_out if isinstance(spread_out, Tensor) else number_beside(spread_out, like, like.dtype.to_real())
+
+
+def number_beside(value: float, other: Tensor, dtype: torch.dtype) -> Tensor:
+    """On the other's device, without an upload."""
+    return constant(value, dtype) if other.is_cpu else other.new_full((), value, dtype=dtype)
 
 
 def is_on(rate: Rate, off: float = 0.0) -> bool:
@@ -72,7 +93,7 @@ def is_on(rate: Rate, off: float = 0.0) -> bool:
 
 def surely_below(x: Tensor, limit: float) -> bool:
     """Allow a shortcut on the CPU. Elsewhere, reading x would cost more than the shortcut saves."""
-    return x.is_cpu and x.max().item() <= limit
+    return x.is_cpu and may_read() and x.max().item() <= limit
 
 
 def real_view(x: Tensor) -> Tensor:
@@ -91,6 +112,12 @@ def tame_(x: Tensor, power: float = SAFE_TO_SQUARE) -> Tensor:
     return x
 
 
+@cache
+def largest_tame_square(dtype: torch.dtype) -> float:
+    """A sum of squares below this has no entry that `tame_` would change."""
+    return _largest(dtype) ** (2 * SAFE_TO_SQUARE) / 2
+
+
 def peak(x: Tensor) -> Tensor:
     """max|x| of each member: (B, ...) → (B,)."""
     return x.abs().amax(tuple(range(1, x.ndim))) if x.ndim > 1 else x.abs()
@@ -105,23 +132,23 @@ def p_norm(x: Tensor, order: int) -> Tensor:
 
 def norm_(x: Tensor) -> Tensor:
     """Each member's 2-norm, (B, ...) → (B,). If it would overflow, x is first clamped in place."""
-    rows = x.reshape(x.shape[0], -1)
-    wide = at_least_single(x.dtype)
-    norm = torch.linalg.vector_norm(rows, dim=1, dtype=wide)
-    if norm.is_cpu and math.isfinite(norm.sum()):
-        return norm
+    if x.is_cpu and may_read():
+        norm = torch.linalg.vector_norm(x.reshape(x.shape[0], -1), dim=1, dtype=at_least_single(x.dtype))
+        if math.isfinite(norm.sum()):
+            return norm
     return p_norm(tame_(x, SAFE_TO_SUM), 2)
 
 
+def finite_flag(tensors: list[Tensor]) -> Tensor:
+    """Whether all entries are finite, as a () tensor on the first one's device."""
+    return torch.nn.utils.get_total_norm([real_view(x) for x in tensors], math.inf).isfinite()
+
+
 def all_finite(tensors: list[Tensor]) -> bool:
-    """One pass and one device sync, unless a sum is not finite and the entries have to be looked at."""
-    if not tensors:
-        return True
-    if all(x.is_cpu for x in tensors):
-        total = sum(x.sum().item() for x in tensors)
-    else:
-        total = torch.stack([x.sum().to(tensors[0].device) for x in tensors]).sum().item()
-    return cmath.isfinite(total) or all(bool(x.isfinite().all()) for x in tensors)
+    """On the CPU it looks at the entries only if a sum is not finite. Elsewhere it waits for the device once."""
+    if not all(map(_IS_CPU, tensors)):
+        return bool(finite_flag([x for x in tensors if x.numel()] or [torch.zeros(1)]))
+    return cmath.isfinite(sum(map(Tensor.item, map(torch.sum, tensors)))) or all(x.isfinite().all() for x in tensors)
 
 
 def all_zero(values: Iterable[Rate | None]) -> bool:

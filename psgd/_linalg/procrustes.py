@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from psgd._linalg.norms import unit_norm_bound
-from psgd._linalg.numerics import cast, constant, lifted, peak, surely_below, tiny
+from psgd._linalg.numerics import cast, constant, lifted, may_read, peak, surely_below, tiny
 from psgd._linalg.products import add_product, product
 
 _MATRIX = (1, 2)  # the axes of each member
@@ -68,7 +68,11 @@ def third_order(q: Tensor, max_angle: float = 1 / 3, max_steps: int = 1) -> Tens
     wide = _third_order(wide, *_asymmetry(wide), max_angle)
     for _ in range(max_steps - 1):
         r, size = _asymmetry(wide)
-        unfinished = (size.view(-1) >= _HERMITIAN_TO * peak(wide)).nonzero().view(-1)
+        is_unfinished = size.view(-1) >= _HERMITIAN_TO * peak(wide)
+        if not may_read():
+            wide = torch.where(is_unfinished.view(-1, 1, 1), _third_order(wide, r, size, max_angle), wide)
+            continue
+        unfinished = is_unfinished.nonzero().view(-1)
         if len(unfinished) == 0:
             break
         if len(unfinished) == len(wide):

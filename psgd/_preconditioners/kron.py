@@ -1,7 +1,8 @@
 """The Kronecker-product preconditioner, Q = Q₁ ⊗ … ⊗ Q_k, for many tensors at once."""
 
+import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -9,7 +10,19 @@ from torch import Tensor
 
 from psgd._linalg import modes
 from psgd._linalg.norms import psd_norm_bound
-from psgd._linalg.numerics import SAFE_TO_SUM, at_least_single, cast, lifted, peak, spread, tame_, tiny
+from psgd._linalg.numerics import (
+    SAFE_TO_SUM,
+    at_least_single,
+    cast,
+    largest_tame_square,
+    lifted,
+    may_read,
+    peak,
+    spread,
+    surely_below,
+    tame_,
+    tiny,
+)
 from psgd._linalg.products import product
 from psgd._preconditioners.geometry import Geometry
 from psgd._preconditioners.moves import DiagonalStep, Fit, MatrixStep
@@ -17,6 +30,8 @@ from psgd._torch_private import Mark, mark, written_since
 
 # The factors' scales drift apart slowly, so it is enough to balance them on one fit in a hundred.
 _BALANCE_PROBABILITY = 0.01
+# Where to write the Gram matrices of each stack and mode, and what gives a bank's once they are written.
+Grams = tuple[list[list[Tensor]], Callable[[int], Tensor]]
 
 
 def dense_modes(shape: Sequence[int], max_size: float, max_skew: float) -> list[bool]:
@@ -66,6 +81,13 @@ class Bank:
             self._kept = (mark(self.q), p)
         return p
 
+    def with_factors(self, q: Tensor, lipschitz: Tensor, samples: Tensor) -> "Bank":
+        """The same bank on other tensors, which keeps no P."""
+        twin = copy.copy(self)
+        twin.q, twin.lipschitz, twin.samples, twin._identity = q, lipschitz, samples, cast(samples, q.dtype)[:, None]
+        twin._keeps_p, twin._kept = False, None
+        return twin
+
     def _sandwich(self, gram: Tensor | None) -> Tensor:
         """Q·gram·Qᴴ, where None stands for samples·I."""
         q = self.q
@@ -107,14 +129,18 @@ class Kronecker:
 
     def __post_init__(self) -> None:
         self.factors = self.by_stack([bank.q for bank in self.banks])
+        self._drifts = self.geometry.probes != "scaled" and any(len(factors) > 1 for factors in self.factors)
 
     def by_stack(self, banked: Sequence[Tensor]) -> list[list[Tensor]]:
         """Views, for each stack and mode, of tensors that are laid out like the banks."""
         split = [x.split_with_sizes(sizes) if len(sizes) > 1 else (x,) for x, sizes in zip(banked, self.pieces)]
         return [[split[bank][piece] for bank, piece in places] for places in self.places]
 
+    def _p_banks(self) -> list[Tensor]:
+        return [bank.q if self.geometry.fits_p else bank.square() for bank in self.banks]
+
     def _p_factors(self) -> list[list[Tensor]]:
-        return self.factors if self.geometry.fits_p else self.by_stack([bank.square() for bank in self.banks])
+        return self.factors if self.geometry.fits_p else self.by_stack(self._p_banks())
 
     def apply(self, xs: Sequence[Tensor]) -> list[Tensor]:
         """P·x for each stack."""
@@ -129,21 +155,41 @@ class Kronecker:
         probes = self.geometry.probes
         if probes == "scaled":
             self._balance()  # Here L depends on how the scale is shared between factors.
-        triangular = probes == "triangular"
+        probing = [bank.q for bank in self.banks] if probes == "triangular" else self._p_banks()
+        self._move(probing, vs, hs, fit, damp)
+        if self._drifts and fit.noise.coin(_BALANCE_PROBABILITY):
+            self._balance()
+
+    def _move(
+        self, probing: list[Tensor], vs: Sequence[Tensor] | None, hs: Sequence[Tensor], fit: Fit, damp: bool
+    ) -> None:
+        """`probing` is laid out like the banks, and has the factors that h is multiplied by."""
+        triangular = self.geometry.probes == "triangular"
         draws_v = vs is None and triangular
-        aa = [torch.empty_like(bank.q) for bank in self.banks]
-        bb = [torch.empty_like(bank.q) for bank in self.banks] if vs is not None or draws_v else None
-        aa_outs, bb_outs = self.by_stack(aa), self.by_stack(bb) if bb else []
-        for s, (h, factors) in enumerate(zip(hs, self.factors if triangular else self._p_factors())):
+        aa_outs, aa_of = self._empty_grams()
+        bb_outs, bb_of = self._empty_grams() if vs is not None or draws_v else ([], None)
+        for s, (h, factors) in enumerate(zip(hs, self.by_stack(probing))):
             v = None if vs is None else vs[s]
             if draws_v:
                 v = fit.noise.normal(h)
             if damp:
                 h = fit.damped(h, v if draws_v else None)
-            modes.grams(tame_(modes.multiply(factors, h)), aa_outs[s])
-            if v is not None:
-                modes.grams(tame_(modes.solve_adjoint(factors, v)) if triangular else v, bb_outs[s])
+            self._grams(modes.multiply(factors, h), aa_outs[s])
+            if v is not None and triangular:
+                self._grams(modes.solve_adjoint(factors, v), bb_outs[s])
+            elif v is not None:
+                modes.grams(v, bb_outs[s])
         for b, bank in enumerate(self.banks):
-            bank.fit_(self.geometry, aa[b], bb[b] if bb else None, fit)
-        if probes != "scaled" and fit.noise.coin(_BALANCE_PROBABILITY):
-            self._balance()
+            bank.fit_(self.geometry, aa_of(b), bb_of(b) if bb_of else None, fit)
+
+    def _empty_grams(self) -> Grams:
+        banked = [torch.empty_like(bank.q) for bank in self.banks]
+        return self.by_stack(banked), banked.__getitem__
+
+    def _grams(self, x: Tensor, outs: list[Tensor]) -> None:
+        """Those of x, once it is tamed. Where it can, it sees from a Gram matrix that no entry needed that."""
+        if x.is_cpu and may_read() and not x.is_complex():
+            modes.grams(x, outs)
+            if surely_below(min(outs, key=Tensor.numel), largest_tame_square(x.dtype)):
+                return
+        modes.grams(tame_(x), outs)

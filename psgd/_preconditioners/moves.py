@@ -26,7 +26,8 @@ class Fit:
         torch.maximum(torch.lerp(bound, lipschitz, spread(self.beta, bound)), bound, out=lipschitz)
         floor = 1e4 * tiny(bound.dtype)  # Where L is 0, this keeps μ finite for any lr up to 10⁴.
         mu = torch.div(as_tensor(self.lr, bound), lipschitz.clamp_min(floor))
-        return cast(mu, like.dtype.to_real()).view(-1, *(1,) * (like.ndim - 1))
+        mu = cast(mu, like.dtype.to_real())
+        return mu.unsqueeze(1) if like.ndim == 2 else mu.view(-1, *(1,) * (like.ndim - 1))
 
     def damped(self, h: Tensor, noise: Tensor | None = None) -> Tensor:
         """h + (damping + ε|h|)·noise, which keeps P below 1/damping. ε is the dtype's resolution."""

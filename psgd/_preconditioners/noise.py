@@ -4,12 +4,15 @@ import hashlib
 import math
 import os
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
+from psgd._linalg.numerics import cast, real_view
+
 _WORD = 2**64
+_LOWEST_BITS = 0x0101010101010101  # of each byte
 # The standard deviation of a uniform odd number in [−127, 127].
 _BYTE_DEVIATION = math.sqrt((256**2 - 4) / 12)
 # Below this many entries, making noise from bytes costs more calls than it saves.
@@ -38,23 +41,27 @@ class GlobalNoise:
         return float(torch.rand(())) < probability
 
 
-def _mix(*numbers: int) -> int:
-    """SplitMix64 over a tuple of integers."""
-    x = 0
+def _mix(*numbers: Any) -> Any:
+    """SplitMix64 over a tuple of integers, or of int64 tensors.
+
+    The constants have a sign so that they fit int64, and the masks drop the copies of a sign bit that a shift makes.
+    """
+    x, word = 0, _WORD - 1 if isinstance(numbers[0], int) else -1  # Tensors wrap around by themselves.
     for number in numbers:
-        x = (x + number + 0x9E3779B97F4A7C15) % _WORD
-        x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 % _WORD
-        x = (x ^ x >> 27) * 0x94D049BB133111EB % _WORD
-        x ^= x >> 31
+        x = number + x - 0x61C8864680B583EB & word
+        x = (x ^ x >> 30 & 2**34 - 1) * -0x40A7B892E31B1A47 & word
+        x = (x ^ x >> 27 & 2**37 - 1) * -0x6B2FB644ECCEEE15 & word
+        x = x ^ x >> 31 & 2**33 - 1
     return x
 
 
-def toss(step: int, purpose: int) -> float:
-    """A uniform number in [0, 1) that is the same for every seed.
+def toss(step: Any, purpose: int) -> Any:
+    """A uniform number in [0, 1) that is the same for every seed, and a tensor if `step` is one.
 
     Replicas and stacked trials then take the same branches, and a run's cost doesn't depend on its seed.
     """
-    return _mix(step, purpose) / _WORD
+    word = _mix(step, purpose)
+    return word / _WORD if isinstance(word, int) else word.double().div_(float(_WORD)).remainder_(1)
 
 
 def default_seed() -> int:
@@ -73,8 +80,9 @@ class PrivateNoise:
     def __init__(self, seeds: Sequence[int]) -> None:
         self._trials = len(seeds)
         self._seeds = list(dict.fromkeys(seeds))
-        self._stream_of_trial = torch.tensor([self._seeds.index(seed) for seed in seeds], device="cpu")
+        self._stream_numbers = [self._seeds.index(seed) for seed in seeds]
         self._generators: dict[torch.device, list[torch.Generator]] = {}
+        self._placed_streams: dict[torch.device, Tensor] = {}
         self.restart(0)
 
     def restart(self, step: int) -> None:
@@ -97,6 +105,11 @@ class PrivateNoise:
         """How many numbers one stream draws for it."""
         return like.numel() // self._trials
 
+    def _stream_of_trial(self, device: torch.device) -> Tensor:
+        if device not in self._placed_streams:
+            self._placed_streams[device] = torch.tensor(self._stream_numbers, device=device)
+        return self._placed_streams[device]
+
     def _streams(self, device: torch.device) -> list[torch.Generator]:
         if device not in self._seeded:
             if device not in self._generators:
@@ -112,7 +125,7 @@ class PrivateNoise:
             return sample(like.shape, like, streams[0])
         shape = (like.shape[0] // self._trials, *like.shape[1:])
         draws = torch.stack([sample(shape, like, stream) for stream in streams], 1)
-        return draws.index_select(1, self._stream_of_trial.to(like.device)).view(like.shape)
+        return draws.index_select(1, self._stream_of_trial(like.device)).view(like.shape)
 
 
 class ShapeNoise(PrivateNoise):
@@ -134,16 +147,64 @@ class ShapeNoise(PrivateNoise):
         draws = [sample(shape, like, generator.manual_seed(_mix(seed, self._step, size))) for seed in self._seeds]
         if len(draws) == 1:
             return draws[0].expand(like.shape)
-        return torch.stack(draws)[self._stream_of_trial.repeat(like.shape[0] // self._trials).to(like.device)]
+        return torch.stack(draws)[self._stream_of_trial(like.device).repeat(like.shape[0] // self._trials)]
+
+
+class CounterNoise(PrivateNoise):
+    """Uniform noise hashed from a step count on the device, so that a replayed CUDA graph draws anew.
+
+    All tensors of a step share one draw of up to `entries` real numbers, as is harmless in `ShapeNoise`.
+    """
+
+    def __init__(self, seed: int, steps: Tensor, entries: int) -> None:
+        self._seed, self._steps, self._count = _mix(seed) >> 2, steps, entries
+        self._drawn: Tensor | None = None
+
+    def restart(self, step: int) -> None:
+        self._drawn = None
+
+    def coin(self, probability: float) -> bool:
+        """A graph would keep whichever side came up. Only balancing asks, and that may be done on every fit."""
+        return True
+
+    def normal(self, like: Tensor) -> Tensor:
+        if self._drawn is None:
+            places = torch.arange(-(-self._count // 8), device=self._steps.device)
+            self._drawn = _from_bytes(_mix(places + _mix(self._steps + self._seed)), self._count, torch.float32)
+        shape = real_view(like).shape[1:]
+        draw = cast(self._drawn[: shape.numel()], like.dtype.to_real()).view(shape)
+        return (torch.view_as_complex(draw) * 0.5**0.5 if like.is_complex() else draw).expand_as(like)
+
+    dither = normal
+
+
+class GivenNoise:
+    """Draws that were made beforehand, in the order that they will be asked for."""
+
+    def __init__(self, draws: Sequence[Tensor]) -> None:
+        self._draws = iter(draws)
+
+    def normal(self, like: Tensor) -> Tensor:
+        return next(self._draws)
+
+    dither = normal
+
+    def coin(self, probability: float) -> bool:
+        return False
 
 
 def _gaussian(shape: Sequence[int], like: Tensor, generator: torch.Generator) -> Tensor:
-    return like.new_empty(shape).normal_(generator=generator)
+    blank = torch.empty_like(like) if shape == like.shape and like.is_contiguous() else like.new_empty(shape)
+    return blank.normal_(generator=generator)
+
+
+def _from_bytes(words: Tensor, count: int, dtype: torch.dtype) -> Tensor:
+    """Eight numbers of mean 0 and variance 1 from each random int64, which it changes."""
+    return words.bitwise_or_(_LOWEST_BITS).view(torch.int8)[:count].to(dtype).mul_(1 / _BYTE_DEVIATION)
 
 
 def _uniform_bytes(shape: Sequence[int], like: Tensor, generator: torch.Generator) -> Tensor:
-    """Eight numbers from each 64-bit draw: several times cheaper than Gaussians."""
+    """Several times cheaper than Gaussians."""
     count = math.prod(shape)
     words = torch.empty(-(-count // 8), dtype=torch.int64, device="cpu").random_(-(2**63), None, generator=generator)
-    odd = words.view(torch.int8).bitwise_or_(1)[:count]
-    return odd.to(like.dtype).mul_(1 / _BYTE_DEVIATION).view(shape)
+    return _from_bytes(words, count, like.dtype).view(shape)

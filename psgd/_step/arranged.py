@@ -12,11 +12,12 @@ from psgd._preconditioners.noise import PrivateNoise
 from psgd._step.arrangement import STRUCTURE, Activity, Arrangement
 from psgd._step.base import BaseOptimizer, Params
 from psgd._step.derivatives import Derivatives
+from psgd._step.dtensors import is_dtensor, split_axes, whole_tensor
 from psgd._step.layout import Layout
 from psgd._step.options import PSGD_RULES, check_options
 from psgd._step.saving import OWNER, PROGRESS, State, copied, mapped, sharing_tensors, tile_states
 from psgd._step.scale import amplitude, automatic_scale
-from psgd._step.sharding import Sharding, is_dtensor, split_axes, whole_tensor
+from psgd._step.sharding import Sharding
 from psgd._torch_private import is_flattened
 
 
@@ -45,8 +46,9 @@ class ArrangedOptimizer(BaseOptimizer):
     def _check_structure(self, group: State) -> None:
         """The checks that are made again after a change from outside."""
         check_options({key: group[key] for key in STRUCTURE if key in group}, self._rules)
-        if "shard" in group:
-            raise ValueError("shard is an argument of the optimizer, and can't be set in a group")
+        for name in ("shard", "compile", "capturable"):
+            if group.get(name):  # Some frameworks write `capturable=False` into every group.
+                raise ValueError(f"{name} is an argument of the optimizer, and can't be set in a group")
         if any(map(is_flattened, group["params"])):
             raise ValueError("psgd can't handle the flat parameters of FullyShardedDataParallel: use fully_shard")
         for param in filter(is_dtensor, group["params"]):

@@ -1,9 +1,7 @@
 """The fast form of an optimizer's groups and state. Those stay the truth: this is dropped as soon as they change."""
 
 import zlib
-from collections.abc import Iterator
 from dataclasses import replace
-from itertools import chain, repeat
 from operator import attrgetter
 from typing import Any
 
@@ -36,26 +34,29 @@ _KIND = attrgetter("shape", "dtype", "device")
 Activity = tuple[bool, ...]
 
 
-def _under(key: str, states: list[State]) -> Iterator[Any]:
-    return map(dict.get, states, repeat(key))
-
-
 def _outline(groups: list[State], params: list[Tensor], states: dict[Tensor, State]) -> list[Any]:
     """All that an arrangement rests on. It keeps those dicts and tensors alive, so no other has their address.
 
-    Every step makes one, so the loops over parameters are left to `map`.
+    Every step makes one, so it is a flat list that is made in one pass.
     """
-    wholes = [state for state in states.values() if isinstance(state, dict)]
-    tiles = [*wholes, *chain.from_iterable(filter(None, _under("blocks", wholes)))]
-    factors = chain.from_iterable(filter(None, chain(_under("Q", tiles), _under("L", tiles))))
-    momenta = [x for x in _under("momentum", tiles) if x is not None]
-    return [
-        [(id(group), len(group["params"]), is_on(group["momentum"]), *map(group.get, STRUCTURE)) for group in groups],
-        list(map(id, chain(params, states, tiles, _under(PROGRESS, wholes)))),
-        list(map(_KIND, [*params, *(x for x in _under("master", tiles) if x is not None)])),
-        list(map(Tensor.data_ptr, chain(factors, momenta))),
-        list(_under("cohort", wholes)),
-    ]
+    outline: list[Any] = [*map(id, params), *map(_KIND, params), *map(id, states)]
+    for group in groups:
+        outline += (id(group), len(group["params"]), is_on(group["momentum"]), *map(group.get, STRUCTURE))
+    tensors: list[Tensor] = []
+    for state in states.values():
+        if not isinstance(state, dict):
+            continue
+        outline += (id(state), id(state.get(PROGRESS)), state.get("cohort"))
+        for tile in state.get("blocks") or (state,):
+            if tile.get("Q"):
+                tensors += tile["Q"]
+                tensors += tile["L"]
+            if (momentum := tile.get("momentum")) is not None:
+                tensors.append(momentum)
+            if tile is not state or "master" in tile:
+                outline += (id(tile), None if tile.get("master") is None else _KIND(tile["master"]))
+    outline += map(Tensor.data_ptr, tensors)
+    return outline
 
 
 class Arrangement:
@@ -138,7 +139,7 @@ class Arrangement:
     def holds_for(self, groups: list[State], params: list[Tensor], states: dict[Tensor, State]) -> bool:
         try:
             return _outline(groups, params, states) == self._outline
-        except (AttributeError, TypeError):  # Some state is in its saved form.
+        except (AttributeError, KeyError, TypeError):  # Some state is in its saved form.
             return False
 
 

@@ -50,6 +50,8 @@ class BaseOptimizer(Optimizer):
 
         @functools.wraps(func)
         def step(self: Optimizer, *arguments: Any, **options: Any) -> Any:
+            if torch.compiler.is_compiling():  # Traced as it is, a step would break into a hundred graphs.
+                return torch.compiler.disable(watched)(self, *arguments, **options)
             return (watched if is_watched(self) else func)(self, *arguments, **options)
 
         return step
@@ -61,7 +63,9 @@ class BaseOptimizer(Optimizer):
 
     def _check_group(self, group: dict[str, Any]) -> None:
         check_options(group, self._rules)
-        if ignored := [name for name in _FOREIGN_OPTIONS if group.get(name) and name not in self.defaults]:
+        if ignored := [
+            name for name in _FOREIGN_OPTIONS if name not in self.defaults and group.get(name, False) is not False
+        ]:
             warnings.warn(
                 f"{self._kind()} has no option {' or '.join(ignored)}, and ignores it in a group", stacklevel=2
             )
@@ -118,8 +122,9 @@ class BaseOptimizer(Optimizer):
 
         Checkpoint tools take such a step to see the state's layout. It makes blank state, which the next step drops.
         """
-        if any(state for key, state in self.state.items() if isinstance(key, Tensor)):
-            return False
+        for key, state in self.state.items():
+            if isinstance(key, Tensor) and state:
+                return False
         return all_zero(group["lr"] * group["weight_decay"] for group in self.param_groups)
 
     def _follow_state(self) -> None:

@@ -35,6 +35,9 @@ class Whitening(PSGD):
     def _derivatives(self, closure: Closure | None, params: list[Tensor], fitting: bool) -> Derivatives:
         return gradients(closure, params)
 
+    def _lr(self, group: State) -> Rate:
+        return group["lr"]
+
     def _descend(self, directions: Iterable[Direction], params: list[Tensor | None]) -> list[Tensor]:
         gains = []
         for block, group, direction in directions:
@@ -50,7 +53,7 @@ class Whitening(PSGD):
                 direction.mul_(_gain(direction.abs(), max_element))
             elif max_element < math.inf:
                 direction.nan_to_num_().clamp_(-max_element, max_element)
-            block.descend_(params, direction, group["lr"], group["weight_decay"])
+            block.descend_(params, direction, self._lr(group), group["weight_decay"])
         return gains
 
 

@@ -55,7 +55,7 @@ def plain_attention() -> Iterator[None]:
 
 
 def _usable(gradient: Tensor | None) -> Tensor | None:
-    if gradient is None or gradient.numel() == 0:
+    if gradient is None or not gradient.numel():
         return None
     if gradient.layout is not torch.strided:
         return gradient.to_dense()

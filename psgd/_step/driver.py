@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from psgd._linalg.numerics import all_zero, cast, keep_heap_warm
+from psgd._linalg.numerics import Rate, all_zero, cast, keep_heap_warm
 from psgd._preconditioners.moves import Fit
 from psgd._preconditioners.noise import PrivateNoise, ShapeNoise, default_seed, toss
 from psgd._step.arranged import ArrangedOptimizer
@@ -116,11 +116,15 @@ class PSGD(ArrangedOptimizer):
         return self._noise
 
     def _fits_now(self, group: State) -> bool:
-        probability, step = group["preconditioner_update_probability"], self._progress["steps"]
+        return self._fits_at(group, self._progress["steps"])
+
+    def _fits_at(self, group: State, step: Any) -> Any:
+        """Whether the step with that number fits the group's preconditioners. For a tensor, it may be a tensor."""
+        probability = group["preconditioner_update_probability"]
         if callable(probability):
             probability = probability(step)
             check_options({"preconditioner_update_probability": probability}, PSGD_RULES)
-        return probability >= 1 or toss(step, 0) < probability
+        return (not isinstance(probability, Tensor) and probability >= 1) or toss(step, 0) < probability
 
     def step(self, closure: Closure | None = None) -> Any:
         """Take one step, and return what the closure returned.
@@ -206,22 +210,29 @@ class PSGD(ArrangedOptimizer):
         progress["steps"] += 1
         progress["fits"] += has_fitted
 
+    def _averaged(self, block: Block, derivatives: Derivatives, beta: Rate) -> tuple[Tensor, Tensor]:
+        """The block's gradient, and its momentum once that is added."""
+        gradient = block.gather(derivatives.g)
+        return gradient, gradient if block.momentum is None else block.average(gradient, block.count_step(beta))
+
     def _directions(self, unit: Unit, derivatives: Derivatives, fitting: bool) -> list[Direction]:
         group, blocks = unit.group, unit.blocks
 
-        def for_fit(stacks: Iterable[Tensor]) -> list[Tensor]:
-            return [cast(x, block.preconditioner_dtype) for block, x in zip(blocks, stacks)]
-
-        gradients = [block.gather(derivatives.g) for block in blocks]
-        momenta = for_fit(block.average(g, group["momentum"]) for block, g in zip(blocks, gradients))
+        gradients, momenta = [], []
+        for block in blocks:
+            gradient, momentum = self._averaged(block, derivatives, group["momentum"])
+            gradients.append(gradient)
+            momenta.append(cast(momentum, block.preconditioner_dtype))
         fits_first = group["update_preconditioner_first"]
         result = [] if fits_first else unit.preconditioner.apply(momenta)
         if fitting:
             fit = Fit(group["lr_preconditioner"], group["betaL"], group["damping"], self._stream())
             if derivatives.v is None or derivatives.h is None:
-                unit.preconditioner.fit(None, for_fit(gradients) if group["whiten_grad"] else momenta, fit)
+                unit.preconditioner.fit(None, _for_fit(blocks, gradients) if group["whiten_grad"] else momenta, fit)
             else:
-                vs, hs = (for_fit(block.gather(x) for block in blocks) for x in (derivatives.v, derivatives.h))
+                vs, hs = (
+                    _for_fit(blocks, [block.gather(x) for block in blocks]) for x in (derivatives.v, derivatives.h)
+                )
                 unit.preconditioner.fit(vs, hs, fit)
         if fits_first:
             result = unit.preconditioner.apply(momenta)
@@ -264,6 +275,10 @@ class PSGD(ArrangedOptimizer):
         lipschitz = [[x.tolist() for tile in each for x in tile.get("L") or ()] for each in tiles]
         rate = float(progress["clipped"]) / max(progress["steps"], 1)
         return Diagnostics(progress["steps"], self.skipped_steps, progress["fits"], progress["hvps"], rate, lipschitz)
+
+
+def _for_fit(blocks: list[Block], stacks: list[Tensor]) -> list[Tensor]:
+    return [cast(x, block.preconditioner_dtype) for block, x in zip(blocks, stacks)]
 
 
 def _without_autocast(params: Sequence[Tensor | None]) -> AbstractContextManager[Any]:

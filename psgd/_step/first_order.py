@@ -10,8 +10,8 @@ from torch import Tensor
 from psgd._linalg.numerics import all_zero, cast, is_on, spread, state_dtype
 from psgd._step.base import BaseOptimizer
 from psgd._step.derivatives import stored_gradients
+from psgd._step.dtensors import is_dtensor, split_axes, whole_tensor
 from psgd._step.saving import PROGRESS
-from psgd._step.sharding import is_dtensor, split_axes, whole_tensor
 
 
 class FirstOrder(BaseOptimizer):

@@ -68,6 +68,8 @@ PSGD_RULES: dict[str, Rule] = {
     "merge_dims": _FLAG,
     "block_size": (lambda x: x is None or _is_size(x), "None or a whole number ≥ 2"),
     "shard": _FLAG,
+    "compile": _FLAG,
+    "capturable": _FLAG,
 }
 
 

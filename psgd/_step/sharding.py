@@ -4,7 +4,6 @@ The step itself is that of a single process, so the result can't depend on the n
 """
 
 import math
-import sys
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -19,6 +18,7 @@ from torch import Tensor
 from psgd._linalg.numerics import all_finite, all_zero
 from psgd._preconditioners.kron import dense_modes
 from psgd._step.blocks import squeezed
+from psgd._step.dtensors import is_dtensor, local, split_axes, whole_tensor
 from psgd._step.ranks import Parcel, Ranks
 from psgd._step.saving import OWNED, OWNER, PROGRESS, State, copied, mapped
 from psgd._step.tiles import Cut
@@ -29,30 +29,6 @@ _OVERHEAD = 50_000
 _PATIENCE = timedelta(seconds=60)
 # Replicas are compared in this many entries of each tensor, up to this share of the largest: more than rounding.
 _SAMPLES, _REPLICA_TOLERANCE = 8, 0.02
-
-
-def is_dtensor(x: Any) -> bool:
-    module = sys.modules.get("torch.distributed.tensor")  # It is slow to import, and there are none without it.
-    return module is not None and isinstance(x, module.DTensor)
-
-
-def _local(x: Any) -> Tensor:
-    return x.to_local() if is_dtensor(x) else x
-
-
-def split_axes(param: Any) -> tuple[int, int] | None:
-    """The axis of the mesh over which it is sharded, and its own axis that is cut. None if it is whole."""
-    if not is_dtensor(param):
-        return None
-    from torch.distributed.tensor import Shard
-
-    split = [(axis, place) for axis, place in enumerate(param.placements) if not place.is_replicate()]
-    if len(split) > 1 or any(type(place) is not Shard for _, place in split):
-        raise ValueError(
-            f"psgd can't handle a parameter with the placements {param.placements}: "
-            "it must be sharded over one axis of its mesh at most, as under FSDP2 or HSDP"
-        )
-    return (split[0][0], split[0][1].dim % param.ndim) if split else None
 
 
 def _costs(param: Tensor, group: State) -> tuple[float, float]:
@@ -124,7 +100,7 @@ class Sharding:
         def placed(g: Any, p: Any) -> Any:
             return g.redistribute(placements=p.placements) if is_dtensor(g) and g.placements != p.placements else g
 
-        return [None if g is None else _local(placed(g, p)) for g, p in zip(gradients, self._params)]
+        return [None if g is None else local(placed(g, p)) for g, p in zip(gradients, self._params)]
 
     def agree(self, gradients: list[Tensor | None], states: list[State], may_be_blank: bool) -> tuple[bool, bool]:
         """Whether all ranks' gradients are finite, and whether this is a blank step. Raises if the ranks differ."""
@@ -150,9 +126,7 @@ class Sharding:
         if self._has_checked_replicas:
             return
         pairs = [
-            (_local(self._params[i]), g)
-            for i in self._shared
-            if i not in self._axes and (g := gradients[i]) is not None
+            (local(self._params[i]), g) for i in self._shared if i not in self._axes and (g := gradients[i]) is not None
         ]
         for name, tensors in zip(("parameters", "gradients"), zip(*pairs)):
             values = [
@@ -204,7 +178,7 @@ class Sharding:
         active = [i for i in self._shared if gradients[i] is not None]
         self._settle_owners(states, active)
         owners = {i: states[i][OWNER] for i in active}
-        locals_: list[Any] = [None if g is None else _local(p) for p, g in zip(self._params, gradients)]
+        locals_: list[Any] = [None if g is None else local(p) for p, g in zip(self._params, gradients)]
         params = self._gathered(locals_, owners)
         yield params, self._gathered(gradients, owners)
         split = [i for i in active if i in self._axes]
@@ -225,7 +199,7 @@ class Sharding:
     def _handed_out(self, index: int, owner: int, x: Tensor) -> Tensor:
         """One tensor of the owner's: a copy on every rank, or sharded if its parameter is."""
         param = self._params[index]
-        whole = x.clone() if owner == self.ranks.own else torch.empty_like(x, device=_local(param).device)
+        whole = x.clone() if owner == self.ranks.own else torch.empty_like(x, device=local(param).device)
         self.ranks.broadcast_([(owner, whole)])
         if index not in self._axes or whole.ndim == 0:
             return whole
@@ -254,7 +228,3 @@ class Sharding:
             copied(mapped(whole_tensor, state) | owner, param.device)
             for param, state, owner in zip(self._params, states, owners)
         ]
-
-
-def whole_tensor(x: Any) -> Tensor:
-    return x.to(x.device_mesh.device_type).full_tensor() if is_dtensor(x) else x

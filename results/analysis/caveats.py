@@ -62,7 +62,7 @@ def _cost_missed(entry: ScoredEntry, train_for: dict[str, float]) -> Iterator[st
             yield f"it spent {number(usual, 3)} {unit}, {usual / amount - 1:+.0%} off the {amount:g} of train_for"
 
 
-def _flat_curve(entry: ScoredEntry) -> Iterator[str]:
+def flat_curve(entry: ScoredEntry) -> Iterator[str]:
     curve = scaling_curve(entry) if entry.speedup else {}
     medians = [(steps, sign(entry.maximize) * statistics.median(scores.values())) for steps, scores in curve.items()]
     for (shorter, before), (longer, after) in itertools.pairwise(medians):
@@ -112,7 +112,9 @@ def _other_machines(entries: list[ScoredEntry]) -> str | None:
 def _other_loads(entries: list[ScoredEntry]) -> str | None:
     waiting, share = {}, {}
     for entry in entries:
-        if known := [outcome for outcome in _timed(entry) if outcome.seconds_waiting is not None]:
+        if known := [
+            outcome for outcome in _timed(entry) if outcome.seconds_waiting is not None and outcome.status == "ok"
+        ]:
             waiting[entry.label] = sum(outcome.seconds_waiting or 0 for outcome in known)
             share[entry.label] = waiting[entry.label] / sum(outcome.seconds or 0 for outcome in known)
     noticeable = [label for label in waiting if waiting[label] >= _NOTICEABLE_SECONDS]
@@ -176,7 +178,7 @@ def warnings_by_entry(study: Study, all_races: dict[str, Race] | None = None) ->
     for problem, entries in study.ranked.items():
         shared = [Caveat(text, shared=True) for text in _shared_warnings(study, entries, all_races.get(problem))]
         for entry in entries:
-            own = [*_own_warnings(entry), *_cost_missed(entry, study.design(problem).train_for), *_flat_curve(entry)]
+            own = [*_own_warnings(entry), *_cost_missed(entry, study.design(problem).train_for), *flat_curve(entry)]
             found[problem, entry.label] = [*map(Caveat, own), *shared]
     for entry in (entry for entry in study.entries if entry.failed):
         own = [*_own_warnings(entry), *study.manifest.warnings.get(entry.problem, [])]

@@ -95,14 +95,19 @@ def _resampled_centres(scores: np.ndarray) -> np.ndarray:
     return np.stack([centres(column) for column in scores], axis=1)
 
 
+def _on_their_scale(table: np.ndarray, maximize: bool, floor: float) -> tuple[np.ndarray, bool]:
+    """Scores where lower is better, and whether they are logarithms: losses tend to fall as a power of the length."""
+    is_log = not maximize and bool(table.min() >= 0)
+    return np.log(table.clip(floor)) if is_log else sign(maximize) * table, is_log
+
+
 def speedup(curve: dict[int, Scores], scores: Scores, steps: int, maximize: bool, floor: float) -> Speedup | None:
     """Of a contestant with those scores after that many steps, on the seeds that it shares with the whole curve."""
     seeds = sorted(set(scores).intersection(*curve.values()))
     if len(curve) < 2 or not seeds:
         return None
-    table = sign(maximize) * np.array([[each[seed] for seed in seeds] for each in [*curve.values(), scores]])
-    if not maximize and table.min() >= 0:  # Losses tend to fall as a power of the length.
-        table = np.log(table.clip(floor))
+    rows = [[each[seed] for seed in seeds] for each in [*curve.values(), scores]]
+    table, _ = _on_their_scale(np.array(rows), maximize, floor)
     centres, log_ratios = _resampled_centres(table), np.log(np.array(list(curve)) / steps)
     if np.isinf(centres[0, :-1]).all() or np.isinf(centres[0, -1]):
         return None
@@ -117,13 +122,44 @@ def seconds_a_step(entry: ScoredEntry) -> float | None:
     return None if seconds is None else seconds / entry.steps
 
 
+def _floor(reference: ScoredEntry) -> float:
+    first = reference.final[0]
+    return rounding_floor(first.trial.dtype, first.outcome.initial_score)
+
+
+@dataclass
+class Scaling:
+    """What speed-ups are read from: the reference's lowest, mean and highest score by length, and rivals' means."""
+
+    reference: ScoredEntry
+    steps: list[int]
+    low: list[float]
+    middle: list[float]
+    high: list[float]
+    rivals: dict[str, float]
+
+
+def scaling(study: Study, problem: str, faster: dict[str, Speedup]) -> Scaling | None:
+    reference = study.reference(problem)
+    curve = scaling_curve(reference) if reference and reference.speedup else {}
+    if not reference or len(curve) < 2:
+        return None
+    rivals = {e.label: _scores(e.final, e.maximize) for e in study.ranked[problem] if e.label in faster}
+    columns = [list(scores.values()) for scores in [*curve.values(), *rivals.values()]]
+    flat, is_log = _on_their_scale(np.concatenate(columns), reference.maximize, _floor(reference))
+    parts = np.split(flat, np.cumsum(list(map(len, columns)))[:-1])
+    centres = np.array([_resampled_centres(part[None])[0, 0] for part in parts])
+    means = (np.exp(centres) if is_log else sign(reference.maximize) * centres).tolist()
+    low, high = ([end(scores.values()) for scores in curve.values()] for end in (min, max))
+    return Scaling(reference, list(curve), low, means[: len(curve)], high, dict(zip(rivals, means[len(curve) :])))
+
+
 def speedups(study: Study, problem: str) -> dict[str, Speedup]:
     """By label, for the reference's rivals."""
     reference = study.reference(problem)
     if not (reference and reference.speedup):
         return {}
-    curve, first, found = scaling_curve(reference), reference.final[0], {}
-    floor = rounding_floor(first.trial.dtype, first.outcome.initial_score)
+    curve, floor, found = scaling_curve(reference), _floor(reference), {}
     (league,) = (league for league in study.leagues(problem) if any(entry is reference for entry in league))
     for entry in (entry for entry in league if entry is not reference):
         if estimate := speedup(curve, _scores(entry.final, entry.maximize), entry.steps, entry.maximize, floor):

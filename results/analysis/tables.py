@@ -33,7 +33,7 @@ COLUMNS = {
         *("failed", "tuned", "tuning_trials", "evaluations", "seconds", "state_bytes", "target", "reached"),
         *(f"{axis}_to_target" for axis in COSTS),
         *("metrics", "note", "maximize", "steps", "setting", "verdict"),
-        *("speedup", "speedup_low", "speedup_high", "speedup_seconds"),
+        *("speedup", "speedup_low", "speedup_high", "speedup_seconds", "speedup_over", "speedup_under"),
     ],
 }
 
@@ -83,6 +83,8 @@ def _speedup_cells(found: Speedup | None) -> Row:
         "speedup": value,
         "speedup_low": found.most if found.low == math.inf else found.low or None,
         "speedup_high": found.least if found.high == 0 else found.high,
+        "speedup_over": found.most if found.value == math.inf else None,
+        "speedup_under": found.least if found.value == 0 else None,
         "speedup_seconds": value * found.step_ratio if value and found.step_ratio else None,
     }
 

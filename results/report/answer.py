@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 
+from psgd_bench.results.analysis.caveats import flat_curve
 from psgd_bench.results.analysis.comparison import against_reference
 from psgd_bench.results.analysis.study import ScoredEntry, standing
 from psgd_bench.results.formatting import listed, number
@@ -42,7 +43,10 @@ def _lead(contents: Contents, problem: str, league: list[ScoredEntry]) -> Iterat
             everyone = ("any other" if word == "inconclusive" else "all the others") + " shown" * shown.is_narrowed
             yield wording.format(others=everyone if len(labels) == len(rest) > 1 else listed(labels), **subject)
     if faster := contents.speedups[problem].get(best.label):
-        yield f"The speed-up of {best.label} over {study.design(problem).reference} is {speedup_text(faster)}."
+        reference = study.reference(problem)
+        assert reference
+        doubt = ", which says little, as a longer run doesn't always help the reference" * any(flat_curve(reference))
+        yield f"The speed-up of {best.label} over {reference.label} is {speedup_text(faster)}{doubt}."
     if best.tune:
         yield f"{subject['It']} had {len(best.tune)} trials to tune {listed(best.tuned)}."
 

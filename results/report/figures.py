@@ -32,7 +32,7 @@ def metric_label(metric: str, maximize: bool) -> str:
 
 
 def _zero_remark(values: Iterable[float], maximize: bool) -> str:
-    finite = [value for value in values if math.isfinite(value)]
+    finite = [float(value) for value in values if math.isfinite(value)]
     positive = [value for value in finite if value > 0] or [1.0]
     may_be_log = not maximize and max(positive) > LOG_FROM * min(positive)
     return "On a log scale, 0 is at the least positive value" * (may_be_log and min(finite) == 0)
@@ -56,8 +56,8 @@ def curves(
     fewest, most = (end(len(entries[label].final) for label in bands) for end in (min, max))
     key = f"Median and range of {f'{fewest} to ' * (fewest < most)}{most} seed{'s' * (most > 1)}"
     key += "; dotted: target" * (target is not None)
-    key += "; × diverged" * any(math.isinf(entries[label].median) for label in bands)
-    values = [value for each in bands.values() for value in (*each.middle, *(each.high if maximize else each.low))]
+    key += "; × diverged or failed" * any(math.isinf(entries[label].median) for label in bands)
+    values = [value for each in bands.values() for value in (*each.low, *each.middle, *each.high)]
     remarks = [key, _zero_remark(values, maximize), note(shown.study, problem)]
     figure, rows = sheet.panels(problem, remarks, list(bands), shown.styles, len(axes_names))
     starts = [each.middle[0] for each in bands.values() if math.isfinite(each.middle[0])] or [0.0]
@@ -113,7 +113,7 @@ def finals(
     natural = 4.2 + label_inches(labels), 0.8 + 0.2 * sum(label.count("\n") + 1 for label in labels)
     firsts = [c.metrics[metric][0] for label in ends for c in seeds[label] if metric in c.metrics]
     starts, values = [x for x in firsts if math.isfinite(x)], np.concatenate(list(ends.values()))
-    key = "● seed, | median, × diverged or off the chart"
+    key = "● seed, | median, × no score or off the chart"
     figure = sheet.plain(title, [key, _zero_remark(values, maximize), note(study, problem)], natural)
     axes = figure.subplots()
     if maximize:

@@ -62,6 +62,11 @@ def _by_sweep(labels: list[str]) -> list[list[str]]:
     return list(found.values())
 
 
+def _column_order(header: list[str]) -> list[int]:
+    """A wide table scrolls, so the verdict and the speed-up follow the score."""
+    return sorted(range(len(header)), key=lambda i: 0 if i < 3 else 1 if header[i] in ("verdict", "speed-up") else 2)
+
+
 def _shading(shade: float) -> str:
     """The style of a cell, as the heat maps in figures/ have it."""
     colour = matplotlib.colors.to_hex(matplotlib.colormaps["cividis_r"](float(shade)))
@@ -86,6 +91,7 @@ def _rendered(contents: Contents) -> str:
         who={label: place for place, label in enumerate(shown.labels)},
         styles={label: for_page(shown.styles.line[label]) for label in shown.labels},
         text_columns=TEXT_COLUMNS,
+        column_order=_column_order,
         max_paired=MAX_PAIRED,
         data=page_data.packed(page_data.of_page(contents)),
         css=(_WEB / "page.css").read_text("utf-8"),

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from psgd_bench.results.analysis.curves import Band, Curve, band, metric_names, rises, thinned
-from psgd_bench.results.analysis.speedups import scaling_curve
+from psgd_bench.results.analysis.speedups import scaling
 from psgd_bench.results.analysis.study import COSTS, ScoredEntry
 from psgd_bench.results.analysis.tuning import best_so_far, is_number, tried_settings
 from psgd_bench.results.formatting import settings_text
@@ -110,25 +110,24 @@ def _tuning(entry: ScoredEntry) -> Json:
 
 
 def _scaling(contents: Contents, problem: str, places: dict[str, int]) -> Json | None:
-    reference, faster = contents.study.reference(problem), contents.speedups[problem]
-    curve = scaling_curve(reference) if reference and reference.speedup else {}
-    if not reference or len(curve) < 2:
+    faster = contents.speedups[problem]
+    if not (curve := scaling(contents.study, problem, faster)):
         return None
-    ends: dict[str, Any] = {"low": min, "middle": statistics.median, "high": max}
     rivals = [
         {
             "who": places[entry.label],
             "steps": [entry.steps, entry.steps * found.clamped],
-            "score": _numbers([entry.median] * 2),
+            "score": _numbers([curve.rivals[entry.label]] * 2),
             "end": "line-ns-open" if found.is_measured else "triangle-right" if found.value else "triangle-left",
             "words": speedup_text(found),
         }
         for entry in contents.shown.ranked(problem)
         if (found := faster.get(entry.label))
     ]
-    lines = {name: _numbers(end(scores.values()) for scores in curve.values()) for name, end in ends.items()}
-    style = for_page(contents.shown.styles.line[reference.label])
-    return {"reference": {"label": reference.label, **style}, "steps": list(curve), "rivals": rivals} | lines
+    lines = {"low": _numbers(curve.low), "middle": _numbers(curve.middle), "high": _numbers(curve.high)}
+    label = curve.reference.label
+    reference = {"label": label, "who": places.get(label), **for_page(contents.shown.styles.line[label])}
+    return {"reference": reference, "steps": curve.steps, "rivals": rivals} | lines
 
 
 def of_problem(contents: Contents, problem: str) -> Json:

@@ -2,6 +2,7 @@
 
 import math
 import re
+import textwrap
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -43,7 +44,9 @@ KINDS = {
 _FORMATS: dict[str, dict[str, None]] = {"pdf": {"CreationDate": None}, "svg": {"Date": None}, "png": {}}
 _SIDES = (1.0, 30.0)  # inches
 # In inches: the least width and height of the axes, and the least height of a line of their labels.
-_LEAST_AXES, _LEAST_ROW = 0.9, 0.105
+_LEAST_AXES, _LEAST_ROW = 0.8, 0.105
+# For wrapping a label that is longer than its axis.
+_CHARACTERS_AN_INCH, _SHORTEST_LINE = 17, 16
 
 
 def _checked_size(size: Iterable[float]) -> Inches:
@@ -103,6 +106,11 @@ def _lay_out(figure: Figure, foot: float) -> None:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "constrained_layout not applied")
         figure.draw_without_rendering()
+        label, room = axes.yaxis.label, axes.get_window_extent().height
+        if label.get_window_extent().height > room:
+            characters = max(_SHORTEST_LINE, int(room / figure.dpi * _CHARACTERS_AN_INCH))
+            label.set_text(textwrap.fill(label.get_text(), characters, break_long_words=False))
+            figure.draw_without_rendering()
     inside = axes.get_window_extent().transformed(figure.dpi_scale_trans.inverted())
     around = axes.get_tightbbox().transformed(figure.dpi_scale_trans.inverted())  # type: ignore[union-attr]
     lines = sum(label.get_text().count("\n") + 1 for label in axes.get_yticklabels()) if axes.yaxis_inverted() else 0

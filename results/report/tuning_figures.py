@@ -1,7 +1,6 @@
 """The figures of tuning trials, and of the reference's other lengths."""
 
 import math
-import statistics
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,8 @@ from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from psgd_bench.results.analysis.speedups import Speedup, scaling_curve
+from psgd_bench.results.analysis import speedups
+from psgd_bench.results.analysis.speedups import Speedup
 from psgd_bench.results.analysis.study import ScoredEntry, Study
 from psgd_bench.results.analysis.tuning import TriedSetting, best_so_far, is_number, tried_settings
 from psgd_bench.results.formatting import listed, number
@@ -41,11 +41,11 @@ def _score_label(study: Study, problem: str) -> str:
     return text(f"{metric_name(study, problem)}, tuning seeds{HIGHER * maximize}", 24 + 6 * maximize)
 
 
-def _dots(axes: Axes, x: Any, scores: Any, limits: tuple[float, float], maximize: bool, colour: str) -> None:
+def _dots(axes: Axes, x: Any, scores: Any, limits: tuple[float, float], maximize: bool, style: dict[str, Any]) -> None:
     x, scores = np.array(x), np.array(scores, dtype=float)
     drawn, off = scores.clip(*limits), scores < limits[0] if maximize else scores > limits[1]
-    axes.plot(x[~off], drawn[~off], "o", color=colour, alpha=0.55, markeredgewidth=0)
-    axes.plot(x[off], drawn[off], "x", color=colour, markersize=5, clip_on=False)
+    axes.plot(x[~off], drawn[~off], style["marker"], color=style["color"], alpha=0.7, markeredgewidth=0, markersize=4)
+    axes.plot(x[off], drawn[off], "x", color=style["color"], markersize=5, clip_on=False)
 
 
 def _ring(axes: Axes, x: float, y: float, colour: str) -> None:
@@ -64,8 +64,8 @@ def sensitivity(shown: Selection, sheet: Sheet, problem: str) -> Figure | None:
     tried = {label: sorted(each, key=lambda x: x.values[rates[label]]) for label, each in tried.items() if each}
     if not tried:
         return None
-    others = ", • other settings differ too" * any(len(entry.tuned) > 1 for entry in entries.values())
-    remarks = [f"○ chosen, × diverged or off the chart{others}", note(study, problem)]
+    others = "; points off a line differ in other settings" * any(len(entry.tuned) > 1 for entry in entries.values())
+    remarks = [f"○ chosen, × no score or off the chart{others}", note(study, problem)]
     figure, rows = sheet.panels(f"{problem}: learning-rate sensitivity", remarks, list(tried), shown.styles)
     scores, maximize = [[each.score for each in settings] for settings in tried.values()], study.maximize[problem]
     limits = _fit(rows[0][1][0], list(entries.values()), [x for each in scores for x in each], list(map(min, scores)))
@@ -79,7 +79,7 @@ def sensitivity(shown: Selection, sheet: Sheet, problem: str) -> Figure | None:
                 axes.plot(x[on_line], y[on_line].clip(*limits), **BACKGROUND)
                 continue
             is_off = y < limits[0] if maximize else y > limits[1]
-            _dots(axes, x[~on_line | is_off], y[~on_line | is_off], limits, maximize, style["color"])
+            _dots(axes, x[~on_line | is_off], y[~on_line | is_off], limits, maximize, style)
             axes.plot(x[on_line], y[on_line].clip(*limits), markevery=list(~is_off[on_line]), **style)
             for index in np.flatnonzero(on_line & (x == chosen[name])):
                 _ring(axes, x[index], y[index].clip(*limits), style["color"])
@@ -124,7 +124,7 @@ def _placed(axes: Axes, values: list[Any]) -> list[float]:
     return values
 
 
-def _slices(row: Any, entry: ScoredEntry, shares: dict[str, float], colour: str) -> None:
+def _slices(row: Any, entry: ScoredEntry, shares: dict[str, float], style: dict[str, Any]) -> None:
     tried: list[TriedSetting] = [each for runs in entry.by_search() for each in tried_settings(entry, runs)]
     scores = [each.score for each in tried]
     # The worst quarter would hide the differences among the good ones.
@@ -132,10 +132,10 @@ def _slices(row: Any, entry: ScoredEntry, shares: dict[str, float], colour: str)
     limits = _fit(row[0], [entry], shown, shown[:1])
     for axes, (name, share) in zip(row, shares.items()):
         x = _placed(axes, [each.values[name] for each in tried])
-        _dots(axes, x, scores, limits, entry.maximize, colour)
+        _dots(axes, x, scores, limits, entry.maximize, style)
         for position, each in zip(x, tried):
             if each.values == entry.setting:
-                _ring(axes, position, min(max(each.score, limits[0]), limits[1]), colour)
+                _ring(axes, position, min(max(each.score, limits[0]), limits[1]), style["color"])
         axes.set_xlabel(text(f"{name}: {share:.0%}", 26))
     for axes in row[len(shares) :]:
         axes.set_visible(False)
@@ -159,23 +159,22 @@ def mattered(shown: Selection, sheet: Sheet, problem: str, importances: dict[str
     natural = max(6.0, 0.8 + _SMALL_PANEL[0] * columns), 0.4 + _SMALL_PANEL[1] * len(found)
     figure = sheet.plain(title, [note(study, problem)], natural)
     for row, (entry, shares) in zip(figure.subplots(len(found), columns, sharey="row", squeeze=False), found):
-        _slices(row, entry, shares, shown.styles.line[entry.label]["color"])
+        _slices(row, entry, shares, shown.styles.line[entry.label])
     return figure
 
 
 def scaling(shown: Selection, sheet: Sheet, problem: str, faster: dict[str, Speedup]) -> Figure | None:
     """The reference's final score at each length. A level line runs from each rival to the length that matches it."""
     study = shown.study
-    reference, maximize = study.reference(problem), study.maximize[problem]
-    curve = scaling_curve(reference) if reference and reference.speedup else {}
-    if not reference or len(curve) < 2:
+    found_curve, maximize = speedups.scaling(study, problem, faster), study.maximize[problem]
+    if not found_curve:
         return None
+    reference, lengths, means = found_curve.reference, found_curve.steps, found_curve.rivals
     rivals = {entry.label: entry for entry in shown.ranked(problem) if entry.label in faster}
-    key = f"{reference.label} at each length, with a whole schedule: median and range; | where it matches a rival"
+    key = f"Mean and range of {reference.label} at each length; | where it matches a rival's mean"
     figure, rows = sheet.panels(problem, [key, note(study, problem)], [*rivals, reference.label], shown.styles)
-    lengths = list(curve)
-    low, middle, high = (np.array([f(each.values()) for each in curve.values()]) for f in (min, statistics.median, max))
-    values, first = [*low, *high, *(entry.median for entry in rivals.values())], rows[0][1][0]
+    low, middle, high = map(np.array, (found_curve.low, found_curve.middle, found_curve.high))
+    values, first = [*low, *high, *(means[label] for label in rivals)], rows[0][1][0]
     start = reference.final[0].outcome.initial_score or 0
     floor = fit_rising_scores(first.yaxis, values, start) if maximize else fit_scores(first.yaxis, values)
     top, own = first.get_ylim()[1], shown.styles.line[reference.label]
@@ -186,7 +185,11 @@ def scaling(shown: Selection, sheet: Sheet, problem: str, faster: dict[str, Spee
         )
         axes.plot(lengths, middle.clip(floor, top), **own)
         for entry in (rivals[label] for label in members if label in rivals):
-            found, style, y = faster[entry.label], shown.styles.line[entry.label], min(max(entry.median, floor), top)
+            found, style, y = (
+                faster[entry.label],
+                shown.styles.line[entry.label],
+                min(max(means[entry.label], floor), top),
+            )
             matched = entry.steps * found.clamped
             axes.plot([entry.steps, matched], [y, y], **(style | {"markevery": [0], "markersize": 5, "linewidth": 0.9}))
             end = "|" if found.is_measured else ">" if found.value else "<"

@@ -9,6 +9,7 @@ from pathlib import Path
 from psgd_bench.results.analysis.standings import Standing, add_standings
 from psgd_bench.results.analysis.study import Study
 from psgd_bench.results.formatting import number
+from psgd_bench.results.storage.errors import NoStore
 from psgd_bench.results.storage.folder import STORE
 from psgd_bench.results.storage.status import Status, read_status
 from psgd_bench.results.storage.store import Store
@@ -31,7 +32,10 @@ def _from_store(folder: Path) -> Status:
 
 def status_of(folder: Path) -> Status:
     """The store is read only where no run has left its status. Raises StoreError if there is no store."""
-    return (read_status(folder) if (folder / STORE).is_file() else None) or _from_store(folder)
+    try:
+        return (read_status(folder) if (folder / STORE).is_file() else None) or _from_store(folder)
+    except NoStore as error:
+        raise NoStore(f"{error}. A run that has just begun shows here once its suite has loaded") from None
 
 
 def _span(seconds: float) -> str:

@@ -5,17 +5,17 @@ import os
 
 import torch
 
-from psgd_bench.common.memory import memory_limit
 from psgd_bench.common.names import match, unknown
 from psgd_bench.runners.planning.contestants import OptimizerItem
 from psgd_bench.runners.planning.designs import resolve_reference
+from psgd_bench.runners.planning.devices import choose_device
 from psgd_bench.runners.planning.membership import Membership
 from psgd_bench.runners.planning.plan import Plan, PlannedEntry, PlannedProblem
 from psgd_bench.runners.planning.problems import MAX_PROBLEMS, ProblemItem
 from psgd_bench.runners.planning.recipes import read_recipe
 from psgd_bench.runners.planning.sources import Sources
 from psgd_bench.runners.provenance import machine
-from psgd_bench.suites.errors import Place, SuiteError
+from psgd_bench.suites.errors import Place
 from psgd_bench.suites.format.schema import MAX_TRIALS, Suite, seed_range
 
 
@@ -25,16 +25,6 @@ def _check_unique(labelled: list[tuple[str, Place]]) -> None:
         if label in seen:
             raise place.error(f"duplicate label {label!r}, also on line {seen[label].line}; give one a `label`")
         seen[label] = place
-
-
-def choose_device(wanted: str, remote: bool) -> tuple[str, float]:
-    """The device, and its memory in bytes. That of a cluster's workers isn't known."""
-    if wanted == "cuda" and not remote and not torch.cuda.is_available():
-        raise SuiteError("--device cuda: torch finds no CUDA device")
-    device = ("cuda" if torch.cuda.is_available() else "cpu") if wanted == "auto" else wanted
-    if remote:
-        return device, math.inf
-    return device, torch.cuda.get_device_properties(0).total_memory if device == "cuda" else memory_limit()
 
 
 def optimizer_items(suite: Suite, sources: Sources) -> list[OptimizerItem]:
@@ -61,10 +51,11 @@ def _trial_count(entry: PlannedEntry) -> int:
 
 def make_plan(suite: Suite, device: str, remote: bool) -> Plan:
     os.chdir(suite.path.parent)
-    (device, memory), sources = choose_device(device, remote), Sources(suite)
+    sources = Sources(suite)
     # Optimizers and the recipe come first: their mistakes then show before any data is loaded.
     contestants = [(item, *each) for item in optimizer_items(suite, sources) for each in item.contestants]
     read_recipe(suite.recipe, sources)
+    device, memory = choose_device(device, remote, suite, sources)
     problems: list[PlannedProblem] = []
     entries: list[PlannedEntry] = []
     membership, trials = Membership(sources.folder), 0

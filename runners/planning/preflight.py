@@ -26,6 +26,7 @@ from psgd_bench.suites.problem import Problem
 # A stack saves the fixed cost of each call, which only matters while a trial's tensors are small.
 _WORTH_STACKING_BYTES = {"cpu": 2**22, "cuda": 2**28}
 _STACK_BYTES = {"cpu": 2**28, "cuda": 2**31}
+_TINY_BYTES = 2**20
 _TRIES = 200
 
 
@@ -123,6 +124,17 @@ def _activation_bytes(problem: Problem, model: torch.nn.Module) -> int:
     with torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
         problem.loss(model, placed(problem, problem.batch(0, torch.Generator().manual_seed(0))))
     return sum(saved.values())
+
+
+def is_tiny(planned: PlannedProblem, folder: Path) -> bool:
+    """Whether its parameters and a batch's activations are each within a megabyte."""
+    with watching(planned, folder):
+        try:
+            problem = load_problem(planned, folder)
+            model = make_model(problem, 0)
+            return sum(p.nbytes for p in model.parameters()) <= _TINY_BYTES >= _activation_bytes(problem, model)
+        except Exception:  # It may need a GPU. If not, its trials will show the traceback.
+            return False
 
 
 def stack_budget(planned: PlannedProblem, folder: Path) -> StackBudget:

@@ -3,11 +3,14 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field
+from itertools import pairwise
 from typing import Any
 
 from psgd_bench.results.storage.records import Outcome, Point, Result, finite_or_none
 from psgd_bench.runners.training.schedules import Schedule, lr_factor
 from psgd_bench.runners.training.trainee import Trainee
+
+_RUNAWAY_FACTOR, _RUNAWAY_POINTS = 1e6, 4
 
 
 @dataclass
@@ -17,6 +20,12 @@ class _Member:
     outcome: Outcome
     curve: list[Point] = field(default_factory=list)
     loss_sum: float = 0.0
+
+
+def _has_run_away(outcome: Outcome, curve: list[Point]) -> bool:
+    """Whether the training loss is far above its start and still rising. A spike that has begun to heal isn't."""
+    losses = [point.get("train_loss") or 0 for point in curve[-_RUNAWAY_POINTS:]]
+    return 0 < _RUNAWAY_FACTOR * (outcome.first_loss or 0) < losses[0] and all(a < b for a, b in pairwise(losses))
 
 
 class Training:
@@ -63,7 +72,9 @@ class Training:
                 outcome.metric, outcome.initial_score = name, finite_or_none(score)
             member.curve.append(finite_or_none(point))
             member.loss_sum = 0.0
-            if not (finite[i] and math.isfinite(score)):
+            if not (finite[i] and math.isfinite(score)) or (
+                not last and self._trial.is_tuning and _has_run_away(outcome, member.curve)
+            ):
                 outcome.status = "diverged"
             elif last:
                 outcome.status, outcome.score = "ok", score

@@ -33,6 +33,9 @@ emit: Emit = lambda event: None  # noqa: E731
 
 def import_torch() -> None:
     import psgd_bench.runners.training.building  # noqa: F401
+    from psgd_bench.runners.provenance import machine
+
+    machine.make_gpu_exact()  # Before any of the user's code, which may choose otherwise.
 
 
 def make_plan(suite: Suite, device: str, remote: bool) -> Plan:
@@ -89,10 +92,10 @@ def changes(records: list[Inputs], folder: Path) -> list[dict[str, list[str]]]:
     return stamps.changes(records, folder, folder)
 
 
-def gpu_count() -> int:
+def gpu_uuids() -> list[str]:
     import torch
 
-    return torch.cuda.device_count()
+    return [str(torch.cuda.get_device_properties(index).uuid) for index in range(torch.cuda.device_count())]
 
 
 def execute(job: Job) -> list[Result | None]:

@@ -71,7 +71,8 @@ class _Slot:
         self.run, self.worker = shipment.run, Worker()
         self._folder = tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True)
         self.code = shipment.unpack(Path(self._folder.name))
-        self.gpus: list[str] = []
+        # The UUID of each GPU, by its name in CUDA_VISIBLE_DEVICES.
+        self.gpus: dict[str, str] = {}
         self.timer = threading.Timer(0, self.worker.stop)
 
     def rest(self) -> None:
@@ -80,23 +81,23 @@ class _Slot:
         self.timer.start()
 
 
-def free_gpu(devices: list[str], held: contextlib.ExitStack, locks: Path) -> str | None:
-    """Take the first GPU that no trial on this host has, until `held` closes."""
-    for device in devices:
+def free_gpu(uuids: dict[str, str], held: contextlib.ExitStack, locks: Path) -> str | None:
+    """Take the first GPU that no trial on this host has, until `held` closes. Jobs may each call theirs 0."""
+    for device, gpu in uuids.items():
         with contextlib.suppress(Timeout):
-            held.enter_context(
-                FileLock(locks / f"psgd-bench-gpu-{digest([getpass.getuser(), device])}.lock", timeout=0)
-            )
+            held.enter_context(FileLock(locks / f"psgd-bench-gpu-{digest([getpass.getuser(), gpu])}.lock", timeout=0))
             return device
     return None
 
 
 def _claim_gpu(held: contextlib.ExitStack, slot: _Slot) -> None:
     """Dask doesn't pin GPUs, so the trial process is pinned here. It keeps its last GPU if it can."""
-    slot.gpus = slot.gpus or visible_gpus(slot.worker.call(calls.gpu_count))
+    if not slot.gpus:
+        uuids = slot.worker.call(calls.gpu_uuids)
+        slot.gpus = dict(zip(visible_gpus(len(uuids)), uuids))
     if not slot.gpus:
         raise SuiteError("--device cuda: a Dask worker has no CUDA device")
-    preferred = sorted(slot.gpus, key=lambda device: device != slot.worker.gpu)
+    preferred = dict(sorted(slot.gpus.items(), key=lambda item: item[0] != slot.worker.gpu))
     while (device := free_gpu(preferred, held, Path(tempfile.gettempdir()))) is None:
         time.sleep(0.2)
     if device != slot.worker.gpu:

@@ -128,6 +128,8 @@ class Worker:
         try:
             return self._answer((calls.execute, (job,), {}), attempt.hear, attempt.seconds_left)
         except TrialFailed as error:
+            if job.trials[0].context["device"] == "cuda":  # After a CUDA fault, every later call would fail too.
+                self.stop()
             return attempt.ended("failed", str(error))
         except TimeoutError:
             self.stop()

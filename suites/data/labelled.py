@@ -64,9 +64,15 @@ class Labelled:
             variance += (part - mean).square_().sum(axes, keepdim=True) / count
         return mean.float(), variance.sqrt().float().clamp_min(1e-6)
 
+    @cached_property
+    def _placed_moments(self) -> dict[torch.device, list[Tensor]]:
+        return {}
+
     def standardised(self, x: Tensor) -> Tensor:
         """By the training set's mean and deviation of each channel or feature."""
-        mean, deviation = self._moments
+        if x.device not in self._placed_moments:
+            self._placed_moments[x.device] = [moment.to(x.device) for moment in self._moments]
+        mean, deviation = self._placed_moments[x.device]
         return (x - mean).div_(deviation)
 
 

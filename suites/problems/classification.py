@@ -6,9 +6,10 @@ from torch.nn import functional
 
 from psgd_bench.suites.data.labelled import Labelled, load_labelled
 from psgd_bench.suites.problem import Batch, Problem, epoch_indices, whole_batches
-from psgd_bench.suites.problems.common import cross_entropy
+from psgd_bench.suites.problems.common import cross_entropy, uploaded
 
 _SMALL_ENTRIES = 2**22  # 16 MB in float32
+_RESIDENT_BYTES = 2**30
 _CIFAR_ENTRIES = 3 * 32 * 32
 
 
@@ -16,10 +17,13 @@ def crop_and_flip(x: Tensor, flip: bool, generator: torch.Generator) -> Tensor:
     """Shift each image of (N, C, H, W) by up to an eighth of its size, padding with zeros, and mirror half."""
     count, _, height, width = x.shape
     margin = max(1, min(height, width) // 8)
-    top, left = torch.randint(2 * margin + 1, (2, count), generator=generator)
+    draws = torch.randint(2 * margin + 1, (2, count), generator=generator)
+    if flip:
+        draws = torch.cat([draws, torch.rand(1, count, generator=generator) < 0.5])
+    top, left, *mirrored = uploaded(draws, x.device)
     windows = functional.pad(x, [margin] * 4).unfold(2, height, 1).unfold(3, width, 1)
-    x = windows[torch.arange(count), :, top, left]
-    return torch.where(torch.rand(count, 1, 1, 1, generator=generator) < 0.5, x.flip(3), x) if flip else x
+    x = windows[torch.arange(count, device=x.device), :, top, left]
+    return torch.where(mirrored[0].view(-1, 1, 1, 1) > 0, x.flip(3), x) if flip else x
 
 
 class Classification(Problem):
@@ -35,6 +39,7 @@ class Classification(Problem):
         self._small = self.data.train[0].numel() < _SMALL_ENTRIES
         splits = {"train": self.data.train, "val": self.data.validation, "test": self.data.test}
         self._splits = {name: (self.data.standardised(x) if self._small else x, y) for name, (x, y) in splits.items()}
+        self._resident: dict[tuple[str, torch.device], tuple[Tensor, Tensor]] = {}
         self._mirrors = dataset.lower() not in ("digits", "mnist")
 
     def image_shape(self) -> tuple[int, ...]:
@@ -42,12 +47,19 @@ class Classification(Problem):
             raise ValueError("this model needs a dataset of images")
         return tuple(self.data.train[0].shape[1:])
 
+    def _split(self, name: str) -> tuple[Tensor, Tensor]:
+        """On the trial's device, unless it would crowd the model out."""
+        key, (x, y) = (name, self.device), self._splits[name]
+        if key not in self._resident:
+            self._resident[key] = (x.to(self.device), y.to(self.device)) if x.nbytes <= _RESIDENT_BYTES else (x, y)
+        return self._resident[key]
+
     def _inputs(self, x: Tensor) -> Tensor:
         return x if self._small else self.data.standardised(x)
 
     def batch(self, step: int, generator: torch.Generator) -> Batch:
-        x, y = self._splits["train"]
-        rows = epoch_indices(y.shape[0], self.batch_size, step, generator)
+        x, y = self._split("train")
+        rows = uploaded(epoch_indices(y.shape[0], self.batch_size, step, generator), x.device)
         x = self._inputs(x.index_select(0, rows))
         return crop_and_flip(x, self._mirrors, generator) if self.augment else x, y.index_select(0, rows)
 
@@ -55,7 +67,7 @@ class Classification(Problem):
         return cross_entropy(model(batch[0]), batch[1])
 
     def _metrics(self, model: nn.Module, split: str) -> dict[str, Tensor]:
-        x, y = self._splits[split]
+        x, y = self._split(split)
         count = max(1, self._evaluation_batch * _CIFAR_ENTRIES // max(_CIFAR_ENTRIES, x[0].numel()))
         parts = [model(self.place(self._inputs(chunk))) for chunk in x.split(count)]
         logits, labels = parts[0] if len(parts) == 1 else torch.cat(parts), self.place(y)

@@ -17,6 +17,11 @@ def in_stack(x: Tensor) -> bool:
     return torch.func.debug_unwrap(x, recurse=False) is not x
 
 
+def uploaded(x: Tensor, device: torch.device) -> Tensor:
+    """Without waiting for the device's earlier work. x must not be changed afterwards."""
+    return x if x.device == device else x.to(device, non_blocking=True)
+
+
 def widened(x: Tensor) -> Tensor:
     """Losses are summed in at least float32."""
     return x.float() if x.dtype.itemsize < 4 else x

@@ -114,7 +114,7 @@ def trained(psgd, name, options):
     def our_normal(_, like):
         if name.startswith("LRA") and like.ndim == 3 and like.shape[2] == len(start):
             return low_rank.pop(0).T[None].contiguous()
-        if inspect.stack(0)[1].function == "fit":  # a stack: each member gets what it would get alone
+        if inspect.currentframe().f_back.f_code.co_name == "_move":  # Each member of a stack gets its solo draw.
             return torch.stack([draws.like(member) for member in like])
         return draws.like(like)
 

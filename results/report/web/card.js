@@ -50,3 +50,4 @@ addEventListener("pointerdown", ({ target }) => card.contains(target) || closeCa
 addEventListener("click", ({ target, clientX, clientY }) => {
   if (target.matches(".matrix td[title]")) showCard({ lines: [target.title] }, clientX, clientY, true);
 });
+new IntersectionObserver(([{ intersectionRatio }]) => intersectionRatio < 0.5 && isPinned() && closeCard(), { threshold: 0.5 }).observe(card);

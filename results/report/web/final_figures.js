@@ -5,13 +5,16 @@ const MOST_BANDS = 8; // More would hide each other.
 const MOST_ROWS = 100;
 const FROM_ZERO = { autorangeoptions: { minallowed: 0 } };
 const ROW_PIXELS = 22;
+const NARROW_PIXELS = 500;
 const CROSS = { symbol: "x-thin-open", size: 8, line: { width: 1.5 } };
 
 const valuesOf = (seed, metric) => seed.metrics.find(([name]) => name === metric.name)?.[1];
 const startsOf = (entries, metric) => entries.flatMap((entry) => entry.seeds.map((seed) => valuesOf(seed, metric)?.[0]));
 
-function chosenMetric(chart, problem) {
-  const index = chart.chosen("Metric", problem.metrics.map((metric) => metric.name));
+// The menu has the score, and those of the other metrics that `suits`, which is given an index.
+function chosenMetric(chart, problem, suits = () => true) {
+  const indices = [...problem.metrics.keys()].filter((index) => index === 0 || suits(index));
+  const index = indices[chart.chosen("Metric", indices.map((each) => problem.metrics[each].name))];
   return [index, problem.metrics[index]];
 }
 
@@ -61,7 +64,8 @@ function addMedian(chart, entry, band, metric, axis, scale) {
 }
 
 function curves(chart, problem) {
-  const [index, metric] = chosenMetric(chart, problem);
+  const isCurve = (each) => problem.entries.some((entry) => entry.bands[each]?.middle.length > 1);
+  const [index, metric] = chosenMetric(chart, problem, isCurve);
   const entries = visible(problem.entries).filter((entry) => entry.bands[index]);
   const axis = entries.every((entry) => entry.bands[index].costs[view.axis]) ? view.axis : "steps";
   chart.showing(index, axis);
@@ -126,7 +130,7 @@ function finals(chart, problem) {
   const ticktext = entries.map((entry) => literal(shortened(contestants[entry.who].label, most)));
   const cut = entries.length < all.length ? ` These are the leading ${MOST_ROWS}.` : "";
   return {
-    xaxis: scale.axis(metric.title),
+    xaxis: scale.axis(chart.node.clientWidth < NARROW_PIXELS ? metric.title.replace("; higher is better", " ↑") : metric.title),
     yaxis: { tickvals: entries.map((_, row) => row), ticktext, range: [entries.length - 0.4, -0.6], fixedrange: true },
     height: 70 + ROW_PIXELS * Math.max(entries.length, 2),
     hasLabels: true,

@@ -25,6 +25,7 @@ function sortBy(header, rows) {
 for (const table of document.querySelectorAll("table.sortable")) {
   const rows = [...table.tBodies[0].rows]; // Ties keep this order.
   for (const header of table.tHead.rows[0].cells) {
-    header.append(element("button", { onclick: () => sortBy(header, rows) }, ...header.childNodes));
+    header.append(element("button", {}, ...header.childNodes)); // For the keyboard.
+    header.onclick = () => sortBy(header, rows);
   }
 }

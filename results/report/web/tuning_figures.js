@@ -74,16 +74,17 @@ function scaling(chart, problem) {
   const scale = chart.scale([...low, ...high, ...rivals.flatMap((rival) => rival.score)], startsOf(problem.entries, metric), metric.rises);
   addRange(chart, undefined, reference.colour, steps, low, high, scale);
   const own = { x: steps, y: middle.map((value) => scale.place(value)), mode: "lines+markers", ...styled(reference) };
-  chart.add(undefined, own, (i) => ({ lines: [reference.label, `Median ${metric.name} after ${steps[i]} steps: ${inWords(middle[i])}`] }));
+  chart.add(undefined, own, (i) => ({ lines: [reference.label, `Mean ${metric.name} after ${steps[i]} steps: ${inWords(middle[i])}`] }));
+  if (reference.who !== null) chart.drawn.add(reference.who);
   for (const { who, steps: x, score, end, words } of rivals) {
     const { line, marker } = styled(contestants[who], 1.5), ends = { symbol: [marker.symbol, end], size: 10, line: { width: [0, 2], color: marker.color } };
     const trace = { x, y: score.map((value) => scale.clamp(value)), mode: "lines+markers", line, marker: { ...marker, ...ends, opacity: 1 } };
-    chart.add(who, trace, () => ({ who, lines: [`Median ${metric.name}: ${inWords(score[0])}`, `Speed-up: ${words}`] }));
+    chart.add(who, trace, () => ({ who, lines: [`Mean ${metric.name}: ${inWords(score[0])}`, `Speed-up: ${words}`] }));
   }
   return {
     xaxis: { type: "log", autorange: true, tickvals: steps, title: { text: "steps" } },
     yaxis: scale.axis(metric.title),
-    caption: `The final score of ${reference.label} at each length, with a whole schedule: median and range. ` +
+    caption: `The final score of ${reference.label} at each length, with a whole schedule: range and mean, which is geometric for a positive loss. ` +
       "A level line runs from each rival to the length that matches it. An arrow means that no measured length does.",
   };
 }

@@ -23,8 +23,11 @@ def invented(tmp_path_factory):
             outcome = replace(run.outcome, status="failed", score=None, error="Traceback\n</script><img src=x>")
             store.add([(name, Result(run.trial, outcome, run.curve()[:9]))])
         for run in store.trials(reference.final_ids).values():
-            trial = replace(run.trial, steps=4000, phase="speedup")
-            store.add([(trial.key, Result(trial, replace(run.outcome, score=run.outcome.score - 0.5), run.curve()))])
+            trial, score = (
+                replace(run.trial, steps=250, phase="speedup"),
+                run.outcome.score + 1 + run.trial.seed**2 / 50,
+            )
+            store.add([(trial.key, Result(trial, replace(run.outcome, score=score), run.curve()))])
             reference.speedup_ids.append(trial.key)
         third.label = manifest.entries[5].label = "</script><b>x</b> $a$ 'q'"
         store.set_manifest(manifest)

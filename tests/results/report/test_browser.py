@@ -86,7 +86,7 @@ def test_the_controls_act_on_every_figure_and_change_no_statistic(open_page):
     assert page.locator("main > ul").inner_text() == answer
     scaling = Chart(page, "scaling")
     scaling.after(page.get_by_role("button", name="All", exact=True).click)
-    assert scaling.read("plot.data[1].x") == [1000, 4000]
+    assert scaling.read("plot.data[1].x") == [250, 1000]
     scaling.after(page.get_by_role("button", name="None").click)
 
 

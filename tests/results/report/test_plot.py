@@ -98,3 +98,17 @@ def test_thinning_keeps_the_ends_and_the_spikes(length, seed):
     series = list(np.random.default_rng(seed).standard_cauchy((2, length)))
     kept = thinned(series, 48)
     assert len(kept) <= 50 and {0, length - 1, *(f(x) for x in series for f in (np.argmin, np.argmax))} <= set(kept)
+
+
+def test_the_mark_of_a_speed_up_lies_on_the_curve_that_is_drawn(invented):
+    results = load_results(invented)
+    curve, *rest = results.plot("scaling", problem="problem_0", only="optimizer_1").axes[0].lines
+    row = results.summary().set_index(["problem", "optimizer"]).loc["problem_0", "optimizer_1"]
+    ((x, y),) = rest[-1].get_xydata()
+    assert rest[-1].get_marker() == "|" and x == pytest.approx(1000 * row.speedup)
+    assert np.log(y) == pytest.approx(np.interp(np.log(x), *np.log(curve.get_xydata().T)), abs=1e-6)
+
+
+def test_a_long_label_is_wrapped_to_fit(invented):
+    figure = load_results(invented).plot("curves", problem="problem_0", metric="val_accuracy", size=(3.25, 2))
+    assert "\n" in figure.axes[0].get_ylabel() and figure.get_tightbbox().y1 <= 2

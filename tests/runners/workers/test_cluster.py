@@ -125,5 +125,10 @@ def test_an_unreachable_scheduler_is_bad_input(tmp_path, monkeypatch):
 def test_a_gpu_is_lent_to_one_trial_at_a_time(tmp_path):
     with contextlib.ExitStack() as second:
         with contextlib.ExitStack() as first:
-            assert [free_gpu(["0", "1"], stack, tmp_path) for stack in (first, second, second)] == ["0", "1", None]
-        assert free_gpu(["0", "1"], second, tmp_path) == "0"
+            assert [free_gpu({"0": "a", "1": "b"}, stack, tmp_path) for stack in (first, second, second)] == [
+                "0",
+                "1",
+                None,
+            ]
+        assert free_gpu({"0": "a", "1": "b"}, second, tmp_path) == "0"
+        assert free_gpu({"0": "c"}, second, tmp_path) == "0"  # Another job's first GPU.

@@ -1,0 +1,110 @@
+"""A whitening fit as one compiled kernel. It is traced from `Kronecker` itself, and has no maths of its own."""
+
+import itertools
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from psgd._linalg import modes
+from psgd._linalg.numerics import Rate, may_read, number_beside, surely_below, without_reads
+from psgd._preconditioners.kron import Grams, Kronecker
+from psgd._preconditioners.moves import Fit
+from psgd._preconditioners.noise import GivenNoise
+from psgd._torch_private import compiled, traced
+
+Kernel = Callable[..., Sequence[Tensor]]
+# By all that a kernel rests on, so that layers and optimizers of the same shapes share one.
+_kernels: dict[Hashable, Kernel] = {}
+# An entry that needs taming is over 10¹⁵, and L is then about its square or more.
+_LARGEST_UNTAMED_L = 1e24
+
+
+def _as_input(rate: Rate, other: Tensor) -> Tensor:
+    """A number would be compiled in."""
+    if isinstance(rate, Tensor):
+        return rate.to(other.device, torch.float64).contiguous()
+    return number_beside(rate, other, torch.float64)
+
+
+def _build(function: Kernel, inputs: list[Tensor]) -> Kernel:
+    with torch.inference_mode(False), torch.no_grad():
+        examples = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device).fill_(1) for x in inputs]
+        graph = traced(function, examples)
+        try:
+            return compiled(graph, examples)
+        except Exception as error:
+            cause = str(error).strip().partition("\n")[0]
+            raise RuntimeError(
+                "compile=True needs a C++ compiler and Python's headers, as from `apt install g++ python3-dev`, and on "
+                f"a GPU also Triton, from `pip install triton`. Without them, leave it off. torch said: {cause}"
+            ) from error
+
+
+@dataclass
+class _Traced(Kronecker):
+    """The same move, written where that matters in the way that compiles best."""
+
+    tames: bool
+
+    def _empty_grams(self) -> Grams:
+        """Joining pieces costs a compiler nothing, where writing to parts of one tensor costs it a mask for each."""
+        split = [
+            [bank.q.new_empty(n, *bank.q.shape[1:]) for n in sizes] for bank, sizes in zip(self.banks, self.pieces)
+        ]
+        return [[split[bank][piece] for bank, piece in places] for places in self.places], lambda bank: torch.cat(
+            split[bank]
+        )
+
+    def _grams(self, x: Tensor, outs: list[Tensor]) -> None:
+        (super()._grams if self.tames else modes.grams)(x, outs)
+
+
+class CompiledKronecker(Kronecker):
+    """For real factors on one device. The products of `apply` gain nothing from compiling.
+
+    On the CPU, where a branch is cheap, the kernel leaves out what is mostly needless: the retraction follows it with
+    its shortcuts, and if L shows that an entry needed taming, the move is made again without the kernel.
+    """
+
+    def _pure_move(self, *inputs: Tensor) -> list[Tensor]:
+        """Q, L, samples and probing factors by bank, h and noise by stack, and three rates → the new Q and L."""
+        left, banks, stacks = iter(inputs), len(self.banks), len(self.places)
+        qs, bounds, samples, probing, hs, draws = (list(itertools.islice(left, n)) for n in [banks] * 4 + [stacks] * 2)
+        qs, bounds = [q.clone() for q in qs], [x.clone() for x in bounds]
+        twins = [bank.with_factors(*own) for bank, *own in zip(self.banks, qs, bounds, samples)]
+        geometry = replace(self.geometry, retract=None) if self._may_branch() else self.geometry
+        lr, beta, damping = left
+        twin = _Traced(geometry, twins, self.pieces, self.places, tames=not self._may_branch())
+        with without_reads():
+            twin._move(probing, None, hs, Fit(lr, beta, damping, GivenNoise(draws)), damp=True)
+        return [*qs, *bounds]
+
+    def _may_branch(self) -> bool:
+        return self.banks[0].q.is_cpu and may_read()
+
+    def _kernel(self, inputs: list[Tensor]) -> Kernel:
+        layout = tuple([(x.shape, x.stride(), x.dtype) for x in inputs])
+        key = self.geometry, str(self.places), layout, inputs[0].device, self._may_branch(), torch.get_num_threads()
+        if key not in _kernels:
+            _kernels[key] = _build(self._pure_move, inputs)
+        return _kernels[key]
+
+    def _move(
+        self, probing: list[Tensor], vs: Sequence[Tensor] | None, hs: Sequence[Tensor], fit: Fit, damp: bool
+    ) -> None:
+        assert vs is None and damp
+        banks, may_branch = self.banks, self._may_branch()
+        draws = list(map(fit.noise.normal if self.geometry.probes == "triangular" else fit.noise.dither, hs))
+        inputs = [bank.q for bank in banks] + [bank.lipschitz for bank in banks] + [bank.samples for bank in banks]
+        inputs += [*probing, *(h.contiguous() for h in hs), *draws]
+        inputs += [_as_input(rate, inputs[0]) for rate in (fit.lr, fit.beta, fit.damping)]
+        outputs = self._kernel(inputs)(*inputs)
+        qs, bounds = outputs[: len(banks)], outputs[len(banks) :]
+        if may_branch and not surely_below(torch.cat(list(bounds)), _LARGEST_UNTAMED_L):
+            super()._move(probing, vs, hs, replace(fit, noise=GivenNoise(draws)), damp)
+            return
+        for bank, q, bound in zip(banks, qs, bounds):
+            bank.q.copy_(self.geometry._retracted(q) if may_branch else q)
+            bank.lipschitz.copy_(bound)

@@ -1,0 +1,150 @@
+"""Kronecker whitening with `compile` and `capturable`. Both change how the one step is run, and none of its maths."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from psgd._linalg.numerics import Rate, without_reads
+from psgd._preconditioners.compiled import CompiledKronecker
+from psgd._preconditioners.kron import Kronecker
+from psgd._preconditioners.noise import CounterNoise
+from psgd._step.arrangement import Activity, Arrangement
+from psgd._step.blocks import Block
+from psgd._step.counters import Counters, Gated
+from psgd._step.criteria import Whitening
+from psgd._step.derivatives import Derivatives
+from psgd._step.driver import Direction
+from psgd._step.layout import KronLayout, Unit
+from psgd._step.options import check_options
+from psgd._step.saving import State
+
+
+class KronWhitening(Whitening):
+    """Both options belong to the optimizer and not to its groups, so no checkpoint carries them."""
+
+    _layout = KronLayout()
+    _can_shard = True
+    _compile = _capturable = False
+    _counters: Counters | None = None
+
+    def __init__(self, arguments: dict[str, Any], default_lr: float) -> None:
+        modes = {name: arguments[name] for name in ("compile", "capturable")}
+        check_options(modes, self._rules)
+        self._compile, self._capturable = modes.values()
+        if self._capturable and self._lead:
+            raise ValueError("a capturable optimizer takes one trial at a time")
+        super().__init__({name: value for name, value in arguments.items() if name not in modes}, default_lr)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._write_back()
+        return super().__getstate__() | {"_compile": self._compile, "_capturable": self._capturable}
+
+    def _arrange(
+        self, params: list[Tensor], active: Activity, moving: Activity, derivatives: Derivatives | None
+    ) -> Arrangement:
+        self._drop_counters()
+        arrangement = super()._arrange(params, active, moving, derivatives)
+        for unit in arrangement.units if self._compile and not self._lead else ():
+            kron = unit.preconditioner
+            assert isinstance(kron, Kronecker)
+            if len({bank.q.device for bank in kron.banks}) == 1 and not any(b.q.is_complex() for b in kron.banks):
+                unit.preconditioner = CompiledKronecker(kron.geometry, kron.banks, kron.pieces, kron.places)
+        if self._capturable:
+            self._move_counters_to_device(arrangement)
+        return arrangement
+
+    # The rest is for `capturable`. Without `_counters`, each method leaves its work to the base class.
+
+    def _check_capturable(self, blocks: list[Block]) -> None:
+        devices = {block.device for block in blocks}
+        options = [value for group in self.param_groups for value in group.values()]
+        if self._sharding or len(devices) > 1:
+            raise ValueError("capturable=True needs all parameters whole and on one device, without sharding")
+        if any(map(callable, options)):
+            raise ValueError("capturable=True can't call a function for preconditioner_update_probability")
+        if any(isinstance(value, Tensor) and value.device not in devices for value in options):
+            raise ValueError("with capturable=True, an option that is a tensor must be on the parameters' device")
+
+    def _move_counters_to_device(self, arrangement: Arrangement) -> None:
+        blocks = [block for unit in arrangement.units for block in unit.blocks]
+        self._arrangement = None  # It must not serve if a check fails.
+        self._check_capturable(blocks)
+        self._arrangement, self._counters = arrangement, Counters(self._progress, blocks)
+        entries = max(block.size * (1 + block.dtype.is_complex) for block in blocks)
+        self._noise = CounterNoise(self._progress["seeds"][0], self._counters.steps, entries)
+        for unit in arrangement.units:
+            kron = unit.preconditioner
+            assert isinstance(kron, Kronecker)
+            # The host's note of whether a kept P is fresh would not follow a replay.
+            kron.banks = [bank.with_factors(bank.q, bank.lipschitz, bank.samples) for bank in kron.banks]
+            unit.preconditioner = Gated(kron, self._counters, id(unit.group))
+
+    def _write_back(self) -> None:
+        if self._counters:
+            self._counters.write_back()
+
+    def _drop_counters(self) -> None:
+        self._write_back()
+        self._counters = None
+
+    def _invalidate(self) -> None:
+        self._drop_counters()
+        super()._invalidate()
+
+    def _follow_state(self) -> None:
+        self._write_back()
+        super()._follow_state()
+
+    @property
+    def skipped_steps(self) -> int:
+        self._write_back()
+        return super().skipped_steps
+
+    def _fits_now(self, group: State) -> bool:
+        return self._capturable or super()._fits_now(group)
+
+    def _admits(self, tensors: list[Tensor]) -> bool:
+        return self._capturable or super()._admits(tensors)
+
+    def _update(
+        self, params: list[Tensor], derivatives: Derivatives, fitting: set[int], is_blank: bool, moving: Activity = ()
+    ) -> None:
+        if not self._capturable:
+            return super()._update(params, derivatives, fitting, is_blank, moving)
+        active, present = tuple(g is not None for g in derivatives.g), [g for g in derivatives.g if g is not None]
+        if self._arrangement is None or self._arrangement.activity[0] != active:
+            self._drop_counters()
+            self._arrangement = None
+            if not super()._admits(present):  # New state takes its scale from the gradients.
+                return None
+            self._arrange(params, active, active, derivatives)
+        if not is_blank and self._counters:
+            self._counters.begin(present, {id(g): self._fits_at(g, self._counters.steps) for g in self.param_groups})
+        with without_reads():
+            return super()._update(params, derivatives, fitting, is_blank)
+
+    def _averaged(self, block: Block, derivatives: Derivatives, beta: Rate) -> tuple[Tensor, Tensor]:
+        if not self._counters:
+            return super()._averaged(block, derivatives, beta)
+        gradient = block.gather(derivatives.g).nan_to_num(0, 0, 0)
+        if block.momentum is None:
+            return gradient, gradient
+        return gradient, block.average(gradient, self._counters.momentum_weight(block, beta))
+
+    def _directions(self, unit: Unit, derivatives: Derivatives, fitting: bool) -> list[Direction]:
+        directions = super()._directions(unit, derivatives, fitting)
+        if self._counters:
+            is_skipped = ~self._counters.is_admitted
+            return [(block, group, x.masked_fill_(is_skipped, 0)) for block, group, x in directions]
+        return directions
+
+    def _lr(self, group: State) -> Rate:
+        return self._counters.is_admitted.to(torch.float64) * group["lr"] if self._counters else group["lr"]
+
+    def _count(self, gains: list[Tensor], has_fitted: bool) -> None:
+        if self._counters:
+            self._counters.end(gains)
+            self._stream().restart(0)  # It frees the noise.
+        else:
+            super()._count(gains, has_fitted)
