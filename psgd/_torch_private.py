@@ -1,6 +1,7 @@
 """Every use of torch's private interfaces. Each does without them if they go."""
 
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -94,7 +95,8 @@ def compiled(graph: Any, examples: Sequence[Tensor]) -> Callable[..., Any]:
     if not hasattr(_inductor, "compile"):
         return torch.compile(graph, dynamic=False)
     # A wrapper in C++ makes one file of the loops, which is quicker to build and to call. CUDA's needs its toolkit.
-    return _inductor.compile(graph, list(examples), {"cpp_wrapper": examples[0].is_cpu})
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # They are about torch's own code.
+        return _inductor.compile(graph, list(examples), {"cpp_wrapper": examples[0].is_cpu})
 
 
 def onednn_linear(x: Tensor, weight: Tensor) -> Tensor:

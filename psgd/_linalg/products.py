@@ -1,8 +1,12 @@
 """Stacked matrix products, through whichever of torch's kernels suits the size."""
 
+from collections.abc import Callable
+from functools import cache
+
 import torch
 from torch import Tensor
 
+from psgd._linalg.numerics import may_read
 from psgd._torch_private import onednn_linear
 
 # torch's BLAS leaves AVX-512 unused on some processors, where its oneDNN is up to twice as fast. A oneDNN
@@ -31,12 +35,28 @@ def _packed(x: Tensor) -> Tensor:
     return x if x.mT.is_contiguous() else x.contiguous()
 
 
+def _by_onednn(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
+    parts = [onednn_linear(x, _packed(y)) for x, y in zip(a, b.mT)]
+    return parts[0][None] if len(parts) == 1 and out is None else torch.stack(parts, out=out)
+
+
+@cache
+def _opaque_product() -> Callable[[Tensor, Tensor], Tensor]:
+    """`_by_onednn` as one operation. The compiler refuses oneDNN's own unless one side is a constant."""
+    torch.library.define("psgd::product", "(Tensor a, Tensor b) -> Tensor")
+    torch.library.impl("psgd::product", "cpu", _by_onednn)
+    torch.library.register_fake("psgd::product", torch.bmm)
+    return torch.ops.psgd.product
+
+
 def product(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
     """(B, m, k) × (B, k, n) → (B, m, n)."""
     if not _suits_onednn(a, b):
         return torch.bmm(a, b) if out is None else torch.bmm(a, b, out=out)
-    parts = [onednn_linear(x, _packed(y)) for x, y in zip(a, b.mT)]
-    return parts[0][None] if len(parts) == 1 and out is None else torch.stack(parts, out=out)
+    if may_read():
+        return _by_onednn(a, b, out)
+    result = _opaque_product()(a, b)
+    return result if out is None else out.copy_(result)
 
 
 def add_product(base: Tensor, a: Tensor, b: Tensor, alpha: float) -> Tensor:

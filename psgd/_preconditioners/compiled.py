@@ -37,8 +37,8 @@ def _build(function: Kernel, inputs: list[Tensor]) -> Kernel:
         except Exception as error:
             cause = str(error).strip().partition("\n")[0]
             raise RuntimeError(
-                "compile=True needs a C++ compiler and Python's headers, as from `apt install g++ python3-dev`, and on "
-                f"a GPU also Triton, from `pip install triton`. Without them, leave it off. torch said: {cause}"
+                f"compile=True failed: {cause}. It needs a C++ compiler and Python's headers, as from `apt install g++ "
+                "python3-dev`, and on a GPU also Triton, from `pip install triton`. Or leave it off"
             ) from error
 
 

@@ -8,6 +8,7 @@ import torch
 from stand_in import Replay, on_meta
 
 import psgd
+from psgd._linalg import products
 from psgd._preconditioners import compiled
 
 SHAPES = [(6, 5), (6, 5), (7,), (4, 3, 2, 2), (1, 9), ()]
@@ -79,6 +80,13 @@ def test_a_real_compiler_agrees(options):
     options = {"dtype": torch.float32} | options
     fast, plain = (train(make(compile=flag, **options), range(5)) for flag in (True, False))
     torch.testing.assert_close(fast, plain)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch is built without oneDNN")
+def test_a_real_compiler_takes_the_large_products_of_onednn(monkeypatch):
+    monkeypatch.setattr(products, "_HAS_ONEDNN", True)
+    fast, plain = (make(shapes=[(128, 160)], dtype=torch.float32, compile=flag) for flag in (True, False))
+    torch.testing.assert_close(train(fast, range(3)), train(plain, range(3)))
 
 
 def test_a_step_can_be_wrapped_in_torch_compile():

@@ -1,0 +1,130 @@
+"""The wait for tuned settings, beside Optuna with a bare loop: python -m benchmarks.answer REFERENCE/psgd.py TEXT
+
+Three optimizers are tuned on a one-layer GPT, over the same ranges. The bar is the median winner of searches of 128
+random trials. Each side gets the fewest trials with which its median search reaches that bar for all three, as judged
+on fresh seeds. Then the two take turns as whole processes, each with the machine to itself.
+"""
+
+import argparse
+import json
+import random
+import statistics
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from benchmarks.bare import AXES, COMMON, PROBLEM, Setting
+from benchmarks.common import command, hardware, paired, quietly, seconds_of, table
+from psgd_bench.results.analysis.study import Study
+from psgd_bench.results.storage.store import Store
+from psgd_bench.runners import run_suite
+from psgd_bench.runners.workers.local import default_workers
+
+RANDOM_TRIALS, FRESH_SEEDS = 128, 6
+COUNTS = {"ours": [8, 12, 16, 20, 24, 32], "Optuna": [12, 16, 24, 32, 40, 48, 64, 80, 96]}
+# For each optimizer, each search's settings and scores in the order that it tried them.
+Searches = dict[str, list[list[tuple[Setting, float]]]]
+
+
+class Experiment:
+    def __init__(self, reference: Path, text: Path, folder: Path) -> None:
+        self._reference, self._text, self._folder = reference.absolute(), text.absolute(), folder.absolute()
+        folder.mkdir(parents=True, exist_ok=True)
+
+    def _suite(self, **keys: Any) -> Path:
+        problems = [PROBLEM | {"name": "gpt", "dataset": str(self._text)}]
+        (path := self._folder / "suite.yaml").write_text(json.dumps(COMMON | {"problems": problems} | keys))
+        return path
+
+    def _entries(self, **keys: Any) -> list[Any]:
+        run_suite(self._suite(**keys), self._folder, device="cpu", report=False)
+        return Study(Store(self._folder)).entries
+
+    def _scores(self, settings: list[tuple[str, Setting]], seeds: int) -> list[list[float]]:
+        items = [{"name": name, "label": f"n{i}", **setting} for i, (name, setting) in enumerate(settings)]
+        entries = {entry.label: entry for entry in self._entries(optimizers=items, seeds=seeds, reference="n0")}
+        return [[run.outcome.rank_score(False) for run in entries[item["label"]].final] for item in items]
+
+    def at_random(self, count: int) -> Searches:
+        found: Searches = {}
+        for name, axes in AXES.items():
+            draw = random.Random(0).random
+            settings = [{key: axis.at(draw()) for key, axis in axes.items()} for _ in range(count * RANDOM_TRIALS)]
+            tried = [(each, score) for each, (score,) in zip(settings, self._scores([(name, s) for s in settings], 1))]
+            found[name] = [tried[start : start + RANDOM_TRIALS] for start in range(0, len(tried), RANDOM_TRIALS)]
+        return found
+
+    def ours(self, count: int) -> Searches:
+        found: Searches = {name: [[] for _ in range(count)] for name in AXES}
+        tuning = {"budget": COUNTS["ours"][-1], "repeats": count}
+        for entry in self._entries(optimizers=list(AXES), tuning=tuning, seeds=count):
+            seeds = sorted({run.trial.seed for run in entry.tune})
+            for run in entry.tune:
+                setting = {name: run.trial.setting(name) for name in entry.tuned}
+                found[entry.label][seeds.index(run.trial.seed)].append((setting, run.outcome.rank_score(False)))
+        return found
+
+    def _bare(self, trials: int, seed: int, to: Path) -> list[str]:
+        return [sys.executable, "-m", "benchmarks.bare", *map(str, (self._reference, self._text, trials, seed, to))]
+
+    def optunas(self, count: int) -> Searches:
+        paths = [self._folder / f"optuna-{seed}.json" for seed in range(count)]
+        missing = [self._bare(COUNTS["Optuna"][-1], seed, path) for seed, path in enumerate(paths) if not path.exists()]
+        with ThreadPoolExecutor(default_workers()) as threads:
+            list(threads.map(quietly, missing))
+        return {name: [json.loads(path.read_text())[name] for path in paths] for name in AXES}
+
+    def quality(self, searches: Searches, counts: list[int]) -> dict[int, list[float]]:
+        """By the number of trials, for each optimizer, the median over searches of the winner's mean fresh score."""
+
+        def winner(name: str, tried: list[tuple[Setting, float]], count: int) -> str:
+            return json.dumps([name, min(tried[:count], key=lambda each: each[1])[0]])
+
+        winners = {n: [[winner(name, tried, n) for tried in searches[name]] for name in AXES] for n in counts}
+        distinct = sorted({each for by_name in winners.values() for own in by_name for each in own})
+        scores = self._scores(list(map(json.loads, distinct)), 1 + FRESH_SEEDS)
+        fresh = {each: statistics.mean(own[1:]) for each, own in zip(distinct, scores)}  # Random trials had seed 0.
+        return {n: [statistics.median(map(fresh.__getitem__, own)) for own in winners[n]] for n in counts}
+
+    def seconds(self, budget: int, trials: int, rounds: int) -> tuple[float, float, float]:
+        """Optuna's, ours, and their ratio."""
+        suite = self._suite(optimizers=list(AXES), tuning={"budget": budget}, seeds=1)
+
+        def ours() -> float:
+            with tempfile.TemporaryDirectory() as out:
+                return seconds_of(partial(quietly, command("run", suite, "--out", out, "--no-report")))
+
+        theirs = partial(quietly, self._bare(trials, 0, self._folder / "timed.json"))
+        return paired(partial(seconds_of, theirs), ours, rounds)
+
+
+def main(reference: Path, text: Path, out: Path, searches: int, rounds: int) -> None:
+    experiment = Experiment(reference, text, out)
+    (bar,) = experiment.quality(experiment.at_random(3), [RANDOM_TRIALS]).values()
+    rows, needed = [["Random", str(RANDOM_TRIALS), *(f"{score:.3f}" for score in bar)]], {}
+    for side, search in (("ours", experiment.ours), ("Optuna", experiment.optunas)):
+        quality = experiment.quality(search(searches), COUNTS[side])
+        rows += [[side, str(count), *(f"{score:.3f}" for score in scores)] for count, scores in quality.items()]
+        needed[side] = next((n for n, scores in quality.items() if all(a <= b for a, b in zip(scores, bar))), None)
+    table(["Search", "Trials", *AXES], rows)
+    if needed["ours"] is None:
+        raise SystemExit("our search didn't reach the bar")
+    trials = needed["Optuna"] or COUNTS["Optuna"][-1]
+    if rounds:
+        theirs, ours, ratio = experiment.seconds(needed["ours"], trials, rounds)
+        row = [f"{needed['ours']} trials each, {ours:.0f} s", f"{trials} trials each, {theirs:.0f} s"]
+        table(["Ours", "Optuna", "Ratio"], [[*row, f"{'' if needed['Optuna'] else 'over '}{ratio:.1f}×"]])
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("reference", type=Path)
+    parser.add_argument("text", type=Path, help="tinyshakespeare.txt")
+    parser.add_argument("--out", type=Path, default=Path("runs/answer"), help="a stopped run continues from here")
+    parser.add_argument("--searches", type=int, default=5, help="on each side")
+    parser.add_argument("--rounds", type=int, default=2, help="of timing")
+    print(hardware(), end="\n\n")
+    main(**vars(parser.parse_args()))
