@@ -1,4 +1,4 @@
-"""A whitening fit as one compiled kernel. It is traced from `Kronecker` itself, and has no maths of its own."""
+"""A whitening fit, and P·x, as compiled kernels. They are traced from `Kronecker`, and have no maths of their own."""
 
 import itertools
 from collections.abc import Callable, Hashable, Sequence
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from psgd._linalg import modes
-from psgd._linalg.numerics import Rate, may_read, number_beside, surely_below, without_reads
+from psgd._linalg.numerics import Rate, number_beside, surely_below, without_reads
 from psgd._preconditioners.kron import Grams, Kronecker
 from psgd._preconditioners.moves import Fit
 from psgd._preconditioners.noise import GivenNoise
@@ -31,7 +31,8 @@ def _as_input(rate: Rate, other: Tensor) -> Tensor:
 def _build(function: Kernel, inputs: list[Tensor]) -> Kernel:
     with torch.inference_mode(False), torch.no_grad():
         examples = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device).fill_(1) for x in inputs]
-        graph = traced(function, examples)
+        with without_reads():
+            graph = traced(function, examples)
         try:
             return compiled(graph, examples)
         except Exception as error:
@@ -61,35 +62,48 @@ class _Traced(Kronecker):
         (super()._grams if self.tames else modes.grams)(x, outs)
 
 
+@dataclass
 class CompiledKronecker(Kronecker):
-    """For real factors on one device. The products of `apply` gain nothing from compiling.
+    """For real factors on one device.
 
-    On the CPU, where a branch is cheap, the kernel leaves out what is mostly needless: the retraction follows it with
-    its shortcuts, and if L shows that an entry needed taming, the move is made again without the kernel.
+    On the CPU, where a branch is cheap, the kernel leaves out what is mostly needless. If L shows that an entry needed
+    taming, the move is made again without the kernel. PRO4P's rotations, which stop early, follow the kernel.
     """
 
+    is_captured: bool
+
     def _pure_move(self, *inputs: Tensor) -> list[Tensor]:
-        """Q, L, samples and probing factors by bank, h and noise by stack, and three rates → the new Q and L."""
+        """Q, L, samples and probing factors by bank, h and noise by stack, and three rates → the new Q, L and P."""
         left, banks, stacks = iter(inputs), len(self.banks), len(self.places)
         qs, bounds, samples, probing, hs, draws = (list(itertools.islice(left, n)) for n in [banks] * 4 + [stacks] * 2)
         qs, bounds = [q.clone() for q in qs], [x.clone() for x in bounds]
         twins = [bank.with_factors(*own) for bank, *own in zip(self.banks, qs, bounds, samples)]
-        geometry = replace(self.geometry, retract=None) if self._may_branch() else self.geometry
+        geometry = replace(self.geometry, retract=None) if self._retracts_after() else self.geometry
         lr, beta, damping = left
         twin = _Traced(geometry, twins, self.pieces, self.places, tames=not self._may_branch())
-        with without_reads():
-            twin._move(probing, None, hs, Fit(lr, beta, damping, GivenNoise(draws)), damp=True)
-        return [*qs, *bounds]
+        twin._move(probing, None, hs, Fit(lr, beta, damping, GivenNoise(draws)), damp=True)
+        return [*qs, *bounds, *([] if geometry.fits_p else twin._p_banks())]
+
+    def _pure_apply(self, *inputs: Tensor) -> list[Tensor]:
+        """P by bank and x by stack → P·x."""
+        return self._applied(self.by_stack(inputs[: len(self.banks)]), inputs[len(self.banks) :])
+
+    def _retracts_after(self) -> bool:
+        return self.geometry.fits_p and self._may_branch()
 
     def _may_branch(self) -> bool:
-        return self.banks[0].q.is_cpu and may_read()
+        return self.banks[0].q.is_cpu and not self.is_captured
 
-    def _kernel(self, inputs: list[Tensor]) -> Kernel:
+    def _run(self, function: Kernel, inputs: list[Tensor]) -> Sequence[Tensor]:
         layout = tuple([(x.shape, x.stride(), x.dtype) for x in inputs])
-        key = self.geometry, str(self.places), layout, inputs[0].device, self._may_branch(), torch.get_num_threads()
+        setting = inputs[0].device, self._may_branch(), torch.get_num_threads()
+        key = function.__name__, self.geometry, str(self.places), str(self.pieces), layout, setting
         if key not in _kernels:
-            _kernels[key] = _build(self._pure_move, inputs)
-        return _kernels[key]
+            _kernels[key] = _build(function, inputs)
+        return _kernels[key](*inputs)
+
+    def apply(self, xs: Sequence[Tensor]) -> list[Tensor]:
+        return list(self._run(self._pure_apply, [*self._p_banks(), *(x.contiguous() for x in xs)]))
 
     def _move(
         self, probing: list[Tensor], vs: Sequence[Tensor] | None, hs: Sequence[Tensor], fit: Fit, damp: bool
@@ -100,11 +114,13 @@ class CompiledKronecker(Kronecker):
         inputs = [bank.q for bank in banks] + [bank.lipschitz for bank in banks] + [bank.samples for bank in banks]
         inputs += [*probing, *(h.contiguous() for h in hs), *draws]
         inputs += [_as_input(rate, inputs[0]) for rate in (fit.lr, fit.beta, fit.damping)]
-        outputs = self._kernel(inputs)(*inputs)
-        qs, bounds = outputs[: len(banks)], outputs[len(banks) :]
+        outputs, count = self._run(self._pure_move, inputs), len(banks)
+        qs, bounds, ps = outputs[:count], outputs[count : 2 * count], outputs[2 * count :]
         if may_branch and not surely_below(torch.cat(list(bounds)), _LARGEST_UNTAMED_L):
             super()._move(probing, vs, hs, replace(fit, noise=GivenNoise(draws)), damp)
             return
         for bank, q, bound in zip(banks, qs, bounds):
-            bank.q.copy_(self.geometry._retracted(q) if may_branch else q)
+            bank.q.copy_(self.geometry._retracted(q) if self._retracts_after() else q)
             bank.lipschitz.copy_(bound)
+        for bank, p in zip(banks, ps):
+            bank.keep(p)

@@ -77,9 +77,12 @@ class Bank:
         if self._kept and not written_since(self.q, self._kept[0]):
             return self._kept[1]
         p = product(self.q.mH, self.q) if self.dense else self.q.conj() * self.q
+        self.keep(p)
+        return p
+
+    def keep(self, p: Tensor) -> None:
         if self._keeps_p and not self.q.is_inference():
             self._kept = (mark(self.q), p)
-        return p
 
     def with_factors(self, q: Tensor, lipschitz: Tensor, samples: Tensor) -> "Bank":
         """The same bank on other tensors, which keeps no P."""
@@ -144,7 +147,11 @@ class Kronecker:
 
     def apply(self, xs: Sequence[Tensor]) -> list[Tensor]:
         """P·x for each stack."""
-        return [modes.multiply(factors, x) for factors, x in zip(self._p_factors(), xs)]
+        return self._applied(self._p_factors(), xs)
+
+    @staticmethod
+    def _applied(p_factors: list[list[Tensor]], xs: Sequence[Tensor]) -> list[Tensor]:
+        return [modes.multiply(factors, x) for factors, x in zip(p_factors, xs)]
 
     def _balance(self) -> None:
         for factors in self.factors:

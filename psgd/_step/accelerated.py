@@ -49,7 +49,9 @@ class KronWhitening(Whitening):
             kron = unit.preconditioner
             assert isinstance(kron, Kronecker)
             if len({bank.q.device for bank in kron.banks}) == 1 and not any(b.q.is_complex() for b in kron.banks):
-                unit.preconditioner = CompiledKronecker(kron.geometry, kron.banks, kron.pieces, kron.places)
+                unit.preconditioner = CompiledKronecker(
+                    kron.geometry, kron.banks, kron.pieces, kron.places, self._capturable
+                )
         if self._capturable:
             self._move_counters_to_device(arrangement)
         return arrangement

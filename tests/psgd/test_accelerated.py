@@ -56,7 +56,7 @@ def test_the_kernel_is_the_plain_fit_with_the_same_noise(built, dQ):
             optimizer.param_groups[0].update(lr=0.01 / (1 + index), lr_preconditioner=0.5 / (1 + index))
         torch.testing.assert_close(train(fast, [index]), train(plain, [index]), rtol=1e-10, atol=0)
     train(make(compile=True, **options), range(2))
-    assert len(built) == 1
+    assert len(built) == 2  # The fit, and P·x.
 
 
 def test_a_kernel_that_overflows_gives_way_to_the_plain_fit(built):
