@@ -50,7 +50,7 @@ WorkersOption = Annotated[
     int | None,
     typer.Option(min=1, max=1024, help="Worker processes.", show_default="one a core, up to 8, or one a GPU"),
 ]
-DeviceOption = Annotated[Device, typer.Option(help="auto takes CUDA if there is any.")]
+DeviceOption = Annotated[Device, typer.Option(help="auto takes CUDA if there is any, unless every problem is tiny.")]
 OnlyOption = Annotated[
     list[str] | None, typer.Option(metavar="LABEL", help="Show only this contestant or sweep. It can be repeated.")
 ]
