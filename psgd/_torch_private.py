@@ -3,7 +3,7 @@
 import sys
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -97,6 +97,14 @@ def compiled(graph: Any, examples: Sequence[Tensor]) -> Callable[..., Any]:
     # A wrapper in C++ makes one file of the loops, which is quicker to build and to call. CUDA's needs its toolkit.
     with warnings.catch_warnings(action="ignore", category=FutureWarning):  # They are about torch's own code.
         return _inductor.compile(graph, list(examples), {"cpp_wrapper": examples[0].is_cpu})
+
+
+def find_cpp_compiler() -> None:
+    """Raises if torch's compiler would find none."""
+    with suppress(ImportError):
+        from torch._inductor.cpp_builder import get_cpp_compiler
+
+        get_cpp_compiler()
 
 
 def onednn_linear(x: Tensor, weight: Tensor) -> Tensor:

@@ -1,7 +1,8 @@
 """A whitening fit, and P·x, as compiled kernels. They are traced from `Kronecker`, and have no maths of their own."""
 
 import itertools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import torch
@@ -12,7 +13,7 @@ from psgd._linalg.numerics import Rate, number_beside, surely_below, without_rea
 from psgd._preconditioners.kron import Grams, Kronecker
 from psgd._preconditioners.moves import Fit
 from psgd._preconditioners.noise import GivenNoise
-from psgd._torch_private import compiled, traced
+from psgd._torch_private import compiled, find_cpp_compiler, traced
 
 Kernel = Callable[..., Sequence[Tensor]]
 # By all that a kernel rests on, so that layers and optimizers of the same shapes share one.
@@ -28,19 +29,31 @@ def _as_input(rate: Rate, other: Tensor) -> Tensor:
     return number_beside(rate, other, torch.float64)
 
 
+@contextmanager
+def _with_advice() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise RuntimeError(
+            f"compile=True failed: {cause}. It needs a C++ compiler and Python's headers, as from `apt install g++ "
+            "python3-dev`, and on a GPU also Triton, from `pip install triton`. Or leave it off"
+        ) from error
+
+
+def check_compiler(params: list[Tensor]) -> None:
+    if any(p.is_cpu for p in params):
+        with _with_advice():
+            find_cpp_compiler()
+
+
 def _build(function: Kernel, inputs: list[Tensor]) -> Kernel:
     with torch.inference_mode(False), torch.no_grad():
         examples = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device).fill_(1) for x in inputs]
         with without_reads():
             graph = traced(function, examples)
-        try:
+        with _with_advice():
             return compiled(graph, examples)
-        except Exception as error:
-            cause = str(error).strip().partition("\n")[0]
-            raise RuntimeError(
-                f"compile=True failed: {cause}. It needs a C++ compiler and Python's headers, as from `apt install g++ "
-                "python3-dev`, and on a GPU also Triton, from `pip install triton`. Or leave it off"
-            ) from error
 
 
 @dataclass

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from psgd._linalg.numerics import Rate, without_reads
-from psgd._preconditioners.compiled import CompiledKronecker
+from psgd._preconditioners.compiled import CompiledKronecker, check_compiler
 from psgd._preconditioners.kron import Kronecker
 from psgd._preconditioners.noise import CounterNoise
 from psgd._step.arrangement import Activity, Arrangement
@@ -40,10 +40,20 @@ class KronWhitening(Whitening):
         self._write_back()
         return super().__getstate__() | {"_compile": self._compile, "_capturable": self._capturable}
 
+    @property
+    def compile(self) -> bool:
+        return self._compile
+
+    @property
+    def capturable(self) -> bool:
+        return self._capturable
+
     def _arrange(
         self, params: list[Tensor], active: Activity, moving: Activity, derivatives: Derivatives | None
     ) -> Arrangement:
         self._drop_counters()
+        if self._compile and not self._lead:
+            check_compiler(params)  # Before the step has changed anything.
         arrangement = super()._arrange(params, active, moving, derivatives)
         for unit in arrangement.units if self._compile and not self._lead else ():
             kron = unit.preconditioner
@@ -63,8 +73,6 @@ class KronWhitening(Whitening):
         options = [value for group in self.param_groups for value in group.values()]
         if self._sharding or len(devices) > 1:
             raise ValueError("capturable=True needs all parameters whole and on one device, without sharding")
-        if any(map(callable, options)):
-            raise ValueError("capturable=True can't call a function for preconditioner_update_probability")
         if any(isinstance(value, Tensor) and value.device not in devices for value in options):
             raise ValueError("with capturable=True, an option that is a tensor must be on the parameters' device")
 
@@ -81,6 +89,14 @@ class KronWhitening(Whitening):
             # The host's note of whether a kept P is fresh would not follow a replay.
             kron.banks = [bank.with_factors(bank.q, bank.lipschitz, bank.samples) for bank in kron.banks]
             unit.preconditioner = Gated(kron, self._counters, id(unit.group))
+
+    def load_state_dict(self, state_dict: State) -> None:
+        """A tensor `lr` stays the one that the caller holds, and takes the loaded value."""
+        held = [group["lr"] for group in self.param_groups]
+        super().load_state_dict(state_dict)
+        for group, lr in zip(self.param_groups, held):
+            if self._capturable and isinstance(lr, Tensor):
+                group["lr"] = lr.copy_(group["lr"])
 
     def _write_back(self) -> None:
         if self._counters:
@@ -104,6 +120,8 @@ class KronWhitening(Whitening):
         return super().skipped_steps
 
     def _fits_now(self, group: State) -> bool:
+        if self._capturable and callable(group["preconditioner_update_probability"]):
+            raise ValueError("capturable=True can't call a function for preconditioner_update_probability")
         return self._capturable or super()._fits_now(group)
 
     def _admits(self, tensors: list[Tensor]) -> bool:

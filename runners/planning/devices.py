@@ -8,6 +8,7 @@ from psgd_bench.common.memory import memory_limit
 from psgd_bench.runners.planning.preflight import is_tiny
 from psgd_bench.runners.planning.problems import ProblemItem
 from psgd_bench.runners.planning.sources import Sources
+from psgd_bench.runners.progress import say
 from psgd_bench.suites.errors import SuiteError
 from psgd_bench.suites.format.schema import Suite
 
@@ -28,6 +29,8 @@ def choose_device(wanted: str, remote: bool, suite: Suite, sources: Sources) -> 
         raise SuiteError("--device cuda: torch finds no CUDA device")
     if wanted == "auto":
         wanted = "cuda" if has_gpu and (remote or not _is_all_tiny(suite, sources)) else "cpu"
+        if has_gpu and wanted == "cpu":
+            say("every problem is tiny, so this runs on the CPU; --device cuda takes the GPU")
     if remote:
         return wanted, math.inf
     return wanted, torch.cuda.get_device_properties(0).total_memory if wanted == "cuda" else memory_limit()

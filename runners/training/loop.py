@@ -10,7 +10,8 @@ from psgd_bench.results.storage.records import Outcome, Point, Result, finite_or
 from psgd_bench.runners.training.schedules import Schedule, lr_factor
 from psgd_bench.runners.training.trainee import Trainee
 
-_RUNAWAY_FACTOR, _RUNAWAY_POINTS = 1e6, 4
+# A tuning trial has run away if its loss is this many times its first, and rises through so many twentieths of the run.
+_RUNAWAY_FACTOR, _RUNAWAY_STRETCHES, _STRETCHES = 1e6, 4, 20
 
 
 @dataclass
@@ -20,12 +21,14 @@ class _Member:
     outcome: Outcome
     curve: list[Point] = field(default_factory=list)
     loss_sum: float = 0.0
+    # The summed loss of each stretch since the warm-up. The last is the one under way.
+    stretches: list[float] = field(default_factory=lambda: [0.0])
 
 
-def _has_run_away(outcome: Outcome, curve: list[Point]) -> bool:
-    """Whether the training loss is far above its start and still rising. A spike that has begun to heal isn't."""
-    losses = [point.get("train_loss") or 0 for point in curve[-_RUNAWAY_POINTS:]]
-    return 0 < _RUNAWAY_FACTOR * (outcome.first_loss or 0) < losses[0] and all(a < b for a, b in pairwise(losses))
+def _has_run_away(member: _Member, length: int) -> bool:
+    """A spike that has begun to heal hasn't."""
+    sums, limit = member.stretches[-_RUNAWAY_STRETCHES:], _RUNAWAY_FACTOR * (member.outcome.first_loss or 0) * length
+    return len(sums) == _RUNAWAY_STRETCHES and 0 < limit < sums[0] and all(a < b for a, b in pairwise(sums))
 
 
 class Training:
@@ -72,9 +75,7 @@ class Training:
                 outcome.metric, outcome.initial_score = name, finite_or_none(score)
             member.curve.append(finite_or_none(point))
             member.loss_sum = 0.0
-            if not (finite[i] and math.isfinite(score)) or (
-                not last and self._trial.is_tuning and _has_run_away(outcome, member.curve)
-            ):
+            if not (finite[i] and math.isfinite(score)):
                 outcome.status = "diverged"
             elif last:
                 outcome.status, outcome.score = "ok", score
@@ -87,6 +88,17 @@ class Training:
                 member.outcome.status = "diverged"
             elif unsound and unsound[i]:
                 member.outcome.status = "evicted"
+        return self._running()
+
+    def _stop_runaways(self, losses: list[float]) -> list[tuple[int, _Member]]:
+        length = math.ceil(self._trial.steps / _STRETCHES)
+        for i, member in self._running():
+            member.stretches[-1] += losses[i]
+            if (self.step - self._trial.warmup) % length == 0:
+                if _has_run_away(member, length):
+                    self._count(member.outcome)
+                    member.outcome.status = "diverged"
+                member.stretches.append(0.0)
         return self._running()
 
     def steps(self) -> Iterator[int]:
@@ -107,6 +119,8 @@ class Training:
                     member.outcome.first_loss = finite_or_none(losses[i])
             if unsound or not math.isfinite(sum(losses)):
                 running = self._retire(losses, unsound)
+            if trial.is_tuning and trial.warmup < self.step < trial.steps:
+                running = self._stop_runaways(losses)
             if self.step % trial.eval_every == 0 or self.step == trial.steps:
                 self._evaluate()
                 running = self._running()
@@ -128,7 +142,7 @@ class Training:
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self.trainee.load_state_dict(saved["trainee"])
         self.step = saved["step"]
-        self._members = [_Member(Outcome(**m["outcome"]), m["curve"], m["loss_sum"]) for m in saved["members"]]
+        self._members = [_Member(**m | {"outcome": Outcome(**m["outcome"])}) for m in saved["members"]]
         for member in self._members:
             earlier = member.outcome.machine or self._machine
             member.outcome.machine = earlier if earlier.endswith(self._machine) else f"{earlier}, then {self._machine}"

@@ -33,10 +33,16 @@ def finish_imports(classes: Classes) -> None:
         _import_torch_fully()
 
 
+def _is_rate(value: Any) -> bool:
+    return all(map(_is_rate, value)) if isinstance(value, list | tuple) else isinstance(value, float)
+
+
 def warm_up(problem: Problem, trial: Trial, classes: Classes) -> None:
     """Throwaway steps, once for each kind of trial, keep lazy set-up out of the seconds."""
     shared = (trial.problem, str(trial.problem_options), trial.dtype, str(trial.recipe))
-    kind = (*shared, trial.optimizer, trial.options.get("dQ"))
+    # Rates are only numbers. Any other option may bring set-up of its own, as `compile` does.
+    structure = {name: value for name, value in trial.options.items() if name != "seed" and not _is_rate(value)}
+    kind = (*shared, trial.optimizer, str(structure))
     if kind not in _warmed:
         trainee = Solo(problem, trial, classes)
         for step in range(min(_WARM_UP_STEPS, trial.steps)):

@@ -65,13 +65,13 @@ def test_a_kernel_that_overflows_gives_way_to_the_plain_fit(built):
         torch.testing.assert_close(train(fast, steps, scale=scale), train(plain, steps, scale=scale))
 
 
-def test_a_missing_compiler_is_named(monkeypatch):
-    from torch._inductor import config, cpp_builder
+def test_a_missing_compiler_is_named_before_anything_changes():
+    from torch._inductor import config
 
-    monkeypatch.setattr(compiled, "_kernels", {})
-    monkeypatch.setattr(compiled, "compiled", lambda *_: cpp_builder.get_cpp_compiler())
+    optimizer = make(shapes=[(2,)], compile=True)
     with config.patch({"cpp.cxx": ("no-such-compiler",)}), pytest.raises(RuntimeError, match=r"apt install g\+\+"):
-        train(make(shapes=[(2,)], compile=True), [0])
+        train(optimizer, [0])
+    assert not any(optimizer.state.values())
 
 
 @pytest.mark.slow
@@ -159,7 +159,15 @@ def test_a_capturable_step_neither_reads_nor_uploads(monkeypatch, dQ):
     assert traffic.keys() == {"kernels"}
 
 
+def test_a_tensor_lr_stays_the_callers_through_a_load():
+    optimizer = make(capturable=True, lr=(lr := torch.tensor(0.01)))
+    optimizer.load_state_dict(make(lr=0.5).state_dict())
+    assert optimizer.param_groups[0]["lr"] is lr and lr == 0.5
+
+
 def test_what_cannot_be_captured_is_refused():
+    with pytest.raises(AttributeError):
+        make().capturable = True
     with pytest.raises(ValueError, match="can't call a function"):
         train(make(capturable=True, preconditioner_update_probability=lambda step: 1.0), [0])
     with pytest.raises(ValueError, match="can't be set in a group"):

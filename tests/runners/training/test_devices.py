@@ -11,6 +11,7 @@ from stand_in import on_meta
 from psgd_bench.runners.optimizers.registry import OPTIMIZERS
 from psgd_bench.runners.planning.planner import make_plan
 from psgd_bench.runners.provenance import machine
+from psgd_bench.runners.training import timing
 from psgd_bench.runners.training.building import make_problem
 from psgd_bench.runners.training.jobs import Job, TrialFailed
 from psgd_bench.runners.training.parts import load_classes, problem_reference
@@ -70,13 +71,14 @@ def test_the_stand_in_catches_mixed_devices(monkeypatch):
 
 
 @pytest.mark.parametrize(("more", "device"), [("", "cpu"), (", {name: gpt, dataset: python_docs}", "cuda")])
-def test_auto_leaves_tiny_problems_to_the_cores(tmp_path, monkeypatch, more, device):
+def test_auto_leaves_tiny_problems_to_the_cores(tmp_path, monkeypatch, capsys, more, device):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "a GPU")
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: type("", (), {"total_memory": 2**34}))
     suite = load_suite(write(tmp_path / "s.yaml", f"problems: [logistic_regression{more}]\noptimizers: [accsgd]"))
     assert {problem.context["device"] for problem in make_plan(suite, "auto", False).problems} == {device}
+    assert ("runs on the CPU" in capsys.readouterr().err) == (device == "cpu")
 
 
 def test_float32_means_float32_and_is_recorded(monkeypatch):
@@ -101,7 +103,15 @@ def test_a_failure_on_a_gpu_restarts_the_worker(entry, monkeypatch, tmp_path, de
 
 
 def test_only_a_tuning_trial_that_runs_away_is_stopped(entry, run):
-    planned = entry("quadratic", "accsgd", "eval_every: 1, dtype: float64", top="steps: 20")
+    planned = entry("quadratic", "accsgd", "dtype: float64", top="steps: 20")
     tuning, final = (run(planned.trial({"lr": 50.0}, *each))[0].outcome for each in ((10_000, "tune"), (0, "final")))
     assert tuning.status == "diverged" and 4 <= tuning.steps < 12
     assert final.steps == 20 and final.judged(False).status == "diverged"
+
+
+def test_an_option_that_brings_set_up_gets_its_own_warm_up(entry, run, monkeypatch):
+    monkeypatch.setattr(timing, "_warmed", set())
+    planned = entry("rosenbrock", "kron")
+    for setting in ({"lr": 0.1}, {"lr": 0.2}, {"lr": 0.1, "capturable": True}):
+        run(planned.trial(setting, 0, "final"))
+    assert len(timing._warmed) == 2
