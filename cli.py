@@ -345,9 +345,11 @@ def check(
 
     loaded = load_suite(suite)
     findings = regression.check(loaded, baseline, out or default_folder(loaded), workers, device.value, wandb)
-    caption = "Median scores. The change and its two-sided p-value are over paired seeds."
-    print_table(loaded.name, caption, check_output.HEADER, map(check_output.row, findings), (0, 1, 2))
-    print("\n".join(["", *check_output.details(findings), check_output.headline(findings)]))
+    print_table(loaded.name, check_output.CAPTION, check_output.HEADER, map(check_output.row, findings), (0, 1, 2))
+    print("\n".join(["", *check_output.details(findings)]))
+    if replays := check_output.commands(findings):
+        print("\n  ".join([check_output.REPLAY, *replays]))
+    print(check_output.headline(findings))
     for path, render in ((junit, check_output.as_junit), (markdown, check_output.as_markdown)):
         if path:
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -359,18 +361,18 @@ def check(
 @app.command()
 def history(folder: FolderArgument) -> None:
     """Tabulate and plot each score and cost over the checks recorded in DIR."""
-    from psgd_bench.results.report.history import HEADER, history_tables, plot_history
+    from psgd_bench.results.report.history import CAPTION, HEADER, history_tables, in_commit_order, plot_history
     from psgd_bench.results.storage.errors import StoreError
     from psgd_bench.results.storage.folder import FIGURES
     from psgd_bench.results.storage.store import Store
     from psgd_bench.results.text.terminal import print_table
 
     with Store(folder) as store:
-        checks = store.checks()
+        checks = in_commit_order(store.checks())
     if not checks:
         raise StoreError(f"{folder} has no recorded checks; `psgd-bench check --out {folder}` records them")
     for problem, rows in history_tables(checks):
-        print_table(problem, "Step time is in plain gradients; + marks uncommitted changes.", HEADER, rows, range(4))
+        print_table(problem, CAPTION, HEADER, rows, range(4))
     for path in plot_history(checks, folder / FIGURES):
         _say(f"figure: {path}")
 

@@ -10,7 +10,7 @@ import torch
 import psgd
 from psgd._linalg import modes
 from psgd._preconditioners.dense import Dense
-from psgd._preconditioners.kron import Bank, Kron
+from psgd._preconditioners.kron import Bank, Kronecker
 from psgd._preconditioners.lra import LowRank
 from psgd._preconditioners.moves import Fit
 
@@ -74,7 +74,7 @@ FAULTS: dict[str, Plant] = {
     "Kron preconditioner frozen": _replace(Bank, "fit_", lambda *_: None),
     "dense preconditioner frozen": _replace(Dense, "fit", lambda *_: None),
     "LRA preconditioner frozen": _replace(LowRank, "fit", lambda *_: None),
-    "Kron applies Q for P": _replace(Kron, "apply", lambda self, xs: list(map(modes.multiply, self.factors, xs))),
+    "Kron applies Q for P": _replace(Kronecker, "apply", lambda self, xs: list(map(modes.multiply, self.factors, xs))),
     "dense applies Q for P": _replace(Dense, "apply", lambda self, xs: [torch.bmm(self.q, xs[0][..., None])[..., 0]]),
     "LRA applies only d": _replace(LowRank, "apply", lambda self, xs: [self.d[:, 0] * xs[0]]),
     "KronWhiten drops momentum": _around_step(psgd.KronWhiten, lambda _: {"momentum": 0.0}),

@@ -1,10 +1,10 @@
 """Making a baseline, and checking the code as it is now against one."""
 
-import subprocess
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from psgd_bench.common.git import revision
 from psgd_bench.results.analysis.caveats import ENOUGH_SEEDS
 from psgd_bench.results.analysis.direction import direction_doubt, is_maximised
 from psgd_bench.results.analysis.gate import Finding, judge
@@ -18,7 +18,8 @@ from psgd_bench.results.storage.baseline import (
 )
 from psgd_bench.results.storage.errors import StoreError
 from psgd_bench.results.storage.records import Outcome, Trial, finite_or_none
-from psgd_bench.results.text.check_output import history_rows
+from psgd_bench.results.text.check_output import history_record
+from psgd_bench.results.text.commands import trial_with
 from psgd_bench.results.wandb.runs import check_uploads
 from psgd_bench.runners.folders import exclusive_store, locked
 from psgd_bench.runners.planning.plan import Plan, PlannedEntry
@@ -191,23 +192,6 @@ def _matched(session: Session, baseline: Baseline, path: Path) -> Matched:
     return found
 
 
-def _git(folder: Path, *arguments: str) -> str:
-    try:
-        return subprocess.run(
-            ["git", *arguments], cwd=folder, capture_output=True, text=True, timeout=20, check=True
-        ).stdout.strip()
-    except (OSError, subprocess.SubprocessError):
-        return ""
-
-
-def _revision(suite: Suite) -> dict[str, Any]:
-    """The commit of the suite's repository; for a shipped suite, or one outside git, of the working directory's."""
-    for folder in [Path.cwd()] if suite.path.parent == SHIPPED else [suite.path.parent, Path.cwd()]:
-        if commit := _git(folder, "rev-parse", "HEAD"):
-            return {"commit": commit, "dirty": bool(_git(folder, "status", "--porcelain", "--untracked-files=no"))}
-    return {"commit": None, "dirty": False}
-
-
 def _check_direction(frozen: BaselineEntry, maximize: bool) -> None:
     """A baseline that was tuned the other way guards the worst setting. An earlier release minimised every score."""
     if maximize != bool(frozen.maximize):
@@ -216,6 +200,15 @@ def _check_direction(frozen: BaselineEntry, maximize: bool) -> None:
         if frozen.maximize is not None:
             raise StoreError(f"{cause}. Renew it with `psgd-bench baseline`")
         say(f"warning: {cause}; renew it")
+
+
+def _command(suite: Suite, entry: PlannedEntry, trial: Trial) -> str:
+    """It sets what was tuned, and whatever else the baseline has frozen at a value that the suite no longer gives."""
+    settings = {name: value for name, value in trial.options.items() if entry.options.get(name, value) != value}
+    settings |= {name: trial.setting(name) for name in entry.axes if name.rpartition(".")[0] not in settings}
+    settings |= {"steps": trial.steps} if entry.problem.design.train_for else {}
+    named = suite.path.stem if suite.path.parent == SHIPPED else suite.path
+    return trial_with(named, entry.problem.label, entry.label, trial.seed, settings)
 
 
 def measure_against(session: Session, pool: Pool, baseline: Baseline, matched: Matched) -> list[Finding]:
@@ -241,6 +234,9 @@ def measure_against(session: Session, pool: Pool, baseline: Baseline, matched: M
         judged = [seed.judged(maximize) for seed in seeds]
         findings.append(Finding(frozen, judged, next(filter(None, errors), None), maximize))
     judge(findings, session.suite.tolerances.model_dump())
+    for finding, items in zip(findings, wanted):
+        if finding.culprits:
+            finding.command = _command(session.suite, *items[finding.culprits[0]])
     return findings
 
 
@@ -260,8 +256,9 @@ def check(suite: Suite, path: Path, folder: Path, workers: int | None, device: s
         session.probes.examine(store)
         session.probes.save(store)
         findings = measure_against(session, session.pool(workers), baseline, matched)
-        record = {"suite": suite.name, "time": datetime.now(UTC).isoformat(timespec="seconds"), **_revision(suite)}
-        store.add_check(record | {"environment": environment, "wandb": tracking, "rows": history_rows(findings)})
+        record = {"suite": suite.name, "time": datetime.now(UTC).isoformat(timespec="seconds")}
+        record |= revision([Path.cwd()] if suite.path.parent == SHIPPED else [suite.path.parent, Path.cwd()])
+        store.add_check(record | {"environment": environment, "wandb": tracking, **history_record(findings)})
         with Mirror(store, tracking) as mirror:
             mirror.finish(check_uploads(store.checks(), mirror.sent))
     return findings

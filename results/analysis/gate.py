@@ -27,8 +27,13 @@ class Finding:
     now: list[Seed]
     error: str | None = None
     maximize: bool = False
+    # The mean scores, before and now, that `change` compares. They are geometric for a positive loss.
+    means: tuple[float, float] | None = None
     change: str = "–"
     p_value: float | None = None
+    # The seeds that show a regression, the worst first, and the command that runs that one.
+    culprits: list[int] = field(default_factory=list)
+    command: str | None = None
     regressions: list[str] = field(default_factory=list)
     improvements: list[str] = field(default_factory=list)
 
@@ -71,14 +76,22 @@ def _lost_most_progress(finding: Finding, tolerance: float) -> bool:
     return min(gains[0]) > max(_REAL_PROGRESS, tolerance) * scale and max(gains[1]) < min(gains[0]) / 2
 
 
-def _judge_score(finding: Finding, pair: Paired, tolerance: float, levels: tuple[float, float]) -> None:
-    margin, worse, better = pair.margin(tolerance), _tail(pair, 1), _tail(pair, -1)
+def _describe_change(finding: Finding, pair: Paired) -> None:
+    before, now = float(pair.b.mean()), float(pair.b.mean()) + pair.mean
     if pair.ratio:
+        finding.means = math.exp(before), math.exp(min(now, _LARGEST_LOG))
         factor = math.exp(min(pair.mean, _LARGEST_LOG))
         finding.change = f"{number(factor, 3)}×" if abs(pair.mean) > math.log(2) else f"{factor - 1:+z.1%}"
     else:
-        finding.change = f"{sign(finding.maximize) * pair.mean / (float(np.mean(np.abs(pair.b))) or 1.0):+z.1%}"
-    finding.p_value = min(1.0, 2 * min(worse, better))
+        way = sign(finding.maximize)
+        finding.means = way * before, way * now
+        finding.change = f"{way * pair.mean / abs(before):+z.1%}" if before else number(way * now)
+
+
+def _judge_score(finding: Finding, pair: Paired, tolerance: float, levels: tuple[float, float]) -> None:
+    margin, worse, better = pair.margin(tolerance), _tail(pair, 1), _tail(pair, -1)
+    _describe_change(finding, pair)
+    finding.p_value = min(worse, better)
     if pair.mean > margin and (worse < levels[0] or pair.seeds == 1):
         certainty = (
             f"p = {number(worse, 2)}, where {number(levels[0], 2)} is needed"
@@ -124,6 +137,22 @@ def _judge_costs(finding: Finding, tolerances: Mapping[str, float]) -> None:
             finding.improvements.append(f"{word} better: {text}")
 
 
+def _culprits(finding: Finding, tolerance: float) -> list[int]:
+    """The seeds that were lost or got worse. Where none did, the regression is in a cost, which all show."""
+
+    def harm(old: Seed, new: Seed) -> float:
+        before, now = (seed.rank_score(finding.maximize) for seed in (old, new))
+        if new.status in ("failed", "timeout"):
+            return math.inf
+        return sign(finding.maximize) * (now - before) / (abs(before) or 1.0) if old.status == "ok" else 0.0
+
+    harms = {new.seed: harm(old, new) for old, new in zip(finding.before.seeds, finding.now)}
+    if not any(text.startswith("score") for text in finding.regressions):
+        return [seed for seed in harms if harms[seed] == math.inf] or list(harms)
+    worst_first = sorted(harms, key=lambda seed: -harms[seed])
+    return [seed for seed in worst_first if harms[seed] > tolerance] or worst_first[:1]
+
+
 def judge(findings: list[Finding], tolerances: Mapping[str, float]) -> None:
     """Fill in the findings' regressions and improvements."""
     scored = []
@@ -138,3 +167,5 @@ def judge(findings: list[Finding], tolerances: Mapping[str, float]) -> None:
     levels = [holm_levels([_tail(pair, direction) for _, pair in scored], ALPHA) for direction in (1, -1)]
     for (finding, pair), worse, better in zip(scored, *levels):
         _judge_score(finding, pair, tolerances["score"], (worse, better))
+    for finding in findings:
+        finding.culprits = _culprits(finding, tolerances["score"]) if finding.regressions else []

@@ -1,14 +1,18 @@
 """A check's findings as rows, Markdown, JUnit XML, and a record for the history."""
 
 import re
+import textwrap
 from typing import Any
 from xml.etree import ElementTree
 
 from psgd_bench.results.analysis.gate import Finding, typical
 from psgd_bench.results.formatting import markdown, markdown_table, number
+from psgd_bench.results.storage.baseline import Seed
 from psgd_bench.results.storage.records import finite_or_none
 
 HEADER = ["problem", "optimizer", "result", "baseline", "now", "change", "p", "step time"]
+CAPTION = "Means over paired seeds, geometric for a positive loss. p is one-sided, in the direction of the change."
+REPLAY = "To run the worst seed of each:"
 MEASURES = ("score", "evaluations", "state_bytes", "relative_time")
 
 
@@ -19,7 +23,7 @@ def _result(finding: Finding) -> str:
 def row(finding: Finding) -> list[str]:
     both = (finding.before.seeds, finding.now)
     before, now = (typical(seeds, "relative_time") for seeds in both)
-    scores = [number(typical(seeds, "score", finding.maximize)) for seeds in both]
+    scores = map(number, finding.means or [typical(seeds, "score", finding.maximize) for seeds in both])
     speed = f"{now / before:.2f}×" if before and now else "–"
     return [
         finding.before.problem,
@@ -32,11 +36,20 @@ def row(finding: Finding) -> list[str]:
     ]
 
 
+def _seeds(finding: Finding) -> str:
+    if len(finding.culprits) == len(finding.now):
+        return "; on every seed" * bool(finding.now)
+    return f"; on seed{'s' * (len(finding.culprits) > 1)} {', '.join(map(str, sorted(finding.culprits)))}"
+
+
 def details(findings: list[Finding]) -> list[str]:
-    lines = [(f, text) for f in findings for text in f.regressions] + [
-        (f, text) for f in findings for text in f.improvements
-    ]
+    lines = [(f, "; ".join(f.regressions) + _seeds(f)) for f in findings if f.regressions]
+    lines += [(f, "; ".join(f.improvements)) for f in findings if f.improvements]
     return [f"{f.before.optimizer} on {f.before.problem}: {text}" for f, text in lines]
+
+
+def commands(findings: list[Finding]) -> list[str]:
+    return [finding.command for finding in findings if finding.command]
 
 
 def headline(findings: list[Finding]) -> str:
@@ -49,8 +62,10 @@ def headline(findings: list[Finding]) -> str:
 def as_markdown(suite: str, findings: list[Finding]) -> str:
     parts = [f"### psgd-bench check: {markdown(suite)}", f"**{headline(findings)}**"]
     parts.append("\n".join(f"- {markdown(line)}" for line in details(findings)))
+    if replays := commands(findings):  # An indented block is literal, whatever a label holds.
+        parts += [REPLAY, textwrap.indent("\n".join(replays), "    ")]
     table = markdown_table(HEADER, map(row, sorted(findings, key=lambda finding: not finding.regressions)))
-    parts += ["<details><summary>All results</summary>", table, "</details>"]
+    parts += ["<details><summary>All results</summary>", table, CAPTION, "</details>"]
     return "\n\n".join(filter(None, parts)) + "\n"
 
 
@@ -64,7 +79,7 @@ def as_junit(suite: str, findings: list[Finding]) -> str:
         )
         if finding.regressions:
             failure = ElementTree.SubElement(case, "failure", message="; ".join(finding.regressions))
-            failure.text = finding.error or "\n".join(finding.regressions)
+            failure.text = "\n".join(filter(None, [*details([finding]), finding.command, finding.error]))
         ElementTree.SubElement(case, "system-out").text = ", ".join(map(": ".join, zip(HEADER[3:], row(finding)[3:])))
     ElementTree.indent(root)
     # XML can't hold control characters, and tracebacks can.
@@ -73,10 +88,16 @@ def as_junit(suite: str, findings: list[Finding]) -> str:
     )
 
 
-def history_rows(findings: list[Finding]) -> list[dict[str, Any]]:
-    return [
+def _medians(finding: Finding, seeds: list[Seed]) -> dict[str, Any]:
+    return {name: finite_or_none(typical(seeds, name, finding.maximize)) for name in MEASURES}
+
+
+def history_record(findings: list[Finding]) -> dict[str, list[dict[str, Any]]]:
+    """A row for each finding, and in the same order, what its baseline had."""
+    rows = [
         {"problem": f.before.problem, "optimizer": f.before.optimizer, "regressed": bool(f.regressions)}
-        | {name: finite_or_none(typical(f.now, name, f.maximize)) for name in MEASURES}
+        | _medians(f, f.now)
         | {"details": "; ".join(f.regressions + f.improvements), "maximize": f.maximize}
         for f in findings
     ]
+    return {"rows": rows, "baseline": [_medians(f, f.before.seeds) for f in findings]}

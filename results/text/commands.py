@@ -1,7 +1,9 @@
 """Commands for a reader to paste into a shell."""
 
+import json
 import shlex
 from pathlib import Path
+from typing import Any
 
 from psgd_bench.results.analysis.study import Study
 
@@ -20,8 +22,23 @@ def suite_argument(study: Study) -> str:
     return _typed(study.store.folder / manifest.folder / manifest.file) if manifest.folder else manifest.file
 
 
+def _around_options(suite: str, problem: str, label: str) -> tuple[str, str]:
+    before, after = ([], ["--", label]) if label.startswith("-") else ([label], [])
+    return (
+        f"psgd-bench {shlex.join(['trial', suite, *before, '--problem', problem])} ",
+        f" {shlex.join(after)}".rstrip(),
+    )
+
+
 def around_trial_id(study: Study, problem: str, label: str) -> tuple[str, str]:
     """The text before and after a trial's id, in the command that replays it."""
-    before, after = ([], ["--", label]) if label.startswith("-") else ([label], [])
-    words = ["trial", suite_argument(study), *before, "--problem", problem, "--out", _typed(study.store.folder)]
-    return f"psgd-bench {shlex.join(words)} --id ", f" {shlex.join(after)}".rstrip()
+    before, after = _around_options(suite_argument(study), problem, label)
+    return f"{before}--out {shlex.quote(_typed(study.store.folder))} --id ", after
+
+
+def trial_with(suite: Path | str, problem: str, label: str, seed: int, settings: dict[str, Any]) -> str:
+    """It needs no stored results. `suite` is a file, or the name of a shipped one."""
+    before, after = _around_options(_typed(suite) if isinstance(suite, Path) else suite, problem, label)
+    values = {name: json.dumps(value).replace("Infinity", "inf") for name, value in settings.items()}
+    words = [word for name, value in values.items() for word in ("--set", f"{name}={value}")]
+    return before + shlex.join(["--seed", str(seed), *words]) + after

@@ -1,6 +1,10 @@
+import re
+import shlex
+import subprocess
 from xml.etree import ElementTree
 
-from harness_tools import cli, write
+import pytest
+from harness_tools import COMMAND, cli, write
 
 from psgd_bench.results.storage.baseline import read_baseline
 
@@ -33,7 +37,13 @@ def test_baseline_check_and_history(tmp_path):
     assert all(seed.relative_time > 1 for seed in read_baseline(tmp_path / "base.json").entries[0].seeds[:3])
     assert "No regression" in check(0).stdout
     write(tmp_path / "mine.py", MINE.replace("GAIN", "0.2"))  # A default is part of the code under test.
-    assert "<mine> on logistic_regression: score worse" in check(1).stdout
+    said = check(1).stdout
+    assert re.search(r"<mine> on logistic_regression: score worse.*on every seed", said)
+    command = shlex.split(re.search(r"psgd-bench (trial .*)", said)[1])
+    assert "lr=0.01" in command
+    replayed = cli(*command, "--out", "nowhere", cwd=tmp_path).stdout
+    before = read_baseline(tmp_path / "base.json").entries[0].seeds[int(command[command.index("--seed") + 1])]
+    assert float(re.search(r"ok: \w+ (\S+) after", replayed)[1]) > 1.1 * before.score
     cases = ElementTree.parse(tmp_path / "reports/junit.xml").findall(".//testcase")
     assert [(case.get("name"), case.find("failure") is not None) for case in cases] == [
         ("<mine>", True),
@@ -41,10 +51,30 @@ def test_baseline_check_and_history(tmp_path):
     ]
     assert "Regression in 1 of 2" in (tmp_path / "reports/check.md").read_text("utf-8")
     history = cli("history", "runs/suite", cwd=tmp_path).stdout
-    assert history.count("<mine>") == 2 and history.count("REGRESSED") == 1
+    assert history.count("<mine>") == 3 and history.count("baseline") == 2 and history.count("REGRESSED") == 1
     assert (tmp_path / "runs/suite/figures/history-logistic_regression.png").is_file()
 
     write(tmp_path / "suite.yaml", SUITE.replace("      - {name: apollo, lr: 0.1}\n", ""))
     assert "apollo on logistic_regression: missing" in check(1).stdout
     write(tmp_path / "suite.yaml", SUITE.replace("40", "50"))
     assert "steps: 40 in the baseline, 50 in the suite" in check(2).stderr
+
+
+@pytest.mark.slow
+def test_history_after_git_bisect_is_in_commit_order(tmp_path):
+    def git(*arguments):
+        identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+        return subprocess.check_output(["git", *identity, *map(str, arguments)], cwd=tmp_path, text=True)
+
+    write(tmp_path / "suite.yaml", SUITE + "    timed: false\n")
+    git("init", "-q")
+    for index in range(6):
+        write(tmp_path / "mine.py", MINE.replace("GAIN", "1.0" if index < 2 else "0.25") + f"    # {index}\n")
+        if index == 0:
+            cli("baseline", "suite.yaml", "--to", "base.json", cwd=tmp_path)
+        git("add", "mine.py")
+        git("commit", "-qm", f"Change {index}")
+    git("bisect", "start", "HEAD", "HEAD~5")
+    git("bisect", "run", COMMAND, "check", "suite.yaml", "--baseline", "base.json")
+    rows = re.findall(r"<mine>.*Change (\d).*?(ok|REGRESSED)", cli("history", "runs/suite", cwd=tmp_path).stdout)
+    assert rows[:2] == [("1", "ok"), ("2", "REGRESSED")] and rows == sorted(rows)

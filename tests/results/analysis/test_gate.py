@@ -3,6 +3,7 @@ import pytest
 
 from psgd_bench.results.analysis.gate import Finding, judge
 from psgd_bench.results.storage.baseline import BaselineEntry, Seed
+from psgd_bench.results.text import check_output
 from psgd_bench.suites.format.schema import Tolerances
 
 SCORES = [1.0, 1.2, 0.9, 1.1, 1.05]
@@ -58,3 +59,18 @@ def test_noise_alone_rarely_fails_however_many_pairs(pairs):
 
     checks = [judged([(chaotic(), chaotic()) for _ in range(pairs)]) for _ in range(1000)]
     assert sum(any(finding.regressions for finding in findings) for findings in checks) / len(checks) <= 2 / 200
+
+
+@pytest.mark.parametrize("shift", [0, -3])  # Negative scores have no geometric mean.
+def test_the_figures_of_a_line_agree(shift):
+    now = [x * gain + shift for x, gain in zip(SCORES, (1.0, 1.3, 1.2, 1.0, 1.5))]
+    (finding,) = judged([(seeds([x + shift for x in SCORES]), seeds(now))])
+    before, after, change, _ = check_output.row(finding)[3:7]
+    assert (float(after) - float(before)) / abs(float(before)) == pytest.approx(float(change[:-1]) / 100, abs=0.002)
+
+
+def test_a_failure_has_one_p_value_and_names_its_seeds():
+    (finding,) = judged([(seeds(SCORES), seeds([x * (1.1 + i / 1000) for i, x in enumerate(SCORES)]))])
+    assert f"p = {check_output.row(finding)[6]}," in finding.regressions[0] and finding.culprits[0] == 4
+    (finding,) = judged([(seeds(SCORES), seeds([1.0, None, 0.9, None, 1.05]))])
+    assert check_output.details([finding])[0].endswith("on seeds 1, 3")
