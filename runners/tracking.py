@@ -1,19 +1,19 @@
 """Mirroring the store to W&B. Nothing here can block a run for long, prompt, or lose a result."""
 
 import contextlib
-import netrc
 import os
 import tempfile
+import time
 from collections.abc import Callable, Iterable
 from typing import Any, Self
-from urllib.parse import urlparse
 
 from psgd_bench.results.analysis.study import Study
 from psgd_bench.results.storage.errors import StoreError
 from psgd_bench.results.storage.folder import WANDB
 from psgd_bench.results.storage.records import Entry, Manifest, Outcome, Point, Trial
 from psgd_bench.results.storage.store import Store
-from psgd_bench.results.wandb.runs import Upload, check_uploads, study_uploads, trial_upload
+from psgd_bench.results.wandb.account import Account
+from psgd_bench.results.wandb.runs import Refused, Upload, check_uploads, study_uploads, trial_upload
 from psgd_bench.runners.progress import say
 from psgd_bench.runners.workers import wandb_main
 from psgd_bench.runners.workers.process import Child, ProcessLost
@@ -22,36 +22,45 @@ from psgd_bench.suites.format.schema import Suite, Wandb
 
 _MODES = {"online": "online", "offline": "offline", "dryrun": "offline", "disabled": "disabled", "off": "disabled"}
 _START_SECONDS = 10.0  # to import wandb and start its service
-_OFFLINE_SECONDS = 60.0
+_LOCAL_SECONDS = 60.0  # for what needs no network
 
 
-def _host() -> str:
-    return urlparse(os.environ.get("WANDB_BASE_URL") or "https://api.wandb.ai").netloc
+def _client(**variables: str) -> Child:
+    # Each run has its own identity, and offline runs have no use for the key.
+    dropped = ["WANDB_RUN_ID", "WANDB_RESUME", "WANDB_SWEEP_ID", "WANDB_SERVICE", "WANDB_MODE"]
+    dropped += ["WANDB_API_KEY"] if variables.get("WANDB_MODE") == "offline" else []
+    environment = {name: value for name, value in os.environ.items() if name not in dropped}
+    return Child(wandb_main.__name__, {"WANDB_ERROR_REPORTING": "false", **environment, **variables}, quiet=True)
 
 
-def _api_key() -> str | None:
-    if key := os.environ.get("WANDB_API_KEY"):
-        return key
-    with contextlib.suppress(OSError, netrc.NetrcParseError):
-        if entry := netrc.netrc(os.environ.get("NETRC")).hosts.get(_host()):
-            return entry[2]
-    return None
+def _account() -> Account:
+    child = _client()
+    try:
+        child.send(None)
+        return child.receive(_LOCAL_SECONDS)
+    except (TimeoutError, ProcessLost):
+        return Account(obstacle="the W&B client didn't start")
+    finally:
+        child.stop()
 
 
-def _has_credentials() -> bool:
-    return bool(_api_key() or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"))
+def _known(mode: str) -> str:
+    if mode.lower() not in _MODES:
+        raise SuiteError(f"the W&B mode must be online, offline or disabled, got {mode!r}")
+    return _MODES[mode.lower()]
 
 
 def wandb_settings(suite: Suite, flag: str | None) -> dict[str, Any]:
-    block = suite.wandb or Wandb()
-    mode = flag or os.environ.get("WANDB_MODE") or block.mode
-    mode = mode or ("disabled" if suite.wandb is None else "online" if _has_credentials() else "offline")
-    if mode.lower() not in _MODES:
-        raise SuiteError(f"the W&B mode must be online, offline or disabled, got {mode!r}")
-    settings = block.model_dump() | {"mode": _MODES[mode.lower()]}
+    block, given = suite.wandb or Wandb(), flag or os.environ.get("WANDB_MODE")
+    mode = given or block.mode or ("disabled" if suite.wandb is None else None)
+    account = Account() if mode and _known(mode) == "disabled" else _account()
+    # The client says "online" when it has been told nothing, so only its other modes are the user's choice.
+    if not given and account.mode in ("offline", "dryrun", "disabled"):
+        mode = account.mode
+    settings = block.model_dump() | {"mode": _known(mode or ("offline" if account.obstacle else "online"))}
     for name in {"project", "entity"} - block.model_fields_set:
-        settings[name] = os.environ.get(f"WANDB_{name.upper()}") or settings[name]
-    return settings
+        settings[name] = getattr(account, name) or os.environ.get(f"WANDB_{name.upper()}") or settings[name]
+    return settings | {"host": account.host, "obstacle": account.obstacle}
 
 
 class Mirror:
@@ -60,10 +69,14 @@ class Mirror:
     def __init__(self, store: Store, settings: dict[str, Any]) -> None:
         self.store, self.settings = store, settings
         self.enabled, self.online = settings["mode"] != "disabled", settings["mode"] == "online"
-        self._destination = f"{_host()}/{settings['entity'] or ''}/{settings['project']}" if self.online else "offline"
+        place = "/".join(settings[name] or "" for name in ("host", "entity", "project"))
+        self._destination = place if self.online else "offline"
         self.sent = store.uploads(self._destination)
         self.handed: set[str] = set()
-        self._error = "no API key is configured" if self.online and not _has_credentials() else None
+        # What stops all uploads, and what stopped single ones, by their marks.
+        self._error: str | None = settings["obstacle"] if self.online else None
+        self._refused: dict[str, str] = {}
+        self._last_arrival = 0.0
         self._child: Child | None = None
         self._cleanup = contextlib.ExitStack()
 
@@ -71,12 +84,7 @@ class Mirror:
         folder = str(self.store.folder.absolute())
         if self.online:  # The store is the only copy worth keeping.
             folder = self._cleanup.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
-        # Each run has its own identity, and offline runs have no use for the key.
-        dropped = ["WANDB_RUN_ID", "WANDB_RESUME", "WANDB_SWEEP_ID", "WANDB_SERVICE"]
-        dropped += [] if self.online else ["WANDB_API_KEY"]
-        environment = {name: value for name, value in os.environ.items() if name not in dropped}
-        environment = {"WANDB_ERROR_REPORTING": "false", **environment, "WANDB_MODE": self.settings["mode"]}
-        child = Child(wandb_main.__name__, environment, quiet=True)
+        child = _client(WANDB_MODE=self.settings["mode"])
         child.send({**self.settings, "folder": folder})
         return child
 
@@ -102,9 +110,11 @@ class Mirror:
                 self._error = self._error or "the W&B client stopped"
                 return True
             heard = True
-            if isinstance(reply, Exception):
-                self._error = self._error or str(reply)
-            else:
+            if isinstance(reply, Refused):
+                self._refused |= {reply.mark: reply.cause} if reply.mark else {}
+                continue
+            self._last_arrival = time.monotonic()
+            if reply:
                 self.store.add_upload(self._destination, reply)
                 self.sent.add(reply)
         return heard
@@ -115,12 +125,14 @@ class Mirror:
             return 0
         for upload in uploads:
             self.send(upload)
-        patience = self.settings["timeout"] + _START_SECONDS if self.online else _OFFLINE_SECONDS
-        while self.handed - self.sent and not self._error:
-            if not self._hear(patience):
+        patience = self.settings["timeout"] + _START_SECONDS if self.online else _LOCAL_SECONDS
+        self._last_arrival = time.monotonic()
+        while self.handed - self.sent - self._refused.keys() and not self._error:
+            left = self._last_arrival + patience - time.monotonic()
+            if left <= 0 or not self._hear(left):
                 self._error = f"no answer in {patience:g} s"
         if pending := len(self.handed - self.sent):
-            cause = (self._error or "").replace(_api_key() or "\0", "[key]").splitlines()[0][:200]
+            cause = next(iter(self._refused.values()), self._error)
             say(
                 f"warning: {pending} W&B runs are pending ({cause}). "
                 f"All results are stored; `psgd-bench sync {self.store.folder}` uploads them."
@@ -162,6 +174,8 @@ def sync(store: Store, overrides: dict[str, Any]) -> int:
     if manifest is None and not checks:
         raise StoreError(f"nothing has been run in {store.folder}")
     settings = (manifest.wandb if manifest else checks[-1]["wandb"]) | {"mode": "online"}
+    account = _account()
+    settings |= {"host": account.host, "obstacle": account.obstacle, "entity": settings["entity"] or account.entity}
     settings |= {name: value for name, value in overrides.items() if value}
     with Mirror(store, settings) as mirror:
         uploads = [

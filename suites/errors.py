@@ -1,5 +1,8 @@
 """Errors in what the user wrote."""
 
+import importlib.metadata
+import shlex
+import sys
 from dataclasses import dataclass
 
 
@@ -19,4 +22,7 @@ class Place:
 
 
 def needs_extra(feature: str, extra: str) -> str:
-    return f'{feature} needs an extra: pip install "psgd-bench[{extra}]"'
+    """The project is on no index, so the command names the extra's own packages."""
+    lines = importlib.metadata.requires("psgd-bench") or []
+    packages = [line.partition(";")[0].strip() for line in lines if line.endswith(f'extra == "{extra}"')]
+    return f"{feature} needs the {extra} extra: {shlex.join([sys.executable, '-m', 'pip', 'install', *packages])}"

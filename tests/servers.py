@@ -24,12 +24,14 @@ def handling(handler):
 
 
 def serving(answer):
-    """`answer(method, path, body)` returns the status and the body."""
+    """`answer(method, path, body)` returns the status and the body. A status of None drops the connection."""
 
     class Handler(BaseHTTPRequestHandler):
         def handle_any(self):
             body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
             status, reply = answer(self.command, self.path, gzip.decompress(body) if body[:2] == b"\x1f\x8b" else body)
+            if status is None:
+                return
             with contextlib.suppress(OSError):
                 self.send_response(status)
                 self.send_header("Content-Length", str(len(reply)))
@@ -42,12 +44,17 @@ def serving(answer):
 
 
 class Wandb:
-    """`fault` is None, "429", "hang", or "stream 429" for a failure after runs have started."""
+    """`fault` is None, "401", "429", "hang", "drop", "flaky", or as "stream 429" and "files 403"
+    a status for runs that have started.
+
+    `refusals` has, by the id of a run, the status and the message with which it is turned down.
+    """
 
     def __init__(self):
         self.fault, self.url, self.released = None, None, threading.Event()
         self.runs, self.history, self.files = defaultdict(dict), defaultdict(list), defaultdict(dict)
         self.summaries, self.finished = {}, []
+        self.refusals, self._seen = {}, set()
 
     def environment(self):
         addresses = {"WANDB_BASE_URL": self.url, "WANDB_X_STATS_COREWEAVE_METADATA_BASE_URL": self.url}
@@ -56,8 +63,17 @@ class Wandb:
     def __call__(self, method, path, body):
         if self.fault == "hang":
             self.released.wait(300)
-        if self.fault in ("429", "hang") or (self.fault == "stream 429" and "file_stream" in path):
+        if self.fault == "drop" or (self.fault == "flaky" and (path, body) not in self._seen):
+            self._seen.add((path, body))
+            return None, b""
+        if self.fault == "401":
+            return 401, b'{"errors": [{"message": "user is not logged in"}]}'
+        if self.fault in ("429", "hang"):
             return 429, b"{}"
+        if str(self.fault).startswith("stream") and "file_stream" in path:
+            return int(self.fault.split()[1]), b"{}"
+        if method == "PUT" and self.fault == "files 403":
+            return 403, b""
         if method == "PUT":
             _, _, run, name = path.split("/", 3)
             self.files[run][name] = body
@@ -66,7 +82,10 @@ class Wandb:
         elif path.endswith("graphql"):
             request = json.loads(body)
             operation = re.search(r"(?:query|mutation)\s+(\w+)", request["query"])[1]
-            return 200, json.dumps({"data": self._graphql(operation, request.get("variables") or {})}).encode()
+            variables = request.get("variables") or {}
+            if operation == "UpsertBucket" and (refusal := self.refusals.get(variables.get("name"))):
+                return refusal[0], json.dumps({"errors": [{"message": refusal[1]}]}).encode()
+            return 200, json.dumps({"data": self._graphql(operation, variables)}).encode()
         return 200, b'{"exitcode": null, "limits": {}}'
 
     def _stream(self, run, request):

@@ -28,6 +28,14 @@ class Upload:
     failed: bool = False
 
 
+@dataclass
+class Refused:
+    """An upload that didn't arrive."""
+
+    mark: str | None
+    cause: str
+
+
 def _init(
     identity: Any, name: str, group: str, job_type: str, tags: list[Any], config: dict[str, Any]
 ) -> dict[str, Any]:

@@ -1,144 +1,31 @@
 """A pool of workers on a Dask cluster. Results come back through the scheduler, so no files are shared."""
 
 import contextlib
-import getpass
-import hashlib
-import importlib.metadata
-import importlib.util
 import logging
 import os
 import pickle
 import queue
-import tempfile
 import threading
-import time
 import uuid
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from psgd_bench.results.storage.errors import StoreError, WriteError
-from psgd_bench.results.storage.records import Outcome, Result, digest
+from psgd_bench.results.storage.records import Outcome, Result
 from psgd_bench.runners.progress import say
-from psgd_bench.runners.training.jobs import Aborted, Event, Finished, Job
+from psgd_bench.runners.training.jobs import Aborted, Event, Finished, Job, Resumed
 from psgd_bench.runners.workers import calls
-from psgd_bench.runners.workers.local import Events, visible_gpus
-from psgd_bench.runners.workers.worker import Worker
+from psgd_bench.runners.workers.local import Events
+from psgd_bench.runners.workers.remote import Evicted, Shipment, code_version, run_remotely
 from psgd_bench.suites.errors import SuiteError, needs_extra
 
-_WATCH_SECONDS = 2.0
-_state = threading.local()
-
-
-def code_version() -> dict[str, str]:
-    """What must agree between the client and a worker. It imports no torch."""
-    harness = Path(__file__).parents[2]
-    optimizers = importlib.util.find_spec("psgd")
-    assert optimizers and optimizers.origin
-    folders = [*(harness / name for name in ("common", "runners", "suites", "results")), Path(optimizers.origin).parent]
-    source = b"".join(
-        path.read_bytes().replace(b"\r\n", b"\n") for folder in folders for path in sorted(folder.rglob("*.py"))
-    )
-    return {"psgd-bench source": hashlib.sha256(source).hexdigest()[:12], "torch": importlib.metadata.version("torch")}
-
-
-@dataclass
-class Shipment:
-    """What a Dask worker needs besides the job: the user's files, by path below a common root."""
-
-    run: str
-    version: dict[str, str]
-    files: dict[str, bytes]
-    suite_folder: str
-
-    def unpack(self, root: Path) -> Path:
-        """Returns the folder that stands for the suite's."""
-        for name, content in self.files.items():
-            (root / name).parent.mkdir(parents=True, exist_ok=True)
-            (root / name).write_bytes(content)
-        (root / self.suite_folder).mkdir(parents=True, exist_ok=True)
-        return root / self.suite_folder
-
-
-class _Slot:
-    """The trial process of one Dask thread, for one run. It stops soon after the thread falls idle."""
-
-    _IDLE_SECONDS = 10.0
-
-    def __init__(self, shipment: Shipment, scratch: str) -> None:
-        self.run, self.worker = shipment.run, Worker()
-        self._folder = tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True)
-        self.code = shipment.unpack(Path(self._folder.name))
-        # The UUID of each GPU, by its name in CUDA_VISIBLE_DEVICES.
-        self.gpus: dict[str, str] = {}
-        self.timer = threading.Timer(0, self.worker.stop)
-
-    def rest(self) -> None:
-        self.timer = threading.Timer(self._IDLE_SECONDS, self.worker.stop)
-        self.timer.daemon = True
-        self.timer.start()
-
-
-def free_gpu(uuids: dict[str, str], held: contextlib.ExitStack, locks: Path) -> str | None:
-    """Take the first GPU that no trial on this host has, until `held` closes. Jobs may each call theirs 0."""
-    for device, gpu in uuids.items():
-        with contextlib.suppress(Timeout):
-            held.enter_context(FileLock(locks / f"psgd-bench-gpu-{digest([getpass.getuser(), gpu])}.lock", timeout=0))
-            return device
-    return None
-
-
-def _claim_gpu(held: contextlib.ExitStack, slot: _Slot) -> None:
-    """Dask doesn't pin GPUs, so the trial process is pinned here. It keeps its last GPU if it can."""
-    if not slot.gpus:
-        uuids = slot.worker.call(calls.gpu_uuids)
-        slot.gpus = dict(zip(visible_gpus(len(uuids)), uuids))
-    if not slot.gpus:
-        raise SuiteError("--device cuda: a Dask worker has no CUDA device")
-    preferred = dict(sorted(slot.gpus.items(), key=lambda item: item[0] != slot.worker.gpu))
-    while (device := free_gpu(preferred, held, Path(tempfile.gettempdir()))) is None:
-        time.sleep(0.2)
-    if device != slot.worker.gpu:
-        slot.worker.stop()
-        slot.worker.gpu = device
-
-
-def run_remotely(job: Job, shipment: Shipment) -> list[Result | None]:
-    """The Dask task. It hands the job to a trial process of its own, as a local run does."""
-    from distributed import get_worker
-
-    host = get_worker()
-    slot = getattr(_state, "slot", None)
-    if slot is None or slot.run != shipment.run:
-        if (here := code_version()) != shipment.version:
-            raise SuiteError(f"the Dask worker {host.address} has other code: {here}, against {shipment.version} here")
-        if slot:
-            slot.worker.close()
-        slot = _state.slot = _Slot(shipment, host.local_directory)
-    slot.timer.cancel()
-    key, finished = host.get_current_task(), threading.Event()
-
-    def watch() -> None:
-        """Dask can't stop a running task, so the trial process is stopped when its client has gone."""
-        while not finished.wait(_WATCH_SECONDS):
-            task = host.state.tasks.get(key)
-            if task is None or task.state == "cancelled":
-                slot.worker.stop()
-
-    def emit(event: Event) -> None:
-        host.log_event(shipment.run, pickle.dumps((job.key, event)))
-
-    threading.Thread(target=watch, daemon=True).start()
-    try:
-        with contextlib.ExitStack() as stack:
-            if job.trials[0].context["device"] == "cuda":
-                _claim_gpu(stack, slot)
-            return slot.worker.run(replace(job, code=slot.code), emit)
-    finally:
-        finished.set()
-        slot.rest()
+_COUNT_SECONDS = 2.0
+_MOST_LOSSES = 5
+_GAVE_UP = (
+    f"it lost {_MOST_LOSSES} workers in a row without getting further. Give workers a longer life, or let them see the "
+    "--out folder and set checkpoint_every well below their life"
+)
 
 
 def _shipment(folder: Path, user_files: list[Path]) -> Shipment:
@@ -146,6 +33,16 @@ def _shipment(folder: Path, user_files: list[Path]) -> Shipment:
     root = Path(os.path.commonpath([folder, *(path.parent for path in user_files)]))
     files = {path.relative_to(root).as_posix(): path.read_bytes() for path in user_files}
     return Shipment(f"psgd-bench-{uuid.uuid4().hex}", code_version(), files, folder.relative_to(root).as_posix())
+
+
+@dataclass
+class _Task:
+    """A job on its way through workers. `starts` counts those since it last resumed from a later step than before."""
+
+    job: Job
+    future: Any = None
+    starts: int = 0
+    furthest: int = 0
 
 
 class ClusterPool:
@@ -156,7 +53,8 @@ class ClusterPool:
             raise SuiteError(needs_extra("--scheduler", "dask")) from None
         self.events: Events = queue.Queue()
         self._shipment = _shipment(folder, user_files)
-        self._futures: dict[str, Any] = {}
+        self._tasks: dict[str, _Task] = {}
+        self._closed = threading.Event()
         logging.getLogger("distributed").setLevel(logging.ERROR)
         try:
             self._client = Client(address, set_as_default=False)
@@ -168,42 +66,80 @@ class ClusterPool:
             self._client.close()
             raise
         self._client.subscribe_topic(self._shipment.run, self._on_event)
+        threading.Thread(target=self._count_workers, daemon=True).start()
 
     def _check_workers(self) -> None:
         versions = self._client.run(code_version, on_error="return")
         for address, version in versions.items():
-            if version != self._shipment.version:
+            if version != self._shipment.version and not isinstance(version, OSError):  # It may just have left.
                 raise SuiteError(
                     f"the Dask worker {address} has other code: {version!r}, against {self._shipment.version} here"
                 )
-        if not versions:
-            say("the cluster has no workers yet; waiting for them")
 
-    def _on_event(self, event: tuple[float, Any]) -> None:
-        self.events.put(pickle.loads(event[1]))
+    def _count_workers(self) -> None:
+        """A batch queue may bring more at any time, so an empty cluster is no error."""
+        before: bool | None = None
+        while True:
+            try:
+                has_any = bool(self._client.nthreads())
+            except Exception:  # The tasks report a lost scheduler.
+                return
+            if has_any and before is False:
+                say("the cluster has workers now")
+            elif not has_any and before is not False:
+                say(
+                    f"the cluster has no workers {'left' if before else 'yet'}; waiting for some. "
+                    "If you stop this run, the same command continues it"
+                )
+            before = has_any
+            if self._closed.wait(_COUNT_SECONDS):
+                return
+
+    def _on_event(self, logged: tuple[float, Any]) -> None:
+        key, event = pickle.loads(logged[1])
+        if (task := self._tasks.get(key)) is None:
+            return
+        if event is None:
+            task.starts += 1
+            if task.starts > _MOST_LOSSES:
+                self._end(task, Finished(task.job.ended(Result(task.job.trials[0], Outcome("failed", error=_GAVE_UP)))))
+            return
+        if isinstance(event, Resumed) and event.step > task.furthest:
+            task.starts, task.furthest = 1, event.step
+        self.events.put((key, event))
 
     def submit(self, job: Job) -> None:
-        key = f"trial-{job.key}-{uuid.uuid4().hex[:8]}"
-        # In a closure, Dask doesn't look into the job for graph keys to replace.
-        shipment = self._shipment
-        self._futures[key] = self._client.submit(lambda: run_remotely(job, shipment), key=key)
-        self._futures[key].add_done_callback(lambda future: self._on_done(job, future))
+        self._tasks[job.key] = _Task(job)
+        self._send(self._tasks[job.key])
 
-    def _on_done(self, job: Job, future: Any) -> None:
+    def _send(self, task: _Task) -> None:
+        # In a closure, Dask doesn't look into the job for graph keys to replace.
+        job, shipment = task.job, self._shipment
+        key = f"trial-{job.key}-{uuid.uuid4().hex[:8]}"
+        task.future = self._client.submit(lambda: run_remotely(job, shipment), key=key)
+        task.future.add_done_callback(lambda future: self._on_done(task, future))
+
+    def _on_done(self, task: _Task, future: Any) -> None:
         from distributed import KilledWorker
 
-        event: Event
         try:
-            event = Finished(future.result())
-        except KilledWorker as error:  # Dask has already retried it on other workers.
-            event = Finished(job.ended(Result(job.trials[0], Outcome("failed", error=str(error)))))
+            try:
+                self._end(task, Finished(future.result()))
+            except (KilledWorker, Evicted):
+                if self._tasks.get(task.job.key) is task:
+                    self._send(task)
         except (SuiteError, StoreError, WriteError, calls.HarnessCrash) as error:
-            event = Aborted(error)
+            self._end(task, Aborted(error))
         except BaseException as error:  # Cancellation is not an Exception.
-            event = Aborted(WriteError(f"lost the cluster: {error!r}. The same command continues"))
-        self._futures.pop(future.key, None)
-        self.events.put((job.key, event))
+            self._end(task, Aborted(WriteError(f"lost the cluster: {error!r}. The same command continues")))
+
+    def _end(self, task: _Task, event: Event) -> None:
+        """Only the first end counts. Releasing a future stops its trial."""
+        if self._tasks.pop(task.job.key, None):
+            task.future.release()
+            self.events.put((task.job.key, event))
 
     def close(self) -> None:
+        self._closed.set()
         with contextlib.suppress(OSError, TimeoutError):
             self._client.close(timeout=5)

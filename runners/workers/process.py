@@ -26,6 +26,10 @@ class ProcessLost(RuntimeError):
     pass
 
 
+class ProcessTerminated(ProcessLost):
+    """It was told to end, as by a batch system. That says nothing about its work."""
+
+
 def _read_frames(stream: IO[bytes], frames: Frames) -> None:
     with stream, contextlib.suppress(EOFError, OSError, ValueError, pickle.UnpicklingError):
         while True:
@@ -90,7 +94,8 @@ class Child:
         self.stop()
         code = self._process.returncode
         cause = f"signal {signal.Signals(-code).name}" if code < 0 else f"exit code {code}"
-        return ProcessLost(f"died with {cause}" + (", perhaps out of memory" if cause == "signal SIGKILL" else ""))
+        kind = ProcessTerminated if code == -signal.SIGTERM else ProcessLost
+        return kind(f"died with {cause}" + (", perhaps out of memory" if cause == "signal SIGKILL" else ""))
 
     def stop(self) -> None:
         """End it, with whatever it has started."""

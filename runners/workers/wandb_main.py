@@ -1,34 +1,54 @@
 """The process that talks to W&B. It is apart so that it can be killed when the service doesn't answer.
 
-It receives its settings and then uploads, and answers with the mark of each that has arrived, or with an error.
+It receives its settings and then uploads, and answers each with its mark or a `Refused`, and meanwhile with None if it
+needs more time. In the place of settings, None asks for the user's `Account`.
 """
 
+import os
 import queue
 import threading
 
+from psgd_bench.results.wandb.account import Account, api_key, read_account
 from psgd_bench.results.wandb.client import Uploader
-from psgd_bench.results.wandb.runs import Upload
+from psgd_bench.results.wandb.runs import Refused, Upload
 from psgd_bench.runners.workers.process import Parent
 
 # Finishing a run mostly waits for the service, so a few go side by side. One run's uploads keep to one lane.
 _LANES = 4
 
 
+def _in_words(error: Exception, key: str | None) -> str:
+    return f"{type(error).__name__}: {error}".replace(key or "\0", "[key]").splitlines()[0][:200]
+
+
 def _serve(lane: "queue.SimpleQueue[Upload]", uploader: Uploader, parent: Parent) -> None:
+    failed: set[str] = set()
     while True:
         upload = lane.get()
+        if not upload.mark and upload.init["id"] in failed:
+            continue  # Later points would leave a gap. The run's last upload has them all.
         try:
             uploader.send(upload)
         except Exception as error:
-            parent.send(RuntimeError(f"{type(error).__name__}: {error}"))
-            return
-        if upload.mark:
-            parent.send(upload.mark)
+            failed.add(upload.init["id"])
+            parent.send(Refused(upload.mark, _in_words(error, api_key())))
+        else:
+            if upload.mark:
+                parent.send(upload.mark)
+
+
+def _account() -> Account:
+    try:
+        return read_account()
+    except Exception as error:
+        return Account(obstacle=_in_words(error, os.environ.get("WANDB_API_KEY")))
 
 
 def main() -> None:
     parent = Parent(dies_at_once=False)  # W&B's own service must end too.
-    uploader = Uploader(parent.receive())
+    while (settings := parent.receive()) is None:
+        parent.send(_account())
+    uploader = Uploader(settings, on_deleted=lambda: parent.send(None))
     lanes: list[queue.SimpleQueue[Upload]] = [queue.SimpleQueue() for _ in range(_LANES)]
     for lane in lanes:
         threading.Thread(target=_serve, args=(lane, uploader, parent), daemon=True).start()

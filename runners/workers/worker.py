@@ -3,7 +3,7 @@
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, ParamSpec, TypeVar
 
@@ -11,7 +11,7 @@ from psgd_bench.results.storage.records import Outcome, Result
 from psgd_bench.runners.training import jobs
 from psgd_bench.runners.training.jobs import Emit, Event, Job, TrialFailed
 from psgd_bench.runners.workers import calls
-from psgd_bench.runners.workers.process import Child, ProcessLost
+from psgd_bench.runners.workers.process import Child, ProcessLost, ProcessTerminated
 
 Arguments = ParamSpec("Arguments")
 Value = TypeVar("Value")
@@ -61,8 +61,8 @@ class _Attempt:
 class Worker:
     """Starts its process when first called, and again after losing it."""
 
-    def __init__(self, gpu: str | None = None) -> None:
-        self.gpu = gpu
+    def __init__(self, gpu: str | None = None, inherited: Mapping[str, str] | None = None) -> None:
+        self.gpu, self._inherited = gpu, os.environ if inherited is None else inherited
         self._child: Child | None = None
         self._lock = threading.Lock()
         self._closed = False
@@ -75,7 +75,7 @@ class Worker:
                 self._child.stop()
                 self._child = None
             if self._child is None:
-                environment = {**_DEFAULT_ENVIRONMENT, **os.environ, "PYTHONHASHSEED": "0"}
+                environment = {**_DEFAULT_ENVIRONMENT, **self._inherited, "PYTHONHASHSEED": "0"}
                 if self.gpu is not None:
                     environment["CUDA_VISIBLE_DEVICES"] = self.gpu
                 self._child = Child(f"{__package__}.main", environment)
@@ -122,8 +122,8 @@ class Worker:
             self.stop()
             raise
 
-    def run(self, job: Job, emit: Emit) -> list[Result | None]:
-        """An error, a death or a timeout becomes the job's result."""
+    def run(self, job: Job, emit: Emit, on_loss: Callable[[ProcessLost], None] | None = None) -> list[Result | None]:
+        """An error, a death or a timeout becomes the job's result. `on_loss` hears of a death first, and may raise."""
         attempt = _Attempt(job, emit)
         try:
             return self._answer((calls.execute, (job,), {}), attempt.hear, attempt.seconds_left)
@@ -135,7 +135,9 @@ class Worker:
             self.stop()
             return attempt.ended("timeout", f"stopped at the timeout of {job.timeout:g} s")
         except ProcessLost as lost:
-            # Unless we stopped it, the checkpoint may be what killed it, and would at every retry.
-            if attempt.is_at_old_checkpoint and self._child is not None:
+            if on_loss:
+                on_loss(lost)
+            # Unless it was stopped, the checkpoint may be what killed it, and would at every retry.
+            if attempt.is_at_old_checkpoint and self._child is not None and not isinstance(lost, ProcessTerminated):
                 job.discard_checkpoint()
             return attempt.ended("failed", f"the worker {lost}")

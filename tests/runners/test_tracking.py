@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -114,7 +115,9 @@ def test_curves_appear_during_a_trial_and_are_not_doubled_after_a_kill(server, t
     assert logged_curves(server.history.values()) == stored_curves(tmp_path / "out")
 
 
-@pytest.mark.parametrize("fault", ["no key", "no network", "429", "stream 429", "hang"])
+@pytest.mark.parametrize(
+    "fault", ["no key", "no network", "401", "429", "stream 429", "stream 403", "files 403", "drop", "hang"]
+)
 @pytest.mark.slow
 def test_a_fault_costs_one_warning_and_sync_makes_up_for_it(server, tmp_path, fault):
     write(tmp_path / "suite.yaml", SUITE.replace("TIMEOUT", "5"))
@@ -133,6 +136,60 @@ def test_a_fault_costs_one_warning_and_sync_makes_up_for_it(server, tmp_path, fa
     cli("sync", "out", "--timeout", "60", cwd=tmp_path)
     assert len(server.runs) == 3
     assert logged_curves(server.history.values()) == stored_curves(tmp_path / "out")
+    assert has_its_tables(server)
+
+
+def has_its_tables(server):
+    (name,) = [name for name, run in server.runs.items() if run["groupName"] == "summary"]
+    return all(server.summaries[name][key]["path"] in server.files[name] for key in ("summary", "tuning"))
+
+
+def wandb_command(*arguments, cwd):
+    subprocess.run([Path(sys.executable).with_name("wandb"), *arguments], cwd=cwd, check=True, timeout=120)
+
+
+@pytest.mark.slow
+def test_connections_that_drop_once_lose_nothing(server, tmp_path):
+    server.fault = "flaky"
+    assert "warning: 3" not in cli(*RUN, "--no-report", cwd=tmp_path).stderr
+    assert logged_curves(server.history.values()) == stored_curves(tmp_path / "out") and has_its_tables(server)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("status", [409, 410])  # The client retries the first until its timeout.
+def test_a_deleted_run_gets_a_new_id_and_a_refused_one_stops_no_other(server, tmp_path, status):
+    cli(*RUN, "--no-report", "--wandb", "offline", cwd=tmp_path)
+    ids = [path.name.rpartition("-")[2] for path in tmp_path.glob("out/wandb/offline-run-*")]
+    gone = (status, "run was previously created and deleted; try a new run id")
+    server.refusals = {ids[0]: gone, f"{ids[0]}-1": gone, ids[1]: (403, "permission denied")}
+    said = cli("sync", "out", "--timeout", "8", cwd=tmp_path, code=4).stderr
+    assert "1 W&B runs are pending" in said and "permission denied" in said
+    assert set(server.finished) == {f"{ids[0]}-2", ids[2]}
+    del server.refusals[ids[1]]
+    cli("sync", "out", cwd=tmp_path)
+    assert logged_curves(server.history.values()) == stored_curves(tmp_path / "out")
+
+
+@pytest.mark.slow
+def test_an_offline_folder_syncs_from_wherever_it_is_copied(server, tmp_path):
+    cli(*RUN, "--wandb", "offline", cwd=tmp_path)
+    shutil.rmtree(tmp_path / "home")
+    copy = shutil.copytree(tmp_path / "out", tmp_path / "elsewhere/copy")
+    shutil.rmtree(tmp_path / "out")
+    wandb_command("sync", *copy.glob("wandb/offline-run-*"), cwd=copy)
+    assert logged_curves(server.history.values()) == stored_curves(copy) and has_its_tables(server)
+
+
+@pytest.mark.slow
+def test_it_follows_wandbs_own_commands(server, tmp_path, monkeypatch):
+    for name in ("WANDB_BASE_URL", "WANDB_API_KEY"):
+        monkeypatch.delenv(name)
+    wandb_command("login", "--host", server.url, KEY, cwd=tmp_path)
+    wandb_command("offline", cwd=tmp_path)
+    cli(*RUN, "--no-report", cwd=tmp_path)
+    assert not server.runs and len(list(tmp_path.glob("out/wandb/offline-run-*"))) == 3
+    cli("sync", "out", cwd=tmp_path)
+    assert len(server.finished) == 3
 
 
 @pytest.mark.parametrize(
@@ -146,8 +203,9 @@ def test_a_fault_costs_one_warning_and_sync_makes_up_for_it(server, tmp_path, fa
         ("", "disabled", {"WANDB_MODE": "offline"}, "disabled"),
     ],
 )
-def test_mode_precedence(tmp_path, monkeypatch, block, flag, variables, mode):
-    for name, value in {"NETRC": str(tmp_path / "absent"), **variables}.items():
+def test_mode_precedence(server, tmp_path, monkeypatch, block, flag, variables, mode):
+    monkeypatch.delenv("WANDB_API_KEY")
+    for name, value in variables.items():
         monkeypatch.setenv(name, value)
     suite = load_suite(write(tmp_path / "s.yaml", f"problems: [rosenbrock]\noptimizers: [sgd]\n{block}"))
     assert wandb_settings(suite, flag)["mode"] == mode

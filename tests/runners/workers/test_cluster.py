@@ -1,17 +1,22 @@
 import contextlib
 import json
 import os
+import re
+import shlex
 import shutil
 import socket
 import sys
+import time
 from pathlib import Path
 
 import psutil
 import pytest
-from harness_tools import COMMAND, cli, eventually, gone, running, table, without_seconds, write
+from harness_tools import COMMAND, ROOT, cli, eventually, gone, running, table, without_seconds, write
+from packaging.requirements import Requirement
 
 import psgd
-from psgd_bench.runners.workers.cluster import free_gpu
+from psgd_bench.runners.workers.remote import free_gpu
+from psgd_bench.suites.errors import needs_extra
 
 DASK = Path(sys.executable).with_name("dask")
 LOOPBACK = ("--host", "127.0.0.1", "--dashboard-address", "127.0.0.1:0", "--no-dashboard")
@@ -132,3 +137,113 @@ def test_a_gpu_is_lent_to_one_trial_at_a_time(tmp_path):
             ]
         assert free_gpu({"0": "a", "1": "b"}, second, tmp_path) == "0"
         assert free_gpu({"0": "c"}, second, tmp_path) == "0"  # Another job's first GPU.
+
+
+SLOW = """
+    import os, time, psgd
+    class Slow(psgd.AccSGD):
+        def step(self):
+            time.sleep(float(os.environ.get("PAUSE", 0)))
+            if "MARK" in os.environ:
+                open(os.environ["MARK"], "w").write(f"{os.getpid()} {os.environ['MALLOC_TRIM_THRESHOLD_']}")
+            super().step()
+"""
+
+
+def write_slow_suite(folder, steps, checkpoint_every):
+    write(folder / "slow.py", SLOW)
+    write(folder / "suite.yaml", f"""
+        steps: {steps}
+        seeds: 1
+        checkpoint_every: {checkpoint_every}
+        problems: [logistic_regression]
+        optimizers: [{{name: 'slow.py:Slow', lr: 0.01}}]
+    """)  # fmt: skip
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("checkpoint_every", [0.1, 1000])
+def test_a_trial_outlives_any_number_of_evictions_only_if_it_gets_further(tmp_path, address, checkpoint_every):
+    write_slow_suite(tmp_path / "suite", 300, checkpoint_every)
+    mark, evicted = tmp_path / "mark", []
+
+    def next_trial():
+        words = mark.read_text().split() if mark.is_file() else []
+        return len(words) == 2 and words[0] not in evicted and words
+
+    environment = {**os.environ, "MARK": str(mark), "PAUSE": "0.1", "MALLOC_TRIM_THRESHOLD_": "65536"}
+    with (
+        worker(address, tmp_path / "a", env=environment),
+        running(COMMAND, *RUN, "remote", "--scheduler", address, cwd=tmp_path) as client,
+    ):
+        for _ in range(6 if checkpoint_every < 1 else 5):
+            pid, threshold = eventually(next_trial)
+            evicted.append(pid)
+            time.sleep(2)
+            psutil.Process(int(pid)).terminate()
+        assert client.wait(300) == (0 if checkpoint_every < 1 else 3), (tmp_path / "log").read_text()
+    assert int(threshold) == 512 << 20  # Ours, and not that of Dask's nanny.
+    if checkpoint_every < 1:
+        cli(*RUN, "local", cwd=tmp_path)
+        assert without_seconds(table(tmp_path / "remote", "curves")) == without_seconds(
+            table(tmp_path / "local", "curves")
+        )
+    else:
+        assert "lost 5 workers in a row" in table(tmp_path / "remote", "trials")[0]["error"]
+
+
+@pytest.mark.slow
+def test_it_says_when_no_workers_are_left_and_goes_on_with_new_ones(tmp_path, address):
+    write_slow_suite(tmp_path / "suite", 20, 60)
+    mark, log = tmp_path / "mark", tmp_path / "log"
+    with running(COMMAND, *RUN, "out", "--scheduler", address, cwd=tmp_path) as client:
+        eventually(lambda: "no workers yet" in log.read_text())
+        with worker(address, tmp_path / "a", env={**os.environ, "MARK": str(mark), "PAUSE": "1"}):
+            eventually(mark.is_file)
+        eventually(lambda: "no workers left" in log.read_text())
+        with worker(address, tmp_path / "b"):
+            assert client.wait(300) == 0
+
+
+SBATCH = """
+import pathlib, subprocess, sys, psutil
+script, log = pathlib.Path(sys.argv[1]).read_text(), open("jobs.log", "a")  # It is deleted once submitted.
+job = subprocess.Popen(["bash", "-c", script], stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+print(job.pid, psutil.Process(job.pid).create_time(), file=open("jobs", "a"))
+print("Submitted batch job", job.pid)
+"""
+SCANCEL = """
+import contextlib, pathlib, sys, psutil
+with contextlib.suppress(psutil.NoSuchProcess):
+    job = psutil.Process(int(sys.argv[1]))
+    if f"{job.pid} {job.create_time()}" in pathlib.Path("jobs").read_text().splitlines():  # Ids are used again.
+        for process in [job, *job.children(recursive=True)]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.terminate()
+"""
+
+
+@pytest.mark.slow
+def test_the_slurm_example_outlasts_its_jobs(tmp_path):
+    example = re.search(r"```py\n(.*?)```", (ROOT / "docs/clusters.md").read_text("utf-8"), re.S)[1]
+    for real, here in {"ib0": "lo", "230m": "20s", "4m": "1s", "cuda": "cpu", "16GB": "4GB"}.items():
+        assert f'"{real}"' in example
+        example = example.replace(f'"{real}"', f'"{here}"')
+    write(tmp_path / "example.py", example)
+    for name, script in {"sbatch": SBATCH, "scancel": SCANCEL}.items():
+        write(tmp_path / "bin" / name, f"#!{sys.executable}\n{script}").chmod(0o755)
+    write_slow_suite(tmp_path, 300, 0.5)
+    environment = {**os.environ, "PAUSE": "0.1", "PATH": f"{tmp_path / 'bin'}{os.pathsep}{os.environ['PATH']}"}
+    with running(sys.executable, "example.py", cwd=tmp_path, env=environment) as client:
+        assert client.wait(500) == 0, (tmp_path / "log").read_text()
+    assert len((tmp_path / "jobs").read_text().splitlines()) > 1
+    assert "resumes from its checkpoint" in (tmp_path / "log").read_text()
+    cli("run", "suite.yaml", "--no-report", "--out", "local", cwd=tmp_path)
+    there, here = (without_seconds(table(tmp_path / name, "curves")) for name in ("runs/suite", "local"))
+    assert there == here
+
+
+def test_a_missing_extra_is_installed_by_the_names_of_its_packages():
+    command = shlex.split(needs_extra("--scheduler", "dask").partition(": ")[2])
+    assert command[:4] == [sys.executable, "-m", "pip", "install"]
+    assert [Requirement(each).name for each in command[4:]] == ["dask", "dask-jobqueue"]
