@@ -99,6 +99,14 @@ def compiled(graph: Any, examples: Sequence[Tensor]) -> Callable[..., Any]:
         return _inductor.compile(graph, list(examples), {"cpp_wrapper": examples[0].is_cpu})
 
 
+def as_operator(name: str, function: Callable[..., Tensor], shaped_like: Callable[..., Tensor]) -> Any:
+    """A function of two CPU tensors as one operation, which the compiler calls without looking inside."""
+    torch.library.define(f"psgd::{name}", "(Tensor a, Tensor b) -> Tensor")
+    torch.library.impl(f"psgd::{name}", "cpu", function)
+    torch.library.register_fake(f"psgd::{name}", shaped_like)
+    return getattr(torch.ops.psgd, name)
+
+
 def find_cpp_compiler() -> None:
     """Raises if torch's compiler would find none."""
     with suppress(ImportError):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from psgd._linalg.numerics import may_read
-from psgd._torch_private import onednn_linear
+from psgd._torch_private import as_operator, onednn_linear
 
 # torch's BLAS leaves AVX-512 unused on some processors, where its oneDNN is up to twice as fast. A oneDNN
 # call has a fixed cost, so it gets only large products. The choice is by rule, not by timing, so that
@@ -43,10 +43,7 @@ def _by_onednn(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
 @cache
 def _opaque_product() -> Callable[[Tensor, Tensor], Tensor]:
     """`_by_onednn` as one operation. The compiler refuses oneDNN's own unless one side is a constant."""
-    torch.library.define("psgd::product", "(Tensor a, Tensor b) -> Tensor")
-    torch.library.impl("psgd::product", "cpu", _by_onednn)
-    torch.library.register_fake("psgd::product", torch.bmm)
-    return torch.ops.psgd.product
+    return as_operator("product", _by_onednn, torch.bmm)
 
 
 def product(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
