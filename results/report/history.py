@@ -91,6 +91,8 @@ def plot_history(checks: list[Check], folder: Path) -> list[Path]:
                             level, x - 0.5, x + 0.5, color=styles.line[label]["color"], alpha=0.3, linewidth=2.5
                         )
                         drawn += y[np.isfinite(y)].tolist()
+                    if not drawn:
+                        axes.set_axis_off()
                     if measure == "score" and any(e.get("maximize") for e in series[members[0]].values()):
                         title += "; higher is better"
                     axes.set(ylabel=title, yscale="log" if drawn and 0 < 10 * min(drawn) < max(drawn) else "linear")
