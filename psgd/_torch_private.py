@@ -92,11 +92,13 @@ def compiled(graph: Any, examples: Sequence[Tensor]) -> Callable[..., Any]:
     """For the shapes, strides and dtypes of the examples. torch caches the result on disk."""
     from torch import _inductor
 
-    if not hasattr(_inductor, "compile"):
+    if not hasattr(_inductor, "standalone_compile"):
         return torch.compile(graph, dynamic=False)
     # A wrapper in C++ makes one file of the loops, which is quicker to build and to call. CUDA's needs its toolkit.
+    options = {"config_patches": {"cpp_wrapper": examples[0].is_cpu}}
     with warnings.catch_warnings(action="ignore", category=FutureWarning):  # They are about torch's own code.
-        return _inductor.compile(graph, list(examples), {"cpp_wrapper": examples[0].is_cpu})
+        # `_inductor.compile` would bypass the cache of graphs.
+        return _inductor.standalone_compile(graph, examples, dynamic_shapes="from_example_inputs", options=options)
 
 
 def as_operator(name: str, function: Callable[..., Tensor], shaped_like: Callable[..., Tensor]) -> Any:

@@ -2,6 +2,8 @@
 
 import copy
 import io
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -87,6 +89,28 @@ def test_a_real_compiler_takes_the_large_products_of_onednn(monkeypatch):
     monkeypatch.setattr(products, "_HAS_ONEDNN", True)
     fast, plain = (make(shapes=[(128, 160)], dtype=torch.float32, compile=flag) for flag in (True, False))
     torch.testing.assert_close(train(fast, range(3)), train(plain, range(3)))
+
+
+COUNT_CACHE_HITS = """
+import torch, psgd
+from torch._dynamo.utils import counters
+def trained(**options):
+    p = torch.ones(128, 160, requires_grad=True)
+    optimizer = psgd.Kron([p], lr=0.01, seed=0, **options)
+    for step in range(3):
+        p.grad = torch.randn(p.shape, generator=torch.Generator().manual_seed(step))
+        optimizer.step()
+    return p
+torch.testing.assert_close(trained(compile=True), trained())
+print(counters["inductor"]["fxgraph_cache_hit"], counters["inductor"]["fxgraph_cache_miss"])
+"""
+
+
+@pytest.mark.slow
+def test_a_second_process_finds_every_kernel_on_disk(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    first, second = (subprocess.check_output([sys.executable, "-c", COUNT_CACHE_HITS], text=True) for _ in range(2))
+    assert (first.split(), second.split()) == (["0", "2"], ["2", "0"])
 
 
 def test_a_step_can_be_wrapped_in_torch_compile():
