@@ -98,7 +98,7 @@ def compiled(graph: Any, examples: Sequence[Tensor]) -> Callable[..., Any]:
     options = {"config_patches": {"cpp_wrapper": examples[0].is_cpu}}
     with warnings.catch_warnings(action="ignore", category=FutureWarning):  # They are about torch's own code.
         # `_inductor.compile` would bypass the cache of graphs.
-        return _inductor.standalone_compile(graph, examples, dynamic_shapes="from_example_inputs", options=options)
+        return _inductor.standalone_compile(graph, [*examples], dynamic_shapes="from_example_inputs", options=options)
 
 
 def as_operator(name: str, function: Callable[..., Tensor], shaped_like: Callable[..., Tensor]) -> Any:
