@@ -312,6 +312,15 @@ def baseline(
     out: OutOption = None,
     workers: WorkersOption = None,
     device: DeviceOption = Device.auto,
+    reserve: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N",
+            min=0,
+            max=1000,
+            help="Further seeds to record, which `check` runs when in doubt. By default, at least 3 times the suite's.",
+        ),
+    ] = None,
 ) -> None:
     """Tune a suite, and freeze its settings, scores and costs for `check`."""
     from psgd_bench.runners.folders import default_folder
@@ -319,7 +328,7 @@ def baseline(
     from psgd_bench.suites import load_suite
 
     loaded = load_suite(suite)
-    if errors := make_baseline(loaded, to, out or default_folder(loaded), workers, device.value):
+    if errors := make_baseline(loaded, to, out or default_folder(loaded), workers, device.value, reserve):
         _say("\n".join([*errors, f"Trials failed, so {to} was not written."]))
         raise typer.Exit(Exit.TRIAL_FAILED)
     _say(f"Wrote {to}")

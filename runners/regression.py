@@ -1,5 +1,6 @@
 """Making a baseline, and checking the code as it is now against one."""
 
+import statistics
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -7,7 +8,9 @@ from typing import Any
 from psgd_bench.common.git import revision
 from psgd_bench.results.analysis.caveats import ENOUGH_SEEDS
 from psgd_bench.results.analysis.direction import direction_doubt, is_maximised
-from psgd_bench.results.analysis.gate import Finding, judge
+from psgd_bench.results.analysis.gate import judge, second_looks
+from psgd_bench.results.analysis.gate.costs import SPEEDS
+from psgd_bench.results.analysis.gate.finding import Finding, measured
 from psgd_bench.results.storage.baseline import (
     Baseline,
     BaselineEntry,
@@ -17,23 +20,25 @@ from psgd_bench.results.storage.baseline import (
     write_baseline,
 )
 from psgd_bench.results.storage.errors import StoreError
-from psgd_bench.results.storage.records import Outcome, Trial, finite_or_none
+from psgd_bench.results.storage.records import Trial, finite_or_none
 from psgd_bench.results.text.check_output import history_record
 from psgd_bench.results.text.commands import trial_with
 from psgd_bench.results.wandb.runs import check_uploads
 from psgd_bench.runners.folders import exclusive_store, locked
+from psgd_bench.runners.gate_trials import TIMED_SEEDS, Frozen, Measurer
 from psgd_bench.runners.planning.plan import Plan, PlannedEntry
 from psgd_bench.runners.progress import say
 from psgd_bench.runners.rounds.contest import Wanted
-from psgd_bench.runners.rounds.dispatch import Dispatcher
 from psgd_bench.runners.session import Session, planned
 from psgd_bench.runners.tracking import Mirror, wandb_settings
 from psgd_bench.runners.workers import calls
 from psgd_bench.runners.workers.local import Pool
 from psgd_bench.suites.format.schema import SHIPPED, Suite
 
-# Speed needs trials that run alone, but few of them. The other seeds may be stacked.
-_TIMED_SEEDS = 3
+# A baseline's reserve has this many times the suite's seeds. Stacked ones cost little, so they make a total of 64.
+_RESERVE_FACTOR, _STACKED_SEEDS = 3, 64
+# The twins that a second look runs of each timed seed, and of each seed that looks harmed.
+_RETIMING_TWINS, _SUSPECTS_TWINS = range(1, 3), range(3, 9)
 # By the labels of problem and contestant, the suite's entry, or why it is skipped.
 Matched = dict[tuple[str, str], PlannedEntry | str]
 
@@ -86,26 +91,53 @@ def _data_digests(session: Session, baseline: Baseline | None = None) -> dict[st
     }
 
 
-def _measure(dispatcher: Dispatcher, wanted: Wanted) -> dict[str, Outcome]:
-    timed_seeds = _TIMED_SEEDS if dispatcher.suite.settings.timed else 0
-    # Seed by seed, so that a slow spell of the machine can't hit all the timings of one contestant.
-    by_seed = sorted(wanted, key=lambda item: item[1].seed)
-    for title, is_timed in (("timed trials", True), ("untimed trials", False)):
-        if chosen := [(entry, trial) for entry, trial in by_seed if (trial.seed < timed_seeds) == is_timed]:
-            dispatcher.complete(title, chosen, is_timed)
-    return dispatcher.outcomes
-
-
-def _final(entry: PlannedEntry, options: dict[str, Any], seed: int) -> Trial:
-    """The gate looks at no curves, so it evaluates as seldom as tuning does."""
-    return entry.trial(options, seed, "final", with_curve=False)
-
-
 def _environment(plan: Plan) -> dict[str, Any]:
     return {**plan.versions, **plan.hardware}
 
 
-def make_baseline(suite: Suite, path: Path, folder: Path, workers: int | None, device: str) -> list[str]:
+def _threads(environment: dict[str, Any]) -> int:
+    count = environment.get("threads per trial")
+    return count if isinstance(count, int) and count > 0 else 1
+
+
+def _recorded(session: Session, frozen: Frozen, reserve: int | None) -> tuple[Wanted, Wanted, Wanted]:
+    """The suite's seeds, their twins and the reserve."""
+    count = frozen.entry.problem.seeds
+    if reserve is None:
+        reserve = max(_RESERVE_FACTOR * count, _STACKED_SEEDS - count if session.stacks(frozen.entry) else 0)
+    return frozen.wanted(range(count)), frozen.wanted(range(count), [1]), frozen.wanted(range(count, count + reserve))
+
+
+def _seeds(wanted: Wanted, outcomes: Measurer, maximize: bool) -> list[Seed]:
+    return [Seed.of(trial.seed, outcomes[trial]).judged(maximize) for _, trial in wanted]
+
+
+def _baseline_entry(recorded: tuple[Wanted, Wanted, Wanted], outcomes: Measurer, data: dict[str, str]) -> BaselineEntry:
+    entry, first = recorded[0][0]
+    options = {key: value for key, value in first.options.items() if key not in entry.defaulted}
+    if "warmup" in entry.axes:
+        options["warmup"] = first.setting("warmup")
+    maximize = is_maximised(entry.problem.maximize, (outcomes[trial] for _, trial in recorded[0]))
+    seeds, twins, reserve = (_seeds(wanted, outcomes, maximize) for wanted in recorded)
+    for seed, twin in zip(seeds, twins):
+        for name in SPEEDS:
+            times = measured([seed, twin], name)
+            setattr(seed, name, float(f"{statistics.fmean(times):.3g}") if times else None)
+    return BaselineEntry(
+        problem=entry.problem.label,
+        optimizer=entry.label,
+        suite=_as_written(entry, data[entry.problem.label]),
+        options=_portable(options),
+        seeds=seeds,
+        maximize=maximize,
+        twins=[run.score and float(f"{run.score:.9g}") for run in twins],
+        reserve=[run.score and float(f"{run.score:.9g}") for run in reserve],
+    )
+
+
+def make_baseline(
+    suite: Suite, path: Path, folder: Path, workers: int | None, device: str, reserve: int | None = None
+) -> list[str]:
     """Tune, run the winners and write the file. If trials fail, nothing is written and their errors are returned.
 
     Tuning trials are kept in the folder's store; the winners run afresh, as they will in a check.
@@ -121,45 +153,32 @@ def make_baseline(suite: Suite, path: Path, folder: Path, workers: int | None, d
             tuner.complete(round_.title, round_.wanted, round_.timed)
         if failed := [entry for entry in contest.entries if entry.has_failed]:
             return [f"{entry.planned}: {tuner.outcomes[entry.tune[0].key].error}" for entry in failed]
-        finals = [
-            (e.planned, [_final(e.planned, e.winner(), seed) for seed in range(e.planned.problem.seeds)])
-            for e in contest.entries
-        ]
-        wanted = [(entry, trial) for entry, trials in finals for trial in trials]
-        outcomes = _measure(session.dispatcher(pool, None, yardstick=True), wanted)
-    entries, errors, doubts = [], [], {}
-    for entry, trials in finals:
-        options = {key: value for key, value in trials[0].options.items() if key not in entry.defaulted}
-        if "warmup" in entry.axes:
-            options["warmup"] = trials[0].setting("warmup")
-        maximize = is_maximised(entry.problem.maximize, (outcomes[trial.key] for trial in trials))
-        seeds = [Seed.of(trial.seed, outcomes[trial.key]).judged(maximize) for trial in trials]
-        entries.append(
-            BaselineEntry(
-                problem=entry.problem.label,
-                optimizer=entry.label,
-                suite=_as_written(entry, data[entry.problem.label]),
-                options=_portable(options),
-                seeds=seeds,
-                maximize=maximize,
-            )
-        )
-        errors += [f"{entry}: {outcomes[t.key].error}" for t in trials if not outcomes[t.key].finished][:1]
-        if count := sum(seed.status == "diverged" for seed in seeds):
-            say(f"warning: {entry} diverged on {count} of {len(seeds)} seeds")
+        environment = _environment(session.plan)
+        outcomes = Measurer(session, pool, _threads(environment))
+        finals = [_recorded(session, Frozen(e.planned, e.winner()), reserve) for e in contest.entries]
+        wanted = [item for seeds, _, _ in finals for item in seeds]
+        # Apart from their twins, the seeds form the stacks that they will in a check.
+        outcomes.run_timing_the_first(wanted)
+        outcomes.run_timing_the_first([item for _, twins, _ in finals for item in twins], "twins")
+        outcomes.run("reserve seeds", [item for _, _, spare in finals for item in spare], timed=False)
+    entries, errors, doubts = [_baseline_entry(recorded, outcomes, data) for recorded in finals], [], {}
+    for recorded, frozen in zip(finals, entries):
+        entry, ended = recorded[0][0][0], [outcomes[trial] for items in recorded for _, trial in items]
+        errors += [f"{entry}: {outcome.error}" for outcome in ended if not outcome.finished][:1]
+        if count := sum(seed.status == "diverged" for seed in frozen.seeds):
+            say(f"warning: {entry} diverged on {count} of {len(frozen.seeds)} seeds")
     for running in contest.entries:
         for remark in [*running.remarks(), *running.edge_warnings()]:
             say(f"warning: {running.planned}: {remark}")
     for problem in session.plan.problems:
         trials = [t for e in contest.entries if e.planned.problem.label == problem.label for t in e.tune]
-        known = [tuner.outcomes[t.key] for t in trials] + [outcomes[t.key] for e, t in wanted if e.problem is problem]
+        known = [tuner.outcomes[t.key] for t in trials] + [outcomes[t] for e, t in wanted if e.problem is problem]
         if doubt := direction_doubt(problem.maximize, known):
             doubts[problem.label] = doubt
             say(f"warning: {problem.label}: {doubt}")
     if (fewest := min(problem.seeds for problem in session.plan.problems)) < ENOUGH_SEEDS:
         say(f"warning: with {fewest} seeds a check sees only large changes; 8 or more are advised")
     if not errors:
-        environment = _environment(session.plan)
         write_baseline(Baseline(suite=suite.name, environment=environment, entries=entries, doubts=doubts), path)
     return errors
 
@@ -211,32 +230,57 @@ def _command(suite: Suite, entry: PlannedEntry, trial: Trial) -> str:
     return trial_with(named, entry.problem.label, entry.label, trial.seed, settings)
 
 
-def measure_against(session: Session, pool: Pool, baseline: Baseline, matched: Matched) -> list[Finding]:
-    def wanted_for(frozen: BaselineEntry) -> Wanted:
-        entry = matched.get((frozen.problem, frozen.optimizer))
-        if not isinstance(entry, PlannedEntry):
-            return []
-        options = entry.defaults | _restored(frozen.options)  # What a preset has gained since is not frozen.
-        return [(entry, _final(entry, options, seed.seed)) for seed in frozen.seeds]
+def _first_finding(before: BaselineEntry, wanted: Wanted, outcomes: Measurer) -> Finding:
+    ended = [outcomes[trial] for _, trial in wanted]
+    maximize = is_maximised(wanted[0][0].problem.maximize, ended)
+    if any(outcome.metric for outcome in ended) and before.suite.get("tuned"):
+        _check_direction(before, maximize)
+    before = before.model_copy(update={"seeds": [seed.judged(maximize) for seed in before.seeds]})
+    error = next(filter(None, (outcome.error for outcome in ended)), None)
+    return Finding(before, _seeds(wanted, outcomes, maximize), error, maximize)
 
-    wanted = [wanted_for(frozen) for frozen in baseline.entries]
-    outcomes = _measure(session.dispatcher(pool, None, yardstick=True), [item for items in wanted for item in items])
-    findings = []
-    for frozen, items in zip(baseline.entries, wanted):
-        skipped = matched.get((frozen.problem, frozen.optimizer))
-        errors = [skipped] if isinstance(skipped, str) else [outcomes[trial.key].error for _, trial in items]
-        seeds = [Seed.of(trial.seed, outcomes[trial.key]) for _, trial in items]
-        maximize = bool(items) and is_maximised(items[0][0].problem.maximize, (outcomes[t.key] for _, t in items))
-        has_scores = any(outcomes[trial.key].metric for _, trial in items)
-        if has_scores and frozen.suite.get("tuned"):
-            _check_direction(frozen, maximize)
-        frozen = frozen.model_copy(update={"seeds": [seed.judged(maximize) for seed in frozen.seeds]})
-        judged = [seed.judged(maximize) for seed in seeds]
-        findings.append(Finding(frozen, judged, next(filter(None, errors), None), maximize))
-    judge(findings, session.suite.tolerances.model_dump())
-    for finding, items in zip(findings, wanted):
+
+def _look_again(present: list[tuple[Frozen, Finding]], outcomes: Measurer, tolerances: dict[str, float]) -> None:
+    further = []
+    for (frozen, finding), look in zip(present, second_looks([finding for _, finding in present], tolerances)):
+        count = len(finding.now)
+        reserve = frozen.wanted(range(count, count + look.reserve * len(finding.before.reserve)))
+        retimed = frozen.wanted(range(min(count, look.timing * TIMED_SEEDS)), _RETIMING_TWINS)
+        further.append((reserve, frozen.wanted(look.twins, _SUSPECTS_TWINS), retimed))
+    outcomes.run("a second look at scores", [item for own in further for item in own[0] + own[1]], timed=False)
+    outcomes.run("a second look at speed", [item for own in further for item in own[2]], timed=True)
+    for (_, finding), own in zip(present, further):
+        finding.reserve, finding.twins, finding.retimed = (_seeds(wanted, outcomes, finding.maximize) for wanted in own)
+        errors = (outcomes[trial].error for wanted in own for _, trial in wanted)
+        finding.error = finding.error or next(filter(None, errors), None)
+
+
+def measure_against(session: Session, pool: Pool, baseline: Baseline, matched: Matched) -> list[Finding]:
+    suite, threads, tolerances = session.suite, _threads(baseline.environment), session.suite.tolerances.model_dump()
+    outcomes, entries = (
+        Measurer(session, pool, threads),
+        [matched.get((e.problem, e.optimizer)) for e in baseline.entries],
+    )
+    # What a preset has gained since is not frozen.
+    frozen = {
+        index: Frozen(entry, entry.defaults | _restored(before.options))
+        for index, (entry, before) in enumerate(zip(entries, baseline.entries))
+        if isinstance(entry, PlannedEntry)
+    }
+    wanted = {index: frozen[index].wanted(range(len(baseline.entries[index].seeds))) for index in frozen}
+    outcomes.run_timing_the_first([item for items in wanted.values() for item in items])
+    findings = [
+        _first_finding(before, wanted[index], outcomes)
+        if isinstance(entry, PlannedEntry)
+        else Finding(before, [], entry, bool(before.maximize))
+        for index, (entry, before) in enumerate(zip(entries, baseline.entries))
+    ]
+    present = [(frozen[index], findings[index]) for index in frozen]
+    _look_again(present, outcomes, tolerances)
+    judge(findings, tolerances, threads)
+    for settings, finding in present:
         if finding.culprits:
-            finding.command = _command(session.suite, *items[finding.culprits[0]])
+            finding.command = _command(suite, settings.entry, settings.trial(finding.culprits[0]))
     return findings
 
 
@@ -250,6 +294,8 @@ def check(suite: Suite, path: Path, folder: Path, workers: int | None, device: s
         for name in ("torch", "device", "processor"):
             if baseline.environment.get(name) != environment[name]:
                 say(f"note: the baseline's {name} was {baseline.environment.get(name)}; here it is {environment[name]}")
+        if not all(entry.twins for entry in baseline.entries):
+            say(f"note: {path} is from an earlier release. Renew it to judge the mean step, and single seeds closely")
         for problem in session.plan.problems:  # A gate that faces the wrong way calls a collapse an improvement.
             if problem.maximize is None and problem.label in baseline.doubts:
                 say(f"warning: {problem.label}: {baseline.doubts[problem.label]}")

@@ -75,6 +75,9 @@ class Session:
         budget = self._budgets[problem.label]
         return self._alone(entry, entry.unstackable) if budget.limit and entry.unstackable else budget
 
+    def stacks(self, entry: PlannedEntry) -> bool:
+        return entry.per_trial is not None and bool(self._stack_budget(entry).limit)
+
     def reuse(self, store: Store | None, rerun: bool = False) -> Reuse:
         return Reuse(store, self._freshness, self.suite.settings.timed, rerun, self._others, keep=self._is_writing)
 
@@ -93,11 +96,9 @@ class Session:
         self.cleanup.callback(pool.close)
         return pool
 
-    def dispatcher(
-        self, pool: Pool, store: Store | None, *, stack: bool = True, rerun: bool = False, yardstick: bool = False
-    ) -> Dispatcher:
+    def dispatcher(self, pool: Pool, store: Store | None, *, stack: bool = True, rerun: bool = False) -> Dispatcher:
         budget = self._stack_budget if stack else None
-        return Dispatcher(self.suite, self.plan, pool, self.reuse(store, rerun), store, budget, rerun, yardstick)
+        return Dispatcher(self.suite, self.plan, pool, self.reuse(store, rerun), store, budget, rerun)
 
     def existing_store(self, folder: Path) -> Store | None:
         try:

@@ -90,7 +90,7 @@ def plot_history(checks: list[Check], folder: Path) -> list[Path]:
                         axes.hlines(
                             level, x - 0.5, x + 0.5, color=styles.line[label]["color"], alpha=0.3, linewidth=2.5
                         )
-                        drawn += y[np.isfinite(y)].tolist()
+                        drawn += [value for value in (*y, *level) if np.isfinite(value)]
                     if not drawn:
                         axes.set_axis_off()
                     if measure == "score" and any(e.get("maximize") for e in series[members[0]].values()):

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field, FiniteFloat, ValidationError
 
 from psgd_bench.common.files import replacing
 from psgd_bench.results.storage.errors import StoreError, WriteError, refuse_newer
@@ -20,7 +20,10 @@ class Seed(BaseModel):
     initial_score: float | None
     evaluations: int
     state_bytes: int | None
+    # The median and the mean step, in plain gradients. An earlier release didn't record the mean.
     relative_time: float | None = Field(gt=0)
+    relative_mean_time: float | None = Field(None, gt=0)
+    unsteadiness: float | None = Field(None, exclude=True)
 
     def rank_score(self, maximize: bool) -> float:
         return rank_score(self.status, self.score, maximize)
@@ -33,8 +36,8 @@ class Seed(BaseModel):
     @classmethod
     def of(cls, seed: int, outcome: Outcome) -> "Seed":
         fields = {name: getattr(outcome, name) for name in ("status", "score", "initial_score", "state_bytes")}
-        relative_time = outcome.relative_time and float(f"{outcome.relative_time:.3g}")
-        return cls(seed=seed, evaluations=outcome.gradients + outcome.hvps, relative_time=relative_time, **fields)
+        times = {name: getattr(outcome, name) for name in ("relative_time", "relative_mean_time", "unsteadiness")}
+        return cls(seed=seed, evaluations=outcome.gradients + outcome.hvps, **fields, **times)
 
 
 class BaselineEntry(BaseModel):
@@ -47,6 +50,9 @@ class BaselineEntry(BaseModel):
     seeds: list[Seed] = Field(min_length=1)
     # The direction that it was tuned in. An earlier release didn't record it.
     maximize: bool | None = None
+    # The scores of each seed's twin, and of the seeds after the suite's; None has diverged. Earlier releases kept none.
+    twins: list[FiniteFloat | None] = []
+    reserve: list[FiniteFloat | None] = []
 
 
 class Baseline(BaseModel):
@@ -62,6 +68,9 @@ def _text(baseline: Baseline) -> str:
 
     def block(entry: BaselineEntry) -> str:
         fields = entry.model_dump(exclude=set() if entry.maximize is not None else {"maximize"})
+        for seed in fields["seeds"]:
+            if seed["relative_mean_time"] is None:
+                del seed["relative_mean_time"]
         seeds = ",\n".join(f"    {json.dumps(seed)}" for seed in fields.pop("seeds"))
         head = ",\n   ".join(f"{json.dumps(key)}: {json.dumps(value, sort_keys=True)}" for key, value in fields.items())
         return f'  {{{head},\n   "seeds": [\n{seeds}]}}'
@@ -94,6 +103,8 @@ def read_baseline(path: Path) -> Baseline:
     for entry in baseline.entries:
         if any(seed.status == "ok" and seed.score is None for seed in entry.seeds):
             raise StoreError(f"{path} is damaged: a seed of {entry.optimizer} on {entry.problem} has no score")
+        if entry.twins and len(entry.twins) != len(entry.seeds):
+            raise StoreError(f"{path} is damaged: {entry.optimizer} on {entry.problem} lacks a twin for each seed")
     return baseline
 
 

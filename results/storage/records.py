@@ -13,6 +13,7 @@ STATUSES = ("ok", "diverged", "failed", "timeout")
 
 # Final seeds count from 0 and stay below this, so the two never meet.
 FIRST_TUNING_SEED = 10_000
+_SEEDS_BETWEEN_TWINS = 100_003
 # A minimised, positive score that ends over this many times its first value has diverged.
 BLOW_UP = 10
 
@@ -34,6 +35,7 @@ KEYED_FIELDS = (
     "warmup",
     "recipe",
     "score",
+    "twin",
 )
 _DIGEST_LENGTH = 20  # hexadecimal digits: 80 bits
 
@@ -85,6 +87,12 @@ class Trial:
     recipe: dict[str, Any] = field(default_factory=dict)
     # The metric that ranks it, where the suite chooses one.
     score: str | None = None
+    # The gate runs a seed again with other noise in the optimizer. This counts those runs.
+    twin: int = 0
+
+    @property
+    def optimizer_seed(self) -> int:
+        return self.seed + self.twin * _SEEDS_BETWEEN_TWINS
 
     @property
     def groups(self) -> list[dict[str, Any]]:
@@ -160,6 +168,10 @@ class Outcome:
     # The training loss of the first step, and its mean since the last evaluation but one.
     first_loss: float | None = None
     last_loss: float | None = None
+    # In the gate's timed trials: the mean step where `relative_time` has the median, and the yardstick's own mean
+    # over its median.
+    relative_mean_time: float | None = None
+    unsteadiness: float | None = None
 
     @property
     def finished(self) -> bool:

@@ -5,13 +5,18 @@ import textwrap
 from typing import Any
 from xml.etree import ElementTree
 
-from psgd_bench.results.analysis.gate import Finding, typical
+from psgd_bench.results.analysis.gate.costs import SPEEDS, speed
+from psgd_bench.results.analysis.gate.finding import Finding, typical
 from psgd_bench.results.formatting import markdown, markdown_table, number
 from psgd_bench.results.storage.baseline import Seed
 from psgd_bench.results.storage.records import finite_or_none
 
-HEADER = ["problem", "optimizer", "result", "baseline", "now", "change", "p", "step time"]
-CAPTION = "Means over paired seeds, geometric for a positive loss. p is one-sided, in the direction of the change."
+HEADER = ["problem", "optimizer", "result", "baseline", "now", "change", "p", "seeds", *SPEEDS.values()]
+CAPTION = (
+    "Means over paired seeds, geometric for a positive loss. p is one-sided, in the direction of the change. "
+    "Steps are times over the baseline's."
+)
+_SEEDS_NAMED = 8
 REPLAY = "To run the worst seed of each:"
 MEASURES = ("score", "evaluations", "state_bytes", "relative_time")
 
@@ -22,9 +27,8 @@ def _result(finding: Finding) -> str:
 
 def row(finding: Finding) -> list[str]:
     both = (finding.before.seeds, finding.now)
-    before, now = (typical(seeds, "relative_time") for seeds in both)
     scores = map(number, finding.means or [typical(seeds, "score", finding.maximize) for seeds in both])
-    speed = f"{now / before:.2f}×" if before and now else "–"
+    speeds = [speed(finding, name) for name in SPEEDS]
     return [
         finding.before.problem,
         finding.before.optimizer,
@@ -32,19 +36,24 @@ def row(finding: Finding) -> list[str]:
         *scores,
         finding.change,
         number(finding.p_value, 2),
-        speed,
+        str(len(finding.paired)),
+        *(f"{times[1] / times[0]:.2f}×" if times else "–" for times in speeds),
     ]
 
 
 def _seeds(finding: Finding) -> str:
-    if len(finding.culprits) == len(finding.now):
+    if len(finding.culprits) == len(finding.paired):
         return "; on every seed" * bool(finding.now)
+    if len(finding.culprits) > _SEEDS_NAMED:
+        worst = ", ".join(map(str, finding.culprits[:_SEEDS_NAMED]))
+        return f"; on {len(finding.culprits)} of {len(finding.paired)} seeds, the worst being {worst}"
     return f"; on seed{'s' * (len(finding.culprits) > 1)} {', '.join(map(str, sorted(finding.culprits)))}"
 
 
 def details(findings: list[Finding]) -> list[str]:
     lines = [(f, "; ".join(f.regressions) + _seeds(f)) for f in findings if f.regressions]
     lines += [(f, "; ".join(f.improvements)) for f in findings if f.improvements]
+    lines += [(f, "; ".join(f.notes)) for f in findings if f.notes]
     return [f"{f.before.optimizer} on {f.before.problem}: {text}" for f, text in lines]
 
 
@@ -53,10 +62,12 @@ def commands(findings: list[Finding]) -> list[str]:
 
 
 def headline(findings: list[Finding]) -> str:
+    noted = sum(bool(finding.notes) for finding in findings)
+    doubts = f" Something in {noted} couldn't be judged." * bool(noted)
     if count := sum(bool(finding.regressions) for finding in findings):
-        return f"Regression in {count} of {len(findings)} results."
+        return f"Regression in {count} of {len(findings)} results.{doubts}"
     hint = " Some improved: renew the baseline with `psgd-bench baseline`." * any(f.improvements for f in findings)
-    return f"No regression in {len(findings)} results.{hint}"
+    return f"No regression in {len(findings)} results.{doubts}{hint}"
 
 
 def as_markdown(suite: str, findings: list[Finding]) -> str:
@@ -80,7 +91,8 @@ def as_junit(suite: str, findings: list[Finding]) -> str:
         if finding.regressions:
             failure = ElementTree.SubElement(case, "failure", message="; ".join(finding.regressions))
             failure.text = "\n".join(filter(None, [*details([finding]), finding.command, finding.error]))
-        ElementTree.SubElement(case, "system-out").text = ", ".join(map(": ".join, zip(HEADER[3:], row(finding)[3:])))
+        figures = ", ".join(map(": ".join, zip(HEADER[3:], row(finding)[3:])))
+        ElementTree.SubElement(case, "system-out").text = "\n".join([figures, *finding.notes])
     ElementTree.indent(root)
     # XML can't hold control characters, and tracebacks can.
     return (
@@ -97,7 +109,8 @@ def history_record(findings: list[Finding]) -> dict[str, list[dict[str, Any]]]:
     rows = [
         {"problem": f.before.problem, "optimizer": f.before.optimizer, "regressed": bool(f.regressions)}
         | _medians(f, f.now)
-        | {"details": "; ".join(f.regressions + f.improvements), "maximize": f.maximize}
+        | {"relative_time": typical(f.now + f.retimed, "relative_time")}
+        | {"details": "; ".join(f.regressions + f.improvements + f.notes), "maximize": f.maximize}
         for f in findings
     ]
     return {"rows": rows, "baseline": [_medians(f, f.before.seeds) for f in findings]}

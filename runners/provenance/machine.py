@@ -4,6 +4,8 @@ import importlib.metadata
 import os
 import platform
 import sys
+import threading
+import time
 from functools import cache
 from pathlib import Path
 
@@ -59,10 +61,24 @@ def hardware(device: str) -> dict[str, str | int]:
     }
 
 
-def seconds_waiting() -> float | None:
-    """How long this thread has been ready to run while other work held the cores. Only Linux tells."""
+@cache
+def _schedule_statistics(_thread: int) -> int | None:
+    """It stays open, as it may be read at every step."""
     try:
-        with open("/proc/thread-self/schedstat", "rb") as file:
-            return int(file.read().split()[1]) / 1e9
+        return os.open("/proc/thread-self/schedstat", os.O_RDONLY)
     except OSError:
         return None
+
+
+def seconds_waiting() -> float | None:
+    """How long this thread has been ready to run while other work held the cores. Only Linux tells."""
+    file = _schedule_statistics(threading.get_native_id())
+    return None if file is None else int(os.pread(file, 100, 0).split()[1]) / 1e9
+
+
+def seconds_not_waiting() -> float:
+    """A clock that stops while this thread waits for a core. Unlike processor time, it runs on through a sleep."""
+    while True:
+        waited, now = seconds_waiting(), time.perf_counter()
+        if seconds_waiting() == waited:
+            return now - (waited or 0.0)

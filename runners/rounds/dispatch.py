@@ -47,7 +47,7 @@ class Dispatcher:
     store: Store | None
     stack_budget: Callable[[PlannedEntry], StackBudget] | None
     rerun: bool = False
-    yardstick: bool = False
+    yardstick_threads: int | None = None
     # Hears of each trial's points as they come, with its id, and then of its whole curve and final outcome.
     on_progress: Callable[[str, Trial, Outcome, list[Point]], None] = lambda *_: None
     status: LiveStatus | None = None
@@ -82,7 +82,7 @@ class Dispatcher:
             timeout=entry.problem.timeout,
             checkpoints=self.store.folder.absolute() / CHECKPOINTS if self.store else None,
             checkpoint_every=self.suite.settings.checkpoint_every,
-            yardstick=self.yardstick and timed,
+            yardstick_threads=self.yardstick_threads if timed else None,
             expected=entry.problem.expected | entry.expected,
         )
 

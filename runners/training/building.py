@@ -156,15 +156,15 @@ def group_arguments(trial: Trial, classes: Classes) -> list[dict[str, Any]]:
         if (name or scale is not None) and lr_name(cls) and rate is not None:
             options["lr"] = rate if scale is None else rate * scale
         own = {"optimizer": cls} if name else {}
-        groups.append({"params": group["params"], **own, **optimizer_arguments(cls, options, trial.seed)})
+        groups.append({"params": group["params"], **own, **optimizer_arguments(cls, options, trial.optimizer_seed)})
     return groups
 
 
 def make_optimizer(problem: Problem, model: nn.Module, trial: Trial, classes: Classes) -> Any:
     cls = classes[trial.optimizer]
-    options, groups = optimizer_arguments(cls, trial.options, trial.seed), group_arguments(trial, classes)
+    options, groups = optimizer_arguments(cls, trial.options, trial.optimizer_seed), group_arguments(trial, classes)
     roles = roles_of(problem, model) if groups or takes_roles(cls) else None
-    seed_everything(stream_seed(trial.seed, Stream.NOISE))
+    seed_everything(stream_seed(trial.optimizer_seed, Stream.NOISE))
     if roles is None:
         return cls([p for p in model.parameters() if p.requires_grad], **options)
     return build_optimizer(model, cls, options, groups, roles)

@@ -49,7 +49,7 @@ class _Execution:
         self._watch = Watch(parts_of(self._trial, self._is_stack), job.folder, job.code)
 
     def run(self) -> list[Result | None]:
-        with self._watch.observing():
+        with self._watch.observing(), timing.on_threads(self._job.yardstick_threads):
             with _as_the_trials_fault():
                 self._load()
             self._refuse_other_inputs()
@@ -118,7 +118,8 @@ class _Execution:
             if checkpoint:
                 training.load_state_dict(checkpoint.state)
                 self._emit(jobs.Resumed(training.step))
-            yardstick = timing.Yardstick(trainee) if self._job.yardstick and isinstance(trainee, Solo) else None
+            is_gauged = self._job.yardstick_threads is not None
+            yardstick = timing.Yardstick(trainee) if is_gauged and isinstance(trainee, Solo) else None
             meter = timing.LoadMeter(trainee, checkpoint.seconds_waiting if checkpoint else None)
             self._run_steps(training, yardstick, meter, checkpoint)
             results = training.results()
@@ -126,7 +127,8 @@ class _Execution:
         for result in filter(None, results):
             result.inputs = inputs
             result.outcome.seconds_waiting = seconds_waiting
-            result.outcome.relative_time = yardstick.ratio() if yardstick else None
+            if yardstick:
+                yardstick.record(result.outcome)
         return results
 
     def _run_steps(

@@ -21,8 +21,8 @@ class Job:
     timeout: float | None = None
     checkpoints: Path | None = None
     checkpoint_every: float = 60.0
-    # Also time the step against the problem's plain gradient.
-    yardstick: bool = False
+    # If given, the step is also timed against the problem's plain gradient, on this many threads.
+    yardstick_threads: int | None = None
     # The stamps of the user's code and data as the run was planned. A worker that finds others refuses the job.
     expected: dict[str, str] = field(default_factory=dict)
 

@@ -32,7 +32,8 @@ class Solo(Trainee):
         self.params = [p for p in model.parameters() if p.requires_grad]
         self._adopt(model, make_optimizer(problem, model, trial, classes), list(model.buffers()), stacked=False)
         self._dropout_seed = stream_seed(trial.seed, Stream.DROPOUT)
-        self._noise_seed = stream_seed(trial.seed, Stream.NOISE)
+        self._noise_seed = stream_seed(trial.optimizer_seed, Stream.NOISE)
+        self.clock = time.perf_counter
         self._on_gpu = problem.device.type == "cuda"
         self._streams = [torch.default_generator]
         if self._on_gpu:
@@ -50,7 +51,7 @@ class Solo(Trainee):
     def now(self) -> float:
         if self._on_gpu:
             torch.cuda.synchronize()
-        return time.perf_counter()
+        return self.clock()
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
         if self._autocast is None:

@@ -63,7 +63,7 @@ class Stack(Trainee):
     def _optimizer(self, model: nn.Module, solo_classes: Classes, classes: Classes) -> Any:
         first, device = self.trials[0], self.problem.device
         cls, construct = classes[first.optimizer], partial(_harness.for_trials, len(self.trials))
-        each = [optimizer_arguments(solo_classes[first.optimizer], t.options, t.seed) for t in self.trials]
+        each = [optimizer_arguments(solo_classes[first.optimizer], t.options, t.optimizer_seed) for t in self.trials]
         if not first.groups:
             return construct(cls, self.params, _stacked_options(each, device))
         groups = [

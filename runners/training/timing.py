@@ -2,13 +2,15 @@
 
 import statistics
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
 import torch
 
 from psgd._harness import BaseOptimizer
-from psgd_bench.results.storage.records import Trial
+from psgd_bench.results.storage.records import Outcome, Trial
 from psgd_bench.runners.provenance import machine
 from psgd_bench.runners.training.building import Classes, make_model
 from psgd_bench.runners.training.solo import Solo
@@ -50,10 +52,26 @@ def warm_up(problem: Problem, trial: Trial, classes: Classes) -> None:
         _warmed.add(kind)
 
 
+@contextmanager
+def on_threads(count: int | None) -> Iterator[None]:
+    """None leaves them as they are."""
+    usual = torch.get_num_threads()
+    if count is None or count == usual:
+        yield
+        return
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(usual)
+
+
 class Yardstick:
     """Times the problem's plain gradient between a trial's steps, so that both feel the same machine."""
 
     def __init__(self, solo: Solo) -> None:
+        if solo.problem.device.type == "cpu":  # A GPU works on while this thread waits.
+            solo.clock = machine.seconds_not_waiting
         self._solo, self._model = solo, make_model(solo.problem, 0)
         self._params = [p for p in self._model.parameters() if p.requires_grad]
         self._before = solo.seconds
@@ -70,9 +88,12 @@ class Yardstick:
                 torch.autograd.grad(solo.loss(self._model, solo.batch), self._params, allow_unused=True)
             self._gradients.append(solo.now() - start)
 
-    def ratio(self) -> float | None:
-        """The median step over the median gradient."""
-        return statistics.median(self._steps) / statistics.median(self._gradients) if self._steps else None
+    def record(self, outcome: Outcome) -> None:
+        if self._steps:
+            unit = statistics.median(self._gradients)
+            outcome.relative_time = statistics.median(self._steps) / unit
+            outcome.relative_mean_time = statistics.fmean(self._steps) / unit
+            outcome.unsteadiness = statistics.fmean(self._gradients) / unit
 
 
 class LoadMeter:

@@ -1,0 +1,1 @@
+"""The measured rates of the regression gate."""

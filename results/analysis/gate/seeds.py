@@ -1,0 +1,114 @@
+"""Whether single seeds have been harmed or lost.
+
+A twin is a seed's run again, with other rounding and another noise stream in the optimizer. Twins tell a seed that
+a change has harmed from one whose score is a matter of luck.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from psgd_bench.results.analysis.gate.finding import Finding
+from psgd_bench.results.analysis.gate.scores import floor_of, pair_of
+from psgd_bench.results.formatting import number
+from psgd_bench.results.storage.baseline import Seed
+
+# A seed's harm must be this many times the largest move that chance is seen to make.
+_TIMES_CHANCE = 2.0
+# Moves below this share of the tolerance are rounding.
+_STEADY = 0.1
+# Where the baseline has no divergence, this many diverged runs are no accident.
+_LOST_RUNS = 3
+# Where it has some, a rise counts at this level of Fisher's exact test, shared among such results.
+_DIVERGENCE_LEVEL = 0.01
+
+
+class _Limits:
+    """For each of the suite's seeds, the worst score that chance explains, on a scale where lower is better."""
+
+    def __init__(self, finding: Finding, tolerance: float) -> None:
+        self._finding, self._pair = finding, pair_of(finding)
+        before, now = map(self.scaled, finding.scores())
+        own, twins = before[: len(finding.now)], self.scaled(finding.ranked(finding.before.twins))
+        with np.errstate(invalid="ignore"):  # A lost seed makes no move.
+            moves = np.concatenate([before - now, abs(own - twins) if len(twins) else []])
+        chance = moves[np.isfinite(moves)].max(initial=0.0)
+        # An earlier release's baseline has no twins, so any of its scores might have been this seed's.
+        worst = np.maximum(own, twins if len(twins) else own.max())
+        margin = self._pair.margin(tolerance)
+        if chance > _STEADY * margin:  # Then a seed may have been lucky twice.
+            worst = np.maximum(worst, np.quantile(before, 0.5, method="higher"))
+        self._limits = worst + margin + _TIMES_CHANCE * chance
+
+    def scaled(self, scores: Sequence[float]) -> np.ndarray:
+        values = np.array(scores, float)
+        if self._pair.ratio:
+            return np.log(values.clip(floor_of(self._finding)))
+        return -values if self._finding.maximize else values
+
+    def excess(self, run: Seed) -> float:
+        limit = self._limits[run.seed]
+        return self.scaled([run.rank_score(self._finding.maximize)])[0] - limit if limit < math.inf else -math.inf
+
+
+def suspects(finding: Finding, tolerance: float) -> list[int]:
+    """The seeds that are past their limits, the worst first."""
+    limits = _Limits(finding, tolerance)
+    return [run.seed for run in sorted(finding.now, key=limits.excess, reverse=True) if limits.excess(run) > 0]
+
+
+def judge_single_seeds(finding: Finding, tolerance: float) -> None:
+    """A seed is harmed if it is past its limit in every run."""
+    limits, found = _Limits(finding, tolerance), suspects(finding, tolerance)
+    for seed in found:
+        twins = [run for run in finding.twins if run.seed == seed]
+        if twins and all(limits.excess(run) > 0 for run in twins):
+            old, new = finding.before.seeds[seed], finding.now[seed]
+            change = f"from {number(old.score)} to {number(new.score) if new.status == 'ok' else new.status}"
+            finding.regressions.append(
+                f"score worse on some seeds: seed {seed} went {change}, as did {len(twins)} twins"
+            )
+            finding.culprits += [seed, *found]
+            return
+
+
+def newly_lost(finding: Finding) -> list[int]:
+    return [seed for seed, (old, new) in enumerate(zip(*finding.scores())) if math.isinf(new) and not math.isinf(old)]
+
+
+def judge_errors(finding: Finding) -> None:
+    if not finding.now:
+        finding.regressions.append(f"missing: {finding.error or 'the suite no longer has it'}")
+    elif failed := list(dict.fromkeys(run.seed for run in finding.runs if run.status in ("failed", "timeout"))):
+        cause = (finding.error or "?").strip().splitlines()[-1]
+        finding.regressions.append(f"{len(failed)} of {len(finding.paired)} seeds failed: {cause}")
+        finding.culprits += failed
+
+
+def _diverged_before(finding: Finding) -> bool:
+    entry = finding.before
+    return None in [*(seed.score for seed in entry.seeds), *entry.twins, *entry.reserve]
+
+
+def judge_divergences(findings: list[Finding], share: float) -> None:
+    level = share * _DIVERGENCE_LEVEL / max(1, sum(map(_diverged_before, findings)))
+    for finding in findings:
+        _judge_divergence(finding, level)
+
+
+def _judge_divergence(finding: Finding, level: float) -> None:
+    count = len(finding.paired)
+    before, now = sum(map(math.isinf, finding.scores()[0])), sum(run.status == "diverged" for run in finding.paired)
+    if now <= before:
+        return
+    text = f"{now} of {count} seeds, up from {before}"
+    if _diverged_before(finding):  # Then which seeds diverge is chance.
+        is_new = pair_of(finding).diverges_more(level, is_last_look=True) or now == count > 2 * before
+    else:
+        is_new = sum(run.status == "diverged" for run in finding.runs) >= _LOST_RUNS
+    if is_new:
+        finding.regressions.append(f"new divergence: {text}")
+        finding.culprits += newly_lost(finding)
+    else:
+        finding.notes.append(f"it diverged on {text}, which chance can explain")
