@@ -22,7 +22,9 @@ MEASURES = ("score", "evaluations", "state_bytes", "relative_time")
 
 
 def _result(finding: Finding) -> str:
-    return "REGRESSED" if finding.regressions else "improved" if finding.improvements else "ok"
+    if finding.regressions:
+        return "REGRESSED"
+    return "in doubt" if finding.notes else "improved" if finding.improvements else "ok"
 
 
 def row(finding: Finding) -> list[str]:
@@ -53,7 +55,7 @@ def _seeds(finding: Finding) -> str:
 def details(findings: list[Finding]) -> list[str]:
     lines = [(f, "; ".join(f.regressions) + _seeds(f)) for f in findings if f.regressions]
     lines += [(f, "; ".join(f.improvements)) for f in findings if f.improvements]
-    lines += [(f, "; ".join(f.notes)) for f in findings if f.notes]
+    lines += [(f, "; ".join(f.notes)) for f in findings if f.notes and not f.regressions]
     return [f"{f.before.optimizer} on {f.before.problem}: {text}" for f, text in lines]
 
 
@@ -62,8 +64,8 @@ def commands(findings: list[Finding]) -> list[str]:
 
 
 def headline(findings: list[Finding]) -> str:
-    noted = sum(bool(finding.notes) for finding in findings)
-    doubts = f" Something in {noted} couldn't be judged." * bool(noted)
+    noted = sum(bool(finding.notes and not finding.regressions) for finding in findings)
+    doubts = f" {noted} passed with a doubt." * bool(noted)
     if count := sum(bool(finding.regressions) for finding in findings):
         return f"Regression in {count} of {len(findings)} results.{doubts}"
     hint = " Some improved: renew the baseline with `psgd-bench baseline`." * any(f.improvements for f in findings)

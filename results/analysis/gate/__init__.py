@@ -36,7 +36,8 @@ def second_looks(findings: list[Finding], tolerances: Mapping[str, float]) -> li
         look = SecondLook(timing=costs.needs_retiming(finding, tolerances["speed"]))
         if not finding.regressions:
             look.twins = tuple(seeds.suspects(finding, tolerance)[:_SUSPECTS])
-            look.reserve = bool(look.twins or seeds.newly_lost(finding)) or scores.leans_worse(finding, tolerance)
+            is_suspect = look.twins or seeds.newly_lost(finding) or seeds.has_changed(finding, tolerance)
+            look.reserve = bool(is_suspect) or scores.leans_worse(finding, tolerance)
         looks.append(look)
     return looks
 

@@ -13,6 +13,9 @@ from psgd_bench.results.formatting import number
 ALPHA = 0.004
 # A result that fails at this share of it, on the suite's own seeds, is spared its reserve.
 EARLY_SHARE = 0.1
+# A result within this factor of failing passes with a note.
+_NEAR_MISS = 10
+_MANY_SEEDS = 30
 _LARGEST_LOG = 700  # exp overflows a little above this
 # A baseline that gained less than this share of its initial score has no progress to lose.
 _REAL_PROGRESS = 0.1
@@ -42,12 +45,14 @@ def leans_worse(finding: Finding, tolerance: float) -> bool:
 def _tail(pair: Paired, direction: int) -> float:
     """The one-sided p-value that A differs from B in this direction.
 
-    Entry helps when runs are reproducible, and pooling has twice the degrees of freedom when they are
-    not, so the better of the two tests counts, at twice its p-value.
+    Pairing helps when runs are reproducible, and pooling has twice the degrees of freedom when they are
+    not. So with few seeds, the better of the two tests counts, at twice its p-value.
     """
     mean, count = direction * pair.mean, len(pair.a)
     if count < 2:
         return 1.0
+    if count >= _MANY_SEEDS:
+        return pair.tail(direction)
     pooled = math.sqrt((np.var(pair.a, ddof=1) + np.var(pair.b, ddof=1)) / count)
     return min(1.0, 2 * min(pair.tail(direction), t_tail(mean, pooled, 2 * count - 2)))
 
@@ -66,6 +71,7 @@ def _lost_most_progress(finding: Finding, tolerance: float) -> bool:
 
 
 def _describe_change(finding: Finding, pair: Paired) -> None:
+    finding.p_value = min(_tail(pair, 1), _tail(pair, -1))
     before, now = float(pair.b.mean()), float(pair.b.mean()) + pair.mean
     if pair.ratio:
         finding.means = math.exp(before), math.exp(min(now, _LARGEST_LOG))
@@ -79,10 +85,9 @@ def _describe_change(finding: Finding, pair: Paired) -> None:
 
 def _judge_score(finding: Finding, pair: Paired, tolerance: float, levels: tuple[float, float]) -> None:
     margin, worse, better = pair.margin(tolerance), _tail(pair, 1), _tail(pair, -1)
-    _describe_change(finding, pair)
-    finding.p_value = min(worse, better)
+    test = f"p = {number(worse, 2)}, where {number(levels[0], 2)} is needed"
     if worse < levels[0]:
-        evidence = f"p = {number(worse, 2)}, where {number(levels[0], 2)} is needed"
+        evidence = test
     elif len(finding.now) == 1 and not finding.before.reserve:
         evidence = "one seed, so no test"
     else:
@@ -90,6 +95,8 @@ def _judge_score(finding: Finding, pair: Paired, tolerance: float, levels: tuple
     if pair.mean > margin and evidence:
         finding.regressions.append(f"score worse: {finding.change} ({evidence})")
         finding.culprits += _worsened(finding, tolerance)
+    elif pair.mean > margin and worse < _NEAR_MISS * levels[0]:
+        finding.notes.append(f"the score may be worse: {finding.change} ({test})")
     elif pair.mean < -margin and (better < levels[1] or len(finding.paired) == 1):
         finding.improvements.append(f"score better: {finding.change}")
 
@@ -107,6 +114,10 @@ def _worsened(finding: Finding, tolerance: float) -> list[int]:
 
 def judge_means(findings: list[Finding], tolerance: float, share: float) -> None:
     scored = [(finding, pair) for finding in findings if len((pair := _survivors(finding)).a)]
-    levels = [holm_levels([_tail(pair, direction) for _, pair in scored], share * ALPHA) for direction in (1, -1)]
-    for (finding, pair), worse, better in zip(scored, *levels):
+    for finding, pair in scored:
+        _describe_change(finding, pair)
+    # A result that has no seed past the tolerance, either way, can't fail. So it needs no share of the level.
+    moved = [(finding, pair) for finding, pair in scored if abs(pair.a - pair.b).max() > pair.margin(tolerance)]
+    levels = [holm_levels([_tail(pair, direction) for _, pair in moved], share * ALPHA) for direction in (1, -1)]
+    for (finding, pair), worse, better in zip(moved, *levels):
         _judge_score(finding, pair, tolerance, (worse, better))

@@ -17,11 +17,17 @@ from psgd_bench.results.storage.baseline import Seed
 # A seed's harm must be this many times the largest move that chance is seen to make.
 _TIMES_CHANCE = 2.0
 # Moves below this share of the tolerance are rounding.
-_STEADY = 0.1
+_ROUNDING = 0.1
 # Where the baseline has no divergence, this many diverged runs are no accident.
 _LOST_RUNS = 3
 # Where it has some, a rise counts at this level of Fisher's exact test, shared among such results.
 _DIVERGENCE_LEVEL = 0.01
+
+
+def _moves(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """A lost seed makes none."""
+    both = np.isfinite(first) & np.isfinite(second)
+    return first[both] - second[both]
 
 
 class _Limits:
@@ -31,13 +37,15 @@ class _Limits:
         self._finding, self._pair = finding, pair_of(finding)
         before, now = map(self.scaled, finding.scores())
         own, twins = before[: len(finding.now)], self.scaled(finding.ranked(finding.before.twins))
-        with np.errstate(invalid="ignore"):  # A lost seed makes no move.
-            moves = np.concatenate([before - now, abs(own - twins) if len(twins) else []])
-        chance = moves[np.isfinite(moves)].max(initial=0.0)
+        margin = self._pair.margin(tolerance)
+        gains, chance = _moves(before, now), abs(_moves(own, twins)).max(initial=0.0) if len(twins) else 0.0
+        self.has_changed = bool(abs(gains).max(initial=0.0) > margin + _TIMES_CHANCE * chance)
+        # Where most seeds have moved, noise that twins share may have changed. Their gains show how far that goes.
+        if len(gains) and np.median(abs(gains)) > _ROUNDING * margin:
+            chance = max(chance, gains.max())
         # An earlier release's baseline has no twins, so any of its scores might have been this seed's.
         worst = np.maximum(own, twins if len(twins) else own.max())
-        margin = self._pair.margin(tolerance)
-        if chance > _STEADY * margin:  # Then a seed may have been lucky twice.
+        if chance > _ROUNDING * margin:  # Then a seed may have been lucky twice.
             worst = np.maximum(worst, np.quantile(before, 0.5, method="higher"))
         self._limits = worst + margin + _TIMES_CHANCE * chance
 
@@ -50,6 +58,11 @@ class _Limits:
     def excess(self, run: Seed) -> float:
         limit = self._limits[run.seed]
         return self.scaled([run.rank_score(self._finding.maximize)])[0] - limit if limit < math.inf else -math.inf
+
+
+def has_changed(finding: Finding, tolerance: float) -> bool:
+    """Whether a seed has moved, either way, by more than its twins explain."""
+    return _Limits(finding, tolerance).has_changed
 
 
 def suspects(finding: Finding, tolerance: float) -> list[int]:

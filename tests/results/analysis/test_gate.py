@@ -98,6 +98,18 @@ def test_one_harmed_seed_fails_though_others_score_worse_than_it(harmed):
     assert finding.regressions and finding.culprits == [5]
 
 
+def test_a_seed_that_gained_hides_no_harmed_one_while_the_others_stay():
+    (finding,) = checked(steady, lambda seed, twin: {1: 0.2, 5: 1.2}.get(seed, steady(seed, twin)))
+    assert finding.culprits == [5]
+
+
+def test_noise_that_twins_share_is_told_by_the_seeds_that_gain():
+    def private(stream):
+        return lambda seed, twin: np.random.default_rng([stream, seed]).lognormal(0, 0.3)
+
+    assert not any(checked(private(0), private(stream))[0].regressions for stream in range(1, 30))
+
+
 def test_an_earlier_baseline_without_twins_sees_a_seed_that_is_worse_than_all_of_its_own():
     for harmed, culprits in ((4.0, []), (8.0, [5]), (None, [5])):
         (finding,) = checked(steady, lambda seed, twin: harmed if seed == 5 else steady(seed, twin), reserve=0)  # noqa: B023
@@ -108,7 +120,7 @@ def test_an_earlier_baseline_without_twins_sees_a_seed_that_is_worse_than_all_of
 def test_bad_luck_that_no_twin_repeats_passes(unlucky):
     (finding,) = checked(steady, lambda seed, twin: unlucky if (seed, twin) == (5, 0) else steady(seed, twin))
     assert not finding.regressions and len(finding.twins) == 6
-    assert ("couldn't be judged" in check_output.headline([finding])) == (unlucky is None)
+    assert ("1 passed with a doubt" in check_output.headline([finding])) == (unlucky is None)
 
 
 def test_a_baseline_that_was_lucky_once_does_not_fail_every_check():
