@@ -29,7 +29,7 @@ from psgd_bench.suites import load_suite
 HERE = Path(__file__).parent
 SUITES = {"own": str(HERE / "own/suite.yaml"), "ci": "ci"}
 PARTS = ("faults", "slowdowns", "harmless")
-HARMLESS_CHECKS = {"own": 140, "ci": 60}
+HARMLESS_CHECKS = {"own": 160, "ci": 40}
 SLOWED = {"own": ("Kron", "DenseNewton", "AccSGD", "NoisySign"), "ci": ("LRAWhiten", "Apollo")}
 
 

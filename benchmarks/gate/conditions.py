@@ -9,11 +9,14 @@ from contextlib import contextmanager
 
 from psgd_bench.results.storage.baseline import Baseline
 
-_SPIN = "while True: pass"
-_COPY = "import numpy; a, b = numpy.ones((2, 2**25))\nwhile True: a[:] = b"
+# They end with this process, however it ends.
+_LOOP = f"import numpy, os\na, b = numpy.ones((2, 2**25))\nwhile os.getppid() == {os.getpid()}: "
+_SPIN, _COPY = _LOOP + "sum(range(10**6))", _LOOP + "a[:] = b"
+# Threads that spin as they wait make a check on a busy machine six times as long.
+_TWO_THREADS = {"OMP_NUM_THREADS": "2", "OMP_WAIT_POLICY": "passive"}
 _OLDER_INSTRUCTIONS = {"ATEN_CPU_CAPABILITY": "avx2", "MKL_ENABLE_INSTRUCTIONS": "AVX2"}
 # Harmless checks take turns among these.
-ENVIRONMENTS = ({}, _OLDER_INSTRUCTIONS, {"OMP_NUM_THREADS": "2"}, {}, _OLDER_INSTRUCTIONS)
+ENVIRONMENTS = ({}, _OLDER_INSTRUCTIONS, _TWO_THREADS, {}, _OLDER_INSTRUCTIONS)
 
 
 @contextmanager
