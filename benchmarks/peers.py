@@ -22,7 +22,7 @@ _SAME = {"preconditioner_update_probability": 1.0, "memory_save_mode": "one_diag
 PEERS = {
     "HeavyBall": ("heavyball", "PSGDKron", _SAME | {"precond_init_scale": 1.0}),
     "kron_torch": ("kron_torch", "Kron", _SAME),
-    "timm": ("timm.optim", "Kron", _SAME),
+    "timm": ("timm.optim.kron", "Kron", _SAME),
     "pytorch_optimizer": (
         "pytorch_optimizer",
         "Kron",

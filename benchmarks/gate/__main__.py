@@ -22,7 +22,7 @@ from benchmarks.gate.faults import tried
 from psgd_bench.results.storage.baseline import read_baseline
 from psgd_bench.results.text.check_output import details
 from psgd_bench.runners.progress import console
-from psgd_bench.runners.regression import measure_against
+from psgd_bench.runners.regression.checks import measure_against
 from psgd_bench.runners.session import planned
 from psgd_bench.suites import load_suite
 

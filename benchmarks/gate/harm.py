@@ -13,7 +13,7 @@ from benchmarks.gate.mutants import ROOT, Mutant
 from benchmarks.gate.planting import plant
 from psgd_bench.results.analysis.statistics import Paired, rounding_floor
 from psgd_bench.results.storage.baseline import Baseline
-from psgd_bench.runners.regression import _restored
+from psgd_bench.runners.regression.matching import restored
 from psgd_bench.runners.training.execution import execute
 from psgd_bench.runners.training.jobs import Job, TrialFailed
 from psgd_bench.runners.workers.calls import make_plan
@@ -43,7 +43,7 @@ class LargeRun:
     def _scores(self, index: int, seeds: range) -> list[float]:
         """A trial that has to leave its stack, for a gradient that is not finite, counts as diverged."""
         (entry, frozen), folder = self._results[index], self._plan.folder
-        options, maximize = entry.defaults | _restored(frozen.options), bool(frozen.maximize)
+        options, maximize = entry.defaults | restored(frozen.options), bool(frozen.maximize)
         job = Job([entry.trial(options, seed, "final", with_curve=False) for seed in seeds], folder, folder)
         return [
             r.outcome.judged(maximize).rank_score(maximize) if r else math.inf for r in execute(job, lambda _: None)

@@ -131,7 +131,8 @@ def test_a_baseline_that_was_lucky_once_does_not_fail_every_check():
 def test_the_reserve_shows_what_the_suites_seeds_cannot():
     def caught(reserve):
         def worse(stream):
-            return lambda seed, twin, score=noisy(0.1, stream): 1.15 * score(seed, twin)
+            score = noisy(0.1, stream)
+            return lambda seed, twin: 1.15 * score(seed, twin)
 
         return sum(bool(checked(noisy(0.1, i), worse(100 + i), reserve=reserve)[0].regressions) for i in range(40))
 

@@ -16,6 +16,7 @@ from psgd_bench.results.storage.errors import StoreError
         (lambda text: "[]", "not a psgd-bench baseline"),
         (lambda text: text.replace('"version": 1', '"version": 2'), "newer"),
         (lambda text: text.replace('"status": "ok"', '"status": 3', 1), "entries.0.seeds.0.status"),
+        (lambda text: text.replace('"seeds": [\n', '"reserve": [NaN], "seeds": [\n', 1), "entries.0.reserve.0"),
         (lambda text: json.dumps({**json.loads(text), "entries": []}), "entries"),
     ],
 )

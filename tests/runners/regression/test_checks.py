@@ -7,6 +7,10 @@ import pytest
 from harness_tools import COMMAND, cli, write
 
 from psgd_bench.results.storage.baseline import read_baseline
+from psgd_bench.runners import regression
+from psgd_bench.runners.training.building import make_model
+from psgd_bench.suites import load_suite
+from psgd_bench.suites.problems.logistic_regression import LogisticRegression
 
 MINE = """
     import psgd
@@ -78,3 +82,24 @@ def test_history_after_git_bisect_is_in_commit_order(tmp_path):
     git("bisect", "run", COMMAND, "check", "suite.yaml", "--baseline", "base.json")
     rows = re.findall(r"<mine>.*Change (\d).*?(ok|REGRESSED)", cli("history", "runs/suite", cwd=tmp_path).stdout)
     assert rows[:2] == [("1", "ok"), ("2", "REGRESSED")] and rows == sorted(rows)
+
+
+def test_a_fault_on_one_seed_is_confirmed_by_its_twins(tmp_path):
+    source = """
+        import torch
+        class Mine(torch.optim.SGD):
+            def __init__(self, params, lr=0.1):
+                params = list(params)
+                super().__init__(params, lr=lr * (GAIN if params[0].flatten()[0] == FIRST_WEIGHT else 1))
+    """
+    weight = next(make_model(LogisticRegression(), 3).parameters()).flatten()[0].item()
+    text = "steps: 20\nseeds: 4\ntimed: false\nproblems: [logistic_regression]\n"
+    text += "optimizers: [{name: 'o.py:Mine', lr: 0.1}]"
+    suite, baseline = load_suite(write(tmp_path / "s.yaml", text)), tmp_path / "b.json"
+    write(tmp_path / "o.py", source.replace("GAIN", "1").replace("FIRST_WEIGHT", repr(weight)))
+    assert not regression.make_baseline(suite, baseline, tmp_path / "out", 1, "cpu", reserve=5)
+    (frozen,) = read_baseline(baseline).entries
+    assert frozen.twins == pytest.approx([seed.score for seed in frozen.seeds], rel=1e-4) and len(frozen.reserve) == 5
+    write(tmp_path / "o.py", source.replace("GAIN", "0.8").replace("FIRST_WEIGHT", repr(weight)))
+    (finding,) = regression.check(suite, baseline, tmp_path / "out", 1, "cpu", "disabled")
+    assert finding.culprits == [3] and "--seed 3" in finding.command and len(finding.paired) == 9

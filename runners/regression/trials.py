@@ -4,8 +4,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from psgd_bench.results.storage.baseline import Seed
 from psgd_bench.results.storage.records import Outcome, Trial
-from psgd_bench.runners.planning.plan import PlannedEntry
+from psgd_bench.runners.planning.plan import Plan, PlannedEntry
 from psgd_bench.runners.rounds.contest import Wanted
 from psgd_bench.runners.session import Session
 from psgd_bench.runners.workers.local import Pool
@@ -14,6 +15,15 @@ from psgd_bench.runners.workers.local import Pool
 TIMED_SEEDS = 3
 # A twin's learning rate is off by this share, which changes the rounding of every step and nothing else.
 _NUDGE, _HALF_PRECISION_NUDGE = 1e-6, 1e-3
+
+
+def environment_of(plan: Plan) -> dict[str, Any]:
+    return {**plan.versions, **plan.hardware}
+
+
+def timed_threads(environment: dict[str, Any]) -> int:
+    count = environment.get("threads per trial")
+    return count if isinstance(count, int) and count > 0 else 1
 
 
 @dataclass
@@ -44,6 +54,9 @@ class Measurer:
 
     def __getitem__(self, trial: Trial) -> Outcome:
         return self._dispatcher.outcomes[trial.key]
+
+    def seeds(self, wanted: Wanted, maximize: bool) -> list[Seed]:
+        return [Seed.of(trial.seed, self[trial]).judged(maximize) for _, trial in wanted]
 
     def run(self, title: str, wanted: Wanted, timed: bool) -> None:
         if wanted:

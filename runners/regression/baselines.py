@@ -1,0 +1,108 @@
+"""Making a baseline."""
+
+import statistics
+from pathlib import Path
+
+from psgd_bench.results.analysis.caveats import ENOUGH_SEEDS
+from psgd_bench.results.analysis.direction import direction_doubt, is_maximised
+from psgd_bench.results.analysis.gate.costs import SPEEDS
+from psgd_bench.results.analysis.gate.finding import measured
+from psgd_bench.results.storage.baseline import (
+    Baseline,
+    BaselineEntry,
+    check_replaceable,
+    write_baseline,
+)
+from psgd_bench.runners.folders import locked
+from psgd_bench.runners.progress import say
+from psgd_bench.runners.regression.matching import (
+    as_written,
+    data_digests,
+    portable,
+)
+from psgd_bench.runners.regression.trials import Frozen, Measurer, environment_of, timed_threads
+from psgd_bench.runners.rounds.contest import Wanted
+from psgd_bench.runners.session import Session, planned
+from psgd_bench.suites.format.schema import Suite
+
+# A baseline's reserve has this many times the suite's seeds. Stacked ones cost little, so they make a total of 64.
+_RESERVE_FACTOR, _STACKED_SEEDS = 3, 64
+
+
+def _recorded(session: Session, frozen: Frozen, reserve: int | None) -> tuple[Wanted, Wanted, Wanted]:
+    """The suite's seeds, their twins and the reserve."""
+    count = frozen.entry.problem.seeds
+    if reserve is None:
+        reserve = max(_RESERVE_FACTOR * count, _STACKED_SEEDS - count if session.stacks(frozen.entry) else 0)
+    return frozen.wanted(range(count)), frozen.wanted(range(count), [1]), frozen.wanted(range(count, count + reserve))
+
+
+def _baseline_entry(recorded: tuple[Wanted, Wanted, Wanted], outcomes: Measurer, data: dict[str, str]) -> BaselineEntry:
+    entry, first = recorded[0][0]
+    options = {key: value for key, value in first.options.items() if key not in entry.defaulted}
+    if "warmup" in entry.axes:
+        options["warmup"] = first.setting("warmup")
+    maximize = is_maximised(entry.problem.maximize, (outcomes[trial] for _, trial in recorded[0]))
+    seeds, twins, reserve = (outcomes.seeds(wanted, maximize) for wanted in recorded)
+    for seed, twin in zip(seeds, twins):
+        for name in SPEEDS:
+            times = measured([seed, twin], name)
+            setattr(seed, name, float(f"{statistics.fmean(times):.3g}") if times else None)
+    return BaselineEntry(
+        problem=entry.problem.label,
+        optimizer=entry.label,
+        suite=as_written(entry, data[entry.problem.label]),
+        options=portable(options),
+        seeds=seeds,
+        maximize=maximize,
+        twins=[run.score and float(f"{run.score:.9g}") for run in twins],
+        reserve=[run.score and float(f"{run.score:.9g}") for run in reserve],
+    )
+
+
+def make_baseline(
+    suite: Suite, path: Path, folder: Path, workers: int | None, device: str, reserve: int | None = None
+) -> list[str]:
+    """Tune, run the winners and write the file. If trials fail, nothing is written and their errors are returned.
+
+    Tuning trials are kept in the folder's store; the winners run afresh, as they will in a check.
+    """
+    check_replaceable(path)
+    with planned(suite, device) as session:
+        data = data_digests(session)
+        contest, pool = session.contest(session.reuse(None)), session.pool(workers)
+        session.probes.examine(session.existing_store(folder))
+        session.cleanup.enter_context(locked(folder))
+        tuner = session.dispatcher(pool, session.store_for_trials(folder))
+        for round_ in contest.tuning_rounds(tuner.outcomes):
+            tuner.complete(round_.title, round_.wanted, round_.timed)
+        if failed := [entry for entry in contest.entries if entry.has_failed]:
+            return [f"{entry.planned}: {tuner.outcomes[entry.tune[0].key].error}" for entry in failed]
+        environment = environment_of(session.plan)
+        outcomes = Measurer(session, pool, timed_threads(environment))
+        finals = [_recorded(session, Frozen(e.planned, e.winner()), reserve) for e in contest.entries]
+        wanted = [item for seeds, _, _ in finals for item in seeds]
+        # Apart from their twins, the seeds form the stacks that they will in a check.
+        outcomes.run_timing_the_first(wanted)
+        outcomes.run_timing_the_first([item for _, twins, _ in finals for item in twins], "twins")
+        outcomes.run("reserve seeds", [item for _, _, spare in finals for item in spare], timed=False)
+    entries, errors, doubts = [_baseline_entry(recorded, outcomes, data) for recorded in finals], [], {}
+    for recorded, frozen in zip(finals, entries):
+        entry, ended = recorded[0][0][0], [outcomes[trial] for items in recorded for _, trial in items]
+        errors += [f"{entry}: {outcome.error}" for outcome in ended if not outcome.finished][:1]
+        if count := sum(seed.status == "diverged" for seed in frozen.seeds):
+            say(f"warning: {entry} diverged on {count} of {len(frozen.seeds)} seeds")
+    for running in contest.entries:
+        for remark in [*running.remarks(), *running.edge_warnings()]:
+            say(f"warning: {running.planned}: {remark}")
+    for problem in session.plan.problems:
+        trials = [t for e in contest.entries if e.planned.problem.label == problem.label for t in e.tune]
+        known = [tuner.outcomes[t.key] for t in trials] + [outcomes[t] for e, t in wanted if e.problem is problem]
+        if doubt := direction_doubt(problem.maximize, known):
+            doubts[problem.label] = doubt
+            say(f"warning: {problem.label}: {doubt}")
+    if (fewest := min(problem.seeds for problem in session.plan.problems)) < ENOUGH_SEEDS:
+        say(f"warning: with {fewest} seeds a check sees only large changes; 8 or more are advised")
+    if not errors:
+        write_baseline(Baseline(suite=suite.name, environment=environment, entries=entries, doubts=doubts), path)
+    return errors
