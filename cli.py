@@ -62,15 +62,27 @@ def _say(message: str) -> None:
     print(message, file=sys.stderr)
 
 
+def _make_folder_for(option: str, path: Path | None) -> None:
+    """Before the work, so that a bad path costs none of it."""
+    from psgd_bench.suites.errors import SuiteError
+
+    try:
+        if path:
+            path.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise SuiteError(f"{option}: can't make the folder of {path}: {error.strerror}") from None
+
+
 def _print_results(folder: Path) -> None:
     from psgd_bench.results.analysis.study import Study
     from psgd_bench.results.storage.store import Store
+    from psgd_bench.results.text.power_laws import exponent_tables
     from psgd_bench.results.text.ranking import TEXT_COLUMNS, rankings
     from psgd_bench.results.text.terminal import print_table
 
     with Store(folder) as store:
         study = Study(store)
-        for table in rankings(study):
+        for table in rankings(study) + exponent_tables(study):
             print_table(table.problem, table.caption, table.header, table.rows, TEXT_COLUMNS)
             for line in [*table.findings.values(), *(f"warning: {warning}" for warning in table.warnings)]:
                 print(line, flush=True)
@@ -173,14 +185,10 @@ def trial(
     """Run one trial in this process, with the tuned settings and a real traceback. Nothing is stored."""
     from psgd_bench.runners import replay
     from psgd_bench.runners.folders import default_folder
-    from psgd_bench.suites import SuiteError, load_suite
+    from psgd_bench.suites import load_suite
 
     loaded, target = load_suite(suite), save and save.absolute()
-    try:
-        if target:
-            target.parent.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise SuiteError(f"--save: can't make the folder of {save}: {error.strerror}") from None
+    _make_folder_for("--save", save)
     request = replay.Request(label, problem, seed, trial_id, assignments or [], device.value)
     with contextlib.chdir("."):
         with _debugging(pdb):
@@ -241,7 +249,7 @@ def report(folder: FolderArgument, only: OnlyOption = None) -> None:
 def plot(
     folder: FolderArgument,
     kind: Annotated[
-        str, typer.Argument(metavar="KIND", help="curves, finals, sensitivity, tuning, scaling or profiles.")
+        str, typer.Argument(metavar="KIND", help="curves, finals, sensitivity, tuning, scaling, profiles or power_law.")
     ],
     to: Annotated[Path, typer.Option(metavar="FILE", dir_okay=False, help="A .pdf, .svg or .png.")],
     problem: ProblemOption = None,
@@ -344,6 +352,7 @@ def check(
     workers: WorkersOption = None,
     device: DeviceOption = Device.auto,
     wandb: WandbOption = None,
+    thorough: Annotated[bool, typer.Option("--thorough", help="Run the baseline's reserve seeds in any case.")] = False,
 ) -> None:
     """Run a baseline's settings afresh, and exit 1 if scores or costs got worse."""
     from psgd_bench.results.text import check_output
@@ -353,7 +362,9 @@ def check(
     from psgd_bench.suites import load_suite
 
     loaded = load_suite(suite)
-    findings = regression.check(loaded, baseline, out or default_folder(loaded), workers, device.value, wandb)
+    for option, path in (("--junit", junit), ("--markdown", markdown)):
+        _make_folder_for(option, path)
+    findings = regression.check(loaded, baseline, out or default_folder(loaded), workers, device.value, wandb, thorough)
     print_table(loaded.name, check_output.CAPTION, check_output.HEADER, map(check_output.row, findings), (0, 1, 2))
     print("\n".join(["", *check_output.details(findings)]))
     if replays := check_output.commands(findings):
@@ -361,7 +372,6 @@ def check(
     print(check_output.headline(findings))
     for path, render in ((junit, check_output.as_junit), (markdown, check_output.as_markdown)):
         if path:
-            path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(render(loaded.name, findings), "utf-8")
     if any(finding.regressions for finding in findings):
         raise _Regression

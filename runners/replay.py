@@ -12,7 +12,7 @@ from psgd_bench.common.files import replacing
 from psgd_bench.common.names import chosen_label, match, unknown
 from psgd_bench.results.analysis.direction import is_maximised
 from psgd_bench.results.analysis.study import Study
-from psgd_bench.results.formatting import number
+from psgd_bench.results.formatting import number, size
 from psgd_bench.results.storage.errors import NoStore, StoreError, WriteError
 from psgd_bench.results.storage.records import AXES, Outcome, Point, Trial
 from psgd_bench.results.storage.store import Store
@@ -204,6 +204,11 @@ def _pairs(values: dict[str, Any]) -> str:
     return ", ".join(f"{name}={number(value, 6)}" for name, value in values.items())
 
 
+def _costs(outcome: Outcome) -> str:
+    step = f"{1000 * (outcome.seconds or 0) / max(outcome.steps, 1):.3g} ms a step"
+    return f"{outcome.gradients + outcome.hvps:,} evaluations, {size(outcome.state_bytes)} of state, {step}"
+
+
 def _conclusion(outcome: Outcome, stored: Outcome | None) -> str:
     if outcome.status == "ok":
         text = f"ok: {outcome.metric} {outcome.score!r} after {outcome.steps:,} steps"
@@ -234,6 +239,7 @@ def train(replay: Replay, show: Callable[[str], None]) -> Solo:
         pass
     for result in filter(None, training.results()):
         maximize = is_maximised(replay.entry.problem.maximize, [result.outcome])
+        show(_costs(result.outcome))
         show(_conclusion(result.outcome.judged(maximize), replay.stored))
     return solo
 

@@ -167,6 +167,7 @@ def _manifest(session: Session, contest: Contest, reuse: Reuse, folder: Path, wa
         designs={problem.label: problem.design for problem in plan.problems},
         file=suite.path.name,
         is_shipped=suite.path.parent == SHIPPED,
+        power_law=plan.power_law,
     )
 
 

@@ -10,4 +10,6 @@ PROBLEMS = {
     "quadratic": f"{_PACKAGE}.quadratic:Quadratic",
     "tensor_decomposition": f"{_PACKAGE}.tensor_decomposition:TensorDecomposition",
     "delayed_xor": f"{_PACKAGE}.delayed_xor:DelayedXor",
+    "streaming_regression": f"{_PACKAGE}.streaming_regression:StreamingRegression",
+    "known_hessian": f"{_PACKAGE}.known_hessian:KnownHessian",
 }

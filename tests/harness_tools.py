@@ -133,6 +133,7 @@ PROBLEMS = {
     "logistic_regression": "",
     "quadratic": "drift: 0.01, hessian_noise: 0.1",
     "tensor_decomposition": "shape: [4, 5, 6], rank: 2",
+    "streaming_regression": "",
     "delayed_xor": "length: 4, hidden: 4",
     "cifar_resnet": "dataset: digits, depth: 8, width: 2, batch_size: 16",
     "vit": "dataset: digits, layers: 1, width: 4, heads: 2, batch_size: 16",

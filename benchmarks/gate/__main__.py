@@ -28,7 +28,7 @@ from psgd_bench.suites import load_suite
 
 HERE = Path(__file__).parent
 SUITES = {"own": str(HERE / "own/suite.yaml"), "ci": "ci"}
-PARTS = ("faults", "slowdowns", "harmless")
+PARTS = ("faults", "slowdowns", "busy", "idle")
 HARMLESS_CHECKS = {"own": 160, "ci": 40}
 SLOWED = {"own": ("Kron", "DenseNewton", "AccSGD", "NoisySign"), "ci": ("LRAWhiten", "Apollo")}
 
@@ -103,19 +103,19 @@ class Gated:
                 record = {"failed": bool(failed), "lines": details(failed + noted), "seconds": time.monotonic() - start}
                 self._keep(f"harmless {index}", record)
 
-    def harmless(self) -> None:
-        count = HARMLESS_CHECKS[self.name]
-        for is_busy, indices in ((False, range(count // 2)), (True, range(count // 2, count))):
-            for turn, variables in enumerate(ENVIRONMENTS):
-                if left := [i for i in indices[turn :: len(ENVIRONMENTS)] if f"harmless {i}" not in self.known]:
-                    with busy_machine(is_busy), patch.dict(os.environ, variables):
-                        self._check_harmless(left)
-            records = [self.known[f"harmless {index}"] for index in indices]
-            failed, noted = (sum(bool(record[name]) for record in records) for name in ("failed", "lines"))
-            print(*(line for record in records for line in record["lines"]), sep="\n")
-            machine = "a busy" if is_busy else "an idle"
-            print(f"{self.name}: {failed} of {len(records)} harmless checks failed on {machine} machine", end="; ")
-            print(f"{noted - failed} passed with a note", flush=True)
+    def harmless(self, is_busy: bool) -> None:
+        half = HARMLESS_CHECKS[self.name] // 2
+        indices = range(is_busy * half, (is_busy + 1) * half)
+        for turn, variables in enumerate(ENVIRONMENTS):
+            if left := [i for i in indices[turn :: len(ENVIRONMENTS)] if f"harmless {i}" not in self.known]:
+                with busy_machine(is_busy), patch.dict(os.environ, variables):
+                    self._check_harmless(left)
+        records = [self.known[f"harmless {index}"] for index in indices]
+        failed, noted = (sum(bool(record[name]) for record in records) for name in ("failed", "lines"))
+        print(*(line for record in records for line in record["lines"]), sep="\n")
+        machine = "a busy" if is_busy else "an idle"
+        print(f"{self.name}: {failed} of {half} harmless checks failed on {machine} machine", end="; ")
+        print(f"{noted - failed} passed with a doubt", flush=True)
 
 
 if __name__ == "__main__":
@@ -133,5 +133,6 @@ if __name__ == "__main__":
             gated.faults(held_out=not arguments.development)
         if "slowdowns" in arguments.parts:
             gated.slowdowns()
-        if "harmless" in arguments.parts:
-            gated.harmless()
+        for part in ("busy", "idle"):
+            if part in arguments.parts:
+                gated.harmless(is_busy=part == "busy")

@@ -7,6 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from psgd_bench.results.analysis.curves import Curve, band, rises
+from psgd_bench.results.analysis.power_laws import power_laws
 from psgd_bench.results.analysis.profiles import Profile
 from psgd_bench.results.analysis.study import COSTS, Study
 from psgd_bench.results.report.canvas import LOG_FROM, fit_rising_scores, fit_scores, label_inches, text
@@ -150,6 +151,23 @@ def performance_profiles(shown: Selection, sheet: Sheet, by_axis: dict[str, list
                 axes.step(taus, np.array(shares) - offset, where="post", **shown.styles.line[profile.label])
     for axes, axis in zip(rows[-1][1], by_axis):
         axes.set_xlabel(f"τ, by {axis}")
+    return figure
+
+
+def power_law(shown: Selection, sheet: Sheet) -> Figure | None:
+    laws = {law.label: law for law in power_laws(shown.study) if law.label in shown and law.exponent is not None}
+    if not laws or not (asked := shown.study.manifest.power_law):
+        return None
+    key = "Marks are from the mean rate over seeds, and lines are the fitted power laws"
+    figure, rows = sheet.panels("Steps to lower the score by a factor of e", [key], list(laws), shown.styles)
+    for members, (axes,) in rows:
+        axes.set(xscale="log", yscale="log", ylabel="steps for a factor of e")
+        for label in members:
+            law, style = laws[label], shown.styles.line[label]
+            ends = np.array([law.options[0], law.options[-1]], float)
+            axes.plot(law.options, law.steps, **(style | {"linestyle": "none"}))
+            axes.plot(ends, law.factor * ends ** (law.exponent or 0), **(style | {"marker": ""}))
+    rows[-1][1][0].set_xlabel(text(asked.option))
     return figure
 
 

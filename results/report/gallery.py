@@ -47,6 +47,7 @@ def _figures(contents: Contents) -> Iterator[tuple[str, Figure | None]]:
     for problem in contents.problems:
         yield from ((f"{file_stem(problem)}-{name}", figure) for name, figure in _of_problem(contents, problem))
     yield from ((matrix.name, figures.heat_map(contents.study, matrix)) for matrix in matrices(contents.shown))
+    yield "power-law", figures.power_law(contents.shown, Titled())
     if contents.profiles:
         yield "profiles", figures.performance_profiles(contents.shown, Titled(), contents.profiles)
 

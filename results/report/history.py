@@ -1,5 +1,6 @@
 """Scores and costs over the recorded checks."""
 
+import re
 from collections.abc import Iterator
 from itertools import zip_longest
 from pathlib import Path
@@ -58,7 +59,8 @@ def history_tables(checks: list[Check]) -> Iterator[tuple[str, list[list[str]]]]
             for index, row in entries.items():
                 if row["baseline"] and row["baseline"] != shown:
                     rows.append([label, "", "", "baseline", *_cells(shown := row["baseline"])])
-                result = "REGRESSED" if row["regressed"] else "ok"
+                cause = re.split("[:,;]", str(row.get("details", "")))[0]
+                result = f"REGRESSED: {cause}".removesuffix(": ") if row["regressed"] else "ok"
                 rows.append([label, _commit(checks[index]), _subject(checks[index]), result, *_cells(row)])
         yield problem, rows
 

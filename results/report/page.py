@@ -18,6 +18,7 @@ from psgd_bench.results.report.selection import Only, Selection
 from psgd_bench.results.report.styles import family, for_page
 from psgd_bench.results.storage.errors import write_error
 from psgd_bench.results.storage.folder import FIGURES, REPORT
+from psgd_bench.results.text.power_laws import exponent_tables
 from psgd_bench.results.text.ranking import TEXT_COLUMNS, Ranking, rankings
 from psgd_bench.results.text.verdicts import sentence, tuning_text
 
@@ -85,6 +86,7 @@ def _rendered(contents: Contents) -> str:
         trials=sum(1 for _ in study.runs()),
         sections=sections,
         warnings=_shared_warnings(sections),
+        exponents=exponent_tables(study),
         matrices=matrices(shown),
         profiles={axis: {each.label: each for each in found} for axis, found in contents.profiles.items()},
         sweeps=_by_sweep(shown.labels),

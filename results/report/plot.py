@@ -39,6 +39,7 @@ KINDS = {
     "tuning": _Kind(("problem",), "tuning trials"),
     "scaling": _Kind(("problem",), "a suite with `reference` and `speedup`"),
     "profiles": _Kind(("x",), f"a target, and {_TIMED}"),
+    "power_law": _Kind((), "a suite with a `power_law`, and a contestant that has an exponent"),
 }
 # By suffix, what keeps the date out of the file, so that the same results give the same bytes.
 _FORMATS: dict[str, dict[str, None]] = {"pdf": {"CreationDate": None}, "svg": {"Date": None}, "png": {}}
@@ -80,6 +81,8 @@ def _drawn(
     contents: Contents, sheet: Paper, kind: str, problem: str | None, metric: str | None, x: str
 ) -> Figure | None:
     shown, study = contents.shown, contents.study
+    if kind == "power_law":
+        return figures.power_law(shown, sheet)
     if kind == "profiles":
         return figures.performance_profiles(shown, sheet, {x: contents.profiles[x]}) if x in contents.profiles else None
     problem = chosen_problem(study, problem)
@@ -153,7 +156,7 @@ def plot(
             raise StoreError(f"these results can't give the figure {kind}, which needs {KINDS[kind].needs}")
         _lay_out(figure, sheet.foot)
     lines = warning_lines(study, contents.races, contents.shown)
-    problems = list(lines) if kind == "profiles" else [chosen_problem(study, problem)]
+    problems = list(lines) if "problem" not in KINDS[kind].options else [chosen_problem(study, problem)]
     cast(PaperFigure, figure).warnings = [f"{name}: {line}" for name in problems for line in lines[name]]
     return figure
 

@@ -250,6 +250,14 @@ class Design:
 
 
 @dataclass
+class AskedPowerLaw:
+    """The option of the problems that it is in, and by label, exponents to show beside ours."""
+
+    option: str
+    published: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass
 class Probe:
     """What a brief try of a problem has shown. An incomplete one is not stored."""
 
@@ -290,3 +298,4 @@ class Manifest:
     # The name of the suite's file in that folder, and whether it is one of those that psgd-bench ships.
     file: str = "suite.yaml"
     is_shipped: bool = False
+    power_law: AskedPowerLaw | None = None

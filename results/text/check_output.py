@@ -13,8 +13,8 @@ from psgd_bench.results.storage.records import finite_or_none
 
 HEADER = ["problem", "optimizer", "result", "baseline", "now", "change", "p", "seeds", *SPEEDS.values()]
 CAPTION = (
-    "Means over paired seeds, geometric for a positive loss. p is one-sided, in the direction of the change. "
-    "Steps are times over the baseline's."
+    "Means over the seeds that both sides finished, geometric for a positive loss. "
+    "p is for a change in that direction, where a seed moved. Steps are times over the baseline's."
 )
 _SEEDS_NAMED = 8
 REPLAY = "To run the worst seed of each:"
@@ -38,7 +38,7 @@ def row(finding: Finding) -> list[str]:
         *scores,
         finding.change,
         number(finding.p_value, 2),
-        str(len(finding.paired)),
+        f"{finding.survivors}" + f" of {len(finding.paired)}" * (finding.survivors < len(finding.paired)),
         *(f"{times[1] / times[0]:.2f}×" if times else "–" for times in speeds),
     ]
 
@@ -66,10 +66,11 @@ def commands(findings: list[Finding]) -> list[str]:
 def headline(findings: list[Finding]) -> str:
     noted = sum(bool(finding.notes and not finding.regressions) for finding in findings)
     doubts = f" {noted} passed with a doubt." * bool(noted)
+    results = f"{len(findings)} result{'s' * (len(findings) > 1)}"
     if count := sum(bool(finding.regressions) for finding in findings):
-        return f"Regression in {count} of {len(findings)} results.{doubts}"
+        return f"Regression in {count} of {results}.{doubts}"
     hint = " Some improved: renew the baseline with `psgd-bench baseline`." * any(f.improvements for f in findings)
-    return f"No regression in {len(findings)} results.{doubts}{hint}"
+    return f"No regression in {results}.{doubts}{hint}"
 
 
 def as_markdown(suite: str, findings: list[Finding]) -> str:

@@ -8,6 +8,7 @@ from psgd_bench.results.analysis.study import Study
 from psgd_bench.results.analysis.tables import COLUMNS, ROWS
 from psgd_bench.results.formatting import latex, markdown, markdown_table, spreadsheet
 from psgd_bench.results.storage.errors import StoreError
+from psgd_bench.results.text.power_laws import exponent_tables
 from psgd_bench.results.text.ranking import TEXT_COLUMNS, rankings
 
 
@@ -33,7 +34,7 @@ def _write_json(study: Study, table: str, out: TextIO) -> None:
 
 
 def _write_markdown(study: Study, out: TextIO) -> None:
-    for table in rankings(study):
+    for table in rankings(study) + exponent_tables(study):
         out.write(f"### {markdown(table.problem)}\n\n{markdown(table.caption)}\n\n")
         out.write(markdown_table(table.header, table.rows) + "\n\n")
         out.write("".join(f"- Warning: {markdown(line)}\n" for line in table.warnings) + "\n" * bool(table.warnings))
@@ -41,7 +42,7 @@ def _write_markdown(study: Study, out: TextIO) -> None:
 
 def _write_latex(study: Study, out: TextIO) -> None:
     out.write("% Needs \\usepackage{booktabs}\n")
-    for table in rankings(study):
+    for table in rankings(study) + exponent_tables(study):
         alignment = "".join("l" if i in TEXT_COLUMNS else "r" for i in range(len(table.header)))
         header, *rows = (" & ".join(map(latex, row)) + r" \\" for row in [table.header, *table.rows])
         caption = " ".join([f"{table.problem}. {table.caption}", *(f"Warning: {line}." for line in table.warnings)])

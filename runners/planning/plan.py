@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from psgd_bench.results.storage.records import Design, Trial
+from psgd_bench.results.storage.records import AskedPowerLaw, Design, Trial
 from psgd_bench.runners.optimizers.axes import Axis, Setting
 from psgd_bench.runners.optimizers.registry import record_of
 from psgd_bench.suites.errors import Place
@@ -154,6 +154,7 @@ class Plan:
     # Of the planning process. A cluster's workers have their own.
     hardware: dict[str, str | int]
     gpus: int
+    power_law: AskedPowerLaw | None = None
 
 
 class StackBudget(NamedTuple):

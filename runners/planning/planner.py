@@ -7,7 +7,7 @@ import torch
 
 from psgd_bench.common.names import match, unknown
 from psgd_bench.runners.planning.contestants import OptimizerItem
-from psgd_bench.runners.planning.designs import resolve_reference
+from psgd_bench.runners.planning.designs import read_power_law, resolve_reference
 from psgd_bench.runners.planning.devices import choose_device
 from psgd_bench.runners.planning.membership import Membership
 from psgd_bench.runners.planning.plan import Plan, PlannedEntry, PlannedProblem
@@ -76,4 +76,7 @@ def make_plan(suite: Suite, device: str, remote: bool) -> Plan:
     membership.refuse_unmatched()
     gpus = torch.cuda.device_count() if device == "cuda" else 0
     imports = sources.imports.sources
-    return Plan(sources.folder, imports, problems, entries, machine.versions(), machine.hardware(device), gpus)
+    plan = Plan(sources.folder, imports, problems, entries, machine.versions(), machine.hardware(device), gpus)
+    if suite.power_law:
+        plan.power_law = read_power_law(suite.power_law, problems, [label for _, label, _ in contestants])
+    return plan

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from psgd._harness import criterion
 from psgd_bench.results.storage.records import Trial
 from psgd_bench.runners.optimizers.axes import Setting, grid
+from psgd_bench.runners.optimizers.fitters import Fitter
 from psgd_bench.runners.planning.blame import blaming
 from psgd_bench.runners.planning.models import load_problem, model_to_inspect, watching
 from psgd_bench.runners.planning.plan import PlannedEntry, PlannedProblem, StackBudget
@@ -80,7 +81,8 @@ def _skip_reason(entry: PlannedEntry, problem: Problem, model: nn.Module, folder
                 with blaming(entry.place, entry.places):
                     raise general
         reason = None if valid else str(refusal(first))
-    if problem.score == "precond_error" and not criterion(classes[entry.name]):
+    cls = classes[entry.name]
+    if problem.score == "precond_error" and not (criterion(cls) or Fitter in getattr(cls, "__mro__", ())):
         return "the score is the error of a PSGD preconditioner"
     return reason
 

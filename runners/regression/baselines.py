@@ -102,7 +102,7 @@ def make_baseline(
             doubts[problem.label] = doubt
             say(f"warning: {problem.label}: {doubt}")
     if (fewest := min(problem.seeds for problem in session.plan.problems)) < ENOUGH_SEEDS:
-        say(f"warning: with {fewest} seeds a check sees only large changes; 8 or more are advised")
+        say(f"warning: with {fewest} seed{'s' * (fewest > 1)} a check sees only large changes; 8 or more are advised")
     if not errors:
         write_baseline(Baseline(suite=suite.name, environment=environment, entries=entries, doubts=doubts), path)
     return errors

@@ -61,11 +61,13 @@ def _first_finding(before: BaselineEntry, wanted: Wanted, outcomes: Measurer) ->
     return Finding(before, outcomes.seeds(wanted, maximize), error, maximize)
 
 
-def _look_again(present: list[tuple[Frozen, Finding]], outcomes: Measurer, tolerances: dict[str, float]) -> None:
+def _look_again(
+    present: list[tuple[Frozen, Finding]], outcomes: Measurer, tolerances: dict[str, float], thorough: bool
+) -> None:
     further = []
     for (frozen, finding), look in zip(present, second_looks([finding for _, finding in present], tolerances)):
         count = len(finding.now)
-        reserve = frozen.wanted(range(count, count + look.reserve * len(finding.before.reserve)))
+        reserve = frozen.wanted(range(count, count + (look.reserve or thorough) * len(finding.before.reserve)))
         retimed = frozen.wanted(range(min(count, look.timing * TIMED_SEEDS)), _RETIMING_TWINS)
         further.append((reserve, frozen.wanted(look.twins, _SUSPECTS_TWINS), retimed))
     outcomes.run("a second look at scores", [item for own in further for item in own[0] + own[1]], timed=False)
@@ -76,16 +78,12 @@ def _look_again(present: list[tuple[Frozen, Finding]], outcomes: Measurer, toler
         finding.error = finding.error or next(filter(None, errors), None)
 
 
-def measure_against(session: Session, pool: Pool, baseline: Baseline, matched: Matched) -> list[Finding]:
-    suite, threads, tolerances = (
-        session.suite,
-        timed_threads(baseline.environment),
-        session.suite.tolerances.model_dump(),
-    )
-    outcomes, entries = (
-        Measurer(session, pool, threads),
-        [matched.get((e.problem, e.optimizer)) for e in baseline.entries],
-    )
+def measure_against(
+    session: Session, pool: Pool, baseline: Baseline, matched: Matched, thorough: bool = False
+) -> list[Finding]:
+    suite, threads = session.suite, timed_threads(baseline.environment)
+    outcomes, tolerances = Measurer(session, pool, threads), suite.tolerances.model_dump()
+    entries = [matched.get((before.problem, before.optimizer)) for before in baseline.entries]
     # What a preset has gained since is not frozen.
     frozen = {
         index: Frozen(entry, entry.defaults | restored(before.options))
@@ -101,7 +99,7 @@ def measure_against(session: Session, pool: Pool, baseline: Baseline, matched: M
         for index, (entry, before) in enumerate(zip(entries, baseline.entries))
     ]
     present = [(frozen[index], findings[index]) for index in frozen]
-    _look_again(present, outcomes, tolerances)
+    _look_again(present, outcomes, tolerances, thorough)
     judge(findings, tolerances, threads)
     for settings, finding in present:
         if finding.culprits:
@@ -109,7 +107,9 @@ def measure_against(session: Session, pool: Pool, baseline: Baseline, matched: M
     return findings
 
 
-def check(suite: Suite, path: Path, folder: Path, workers: int | None, device: str, wandb: str | None) -> list[Finding]:
+def check(
+    suite: Suite, path: Path, folder: Path, workers: int | None, device: str, wandb: str | None, thorough: bool = False
+) -> list[Finding]:
     """Run the baseline's settings afresh, judge them, and record the check in the folder's store."""
     baseline, tracking = read_baseline(path), wandb_settings(suite, wandb)
     with planned(suite, device) as session:
@@ -126,7 +126,7 @@ def check(suite: Suite, path: Path, folder: Path, workers: int | None, device: s
                 say(f"warning: {problem.label}: {baseline.doubts[problem.label]}")
         session.probes.examine(store)
         session.probes.save(store)
-        findings = measure_against(session, session.pool(workers), baseline, matched)
+        findings = measure_against(session, session.pool(workers), baseline, matched, thorough)
         record = {"suite": suite.name, "time": datetime.now(UTC).isoformat(timespec="seconds")}
         record |= revision([Path.cwd()] if suite.path.parent == SHIPPED else [suite.path.parent, Path.cwd()])
         store.add_check(record | {"environment": environment, "wandb": tracking, **history_record(findings)})

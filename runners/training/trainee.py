@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from psgd._harness import all_finite
 from psgd_bench.results.storage.records import Trial
+from psgd_bench.runners.optimizers.fitters import Fitter
 from psgd_bench.runners.training import snapshots
 from psgd_bench.runners.training.adapter import Adapter
 from psgd_bench.runners.training.building import Stream, is_built_in, seed_batch, seed_everything, stream_seed
@@ -115,7 +116,8 @@ class Trainee:
         with self.evaluating():
             metrics = self._measure(problem.evaluate)
             tested = self._measure(problem.test) if test else {}
-        if self.adapter.criterion and hasattr(problem, "preconditioner_error"):
+        has_preconditioner = self.adapter.criterion or isinstance(self.adapter.optimizer, Fitter)
+        if has_preconditioner and hasattr(problem, "preconditioner_error"):
             metrics["precond_error"] = self._preconditioner_error(problem.preconditioner_error, step)
         score = score_name(self.trials[0].score or problem.score, metrics)
         names = recorded_names(metrics, RESERVED, "eval_")
@@ -128,7 +130,9 @@ class Trainee:
         (x,), optimizer = self.params, self.adapter.optimizer
         rows = x.reshape(len(self.trials), -1).double()
         eye = torch.eye(rows.shape[1], dtype=x.dtype, device=x.device)
-        if step == 0 and optimizer.defaults["preconditioner_init_scale"] is None:
+        if isinstance(optimizer, Fitter):
+            p = optimizer.preconditioner()[None]
+        elif step == 0 and optimizer.defaults["preconditioner_init_scale"] is None:
             p = eye.expand(len(rows), -1, -1)  # There is no preconditioner yet.
         else:
             columns = [optimizer.precondition(e.repeat(len(rows)).view_as(x))[0].reshape(rows.shape) for e in eye]

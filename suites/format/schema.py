@@ -212,6 +212,7 @@ class Suite:
     optimizers: list[Item]
     imports: list[Node]
     recipe: Node | None = None
+    power_law: Node | None = None
     # Of each top-level key that the file has.
     places: dict[str, Place] = field(default_factory=dict)
 
@@ -263,9 +264,8 @@ def load_suite(source: str | os.PathLike[str]) -> Suite:
     root = parse(text, str(path))
     # Keys that start with "x-" or "." only hold anchors.
     root.value = {key: node for key, node in root.mapping().items() if not key.startswith(("x-", "."))}
-    entries = root.mapping(
-        [*Settings.model_fields, "problems", "optimizers", "tuning", "wandb", "tolerances", "imports", "recipe"]
-    )
+    blocks = ["problems", "optimizers", "tuning", "wandb", "tolerances", "imports", "recipe", "power_law"]
+    entries = root.mapping([*Settings.model_fields, *blocks])
     places = {key: node.place for key, node in entries.items()}
     settings = read_model(Settings, entries)
     for key in ("problems", "optimizers"):
@@ -288,5 +288,6 @@ def load_suite(source: str | os.PathLike[str]) -> Suite:
         optimizers=[_item(node, ("name", "sweep", "tune")) for node in entries["optimizers"].items()],
         imports=entries["imports"].items() if "imports" in entries else [],
         recipe=entries.get("recipe"),
+        power_law=entries.get("power_law"),
         places=places,
     )

@@ -48,6 +48,4 @@ def judge(findings: list[Finding], tolerances: Mapping[str, float], threads: int
     for finding in findings:
         costs.judge_counts(finding, tolerances)
         costs.judge_speed(finding, tolerances["speed"], threads)
-        # Where no seed stands out, the regression is in the speed, which all show.
-        shown = finding.culprits or [run.seed for run in finding.paired]
-        finding.culprits = list(dict.fromkeys(shown)) if finding.regressions else []
+        finding.culprits = list(dict.fromkeys(finding.culprits))

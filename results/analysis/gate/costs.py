@@ -10,6 +10,7 @@ from psgd_bench.results.formatting import number, size
 
 # By their fields in a seed. Both are in units of the problem's plain gradient.
 SPEEDS = {"relative_time": "typical step", "relative_mean_time": "mean step"}
+_UNIT = "as multiples of a gradient's time"
 
 
 def speed(finding: Finding, name: str) -> tuple[float, float] | None:
@@ -42,7 +43,7 @@ def judge_counts(finding: Finding, tolerances: Mapping[str, float]) -> None:
         before, now, tolerance = summary(old), summary(new), tolerances[word]
         if now > before * (1 + tolerance):
             finding.regressions.append(f"{word} worse: {_change(before, now, tolerance, show)}")
-            rises = {b.seed: getattr(b, name) - (1 + tolerance) * getattr(a, name) for a, b in sound}
+            rises = {b.seed: (getattr(b, name) or 0) - (1 + tolerance) * (getattr(a, name) or 0) for a, b in sound}
             finding.culprits += sorted((seed for seed in rises if rises[seed] > 0), key=lambda seed: -rises[seed])
         elif now * (1 + tolerance) < before:
             finding.improvements.append(f"{word} better: {_change(before, now, tolerance, show)}")
@@ -68,15 +69,16 @@ def judge_speed(finding: Finding, tolerance: float, threads: int) -> None:
         if not (both := speed(finding, name)):
             continue
         before, now = both
-        text = f"{words} {_change(before, now, tolerance, lambda x: f'{x:.2f} gradients')}"
+        text = f"{words} {_change(before, now, tolerance, '{:.2f}'.format)}"
         if now * (1 + tolerance) < before:
             better.append(text)
         elif now > before * (1 + tolerance):
             is_sure = _least_believed(finding, name, threads) > before * (1 + tolerance / 2)
             (worse if is_sure else unsure).append(text)
     if worse:
-        finding.regressions.append(f"speed worse: {', '.join(worse)}")
+        finding.regressions.append(f"speed worse, {_UNIT}: {', '.join(worse)}")
+        finding.culprits = finding.culprits or [run.seed for run in finding.now if run.relative_time]
     elif unsure:
         finding.notes.append(f"speed couldn't be judged, as the machine's timings are unsteady: {', '.join(unsure)}")
     elif better:
-        finding.improvements.append(f"speed better: {', '.join(better)}")
+        finding.improvements.append(f"speed better, {_UNIT}: {', '.join(better)}")

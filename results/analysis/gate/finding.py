@@ -23,6 +23,8 @@ class Finding:
     # The mean scores, before and now, that `change` compares. They are geometric for a positive loss.
     means: tuple[float, float] | None = None
     change: str = "–"
+    # The seeds that those are over: the ones that neither side lost.
+    survivors: int = 0
     p_value: float | None = None
     # The seeds that show a regression, the worst first, and the command that runs that one.
     culprits: list[int] = field(default_factory=list)

@@ -71,7 +71,7 @@ def _lost_most_progress(finding: Finding, tolerance: float) -> bool:
 
 
 def _describe_change(finding: Finding, pair: Paired) -> None:
-    finding.p_value = min(_tail(pair, 1), _tail(pair, -1))
+    finding.survivors = len(pair.a)
     before, now = float(pair.b.mean()), float(pair.b.mean()) + pair.mean
     if pair.ratio:
         finding.means = math.exp(before), math.exp(min(now, _LARGEST_LOG))
@@ -85,7 +85,8 @@ def _describe_change(finding: Finding, pair: Paired) -> None:
 
 def _judge_score(finding: Finding, pair: Paired, tolerance: float, levels: tuple[float, float]) -> None:
     margin, worse, better = pair.margin(tolerance), _tail(pair, 1), _tail(pair, -1)
-    test = f"p = {number(worse, 2)}, where {number(levels[0], 2)} is needed"
+    finding.p_value = min(worse, better)
+    test = f"p = {number(worse, 2)}, {'under' if worse < levels[0] else 'over'} the limit of {number(levels[0], 2)}"
     if worse < levels[0]:
         evidence = test
     elif len(finding.now) == 1 and not finding.before.reserve:

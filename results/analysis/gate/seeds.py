@@ -9,16 +9,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from psgd_bench.results.analysis.direction import sign
 from psgd_bench.results.analysis.gate.finding import Finding
 from psgd_bench.results.analysis.gate.scores import floor_of, pair_of
-from psgd_bench.results.formatting import number
+from psgd_bench.results.formatting import listed, number
 from psgd_bench.results.storage.baseline import Seed
 
 # A seed's harm must be this many times the largest move that chance is seen to make.
 _TIMES_CHANCE = 2.0
 # Moves below this share of the tolerance are rounding.
 _ROUNDING = 0.1
-# Where the baseline has no divergence, this many diverged runs are no accident.
+# Where the baseline has no divergence, this many diverged or ruined runs are no accident.
 _LOST_RUNS = 3
 # Where it has some, a rise counts at this level of Fisher's exact test, shared among such results.
 _DIVERGENCE_LEVEL = 0.01
@@ -48,12 +49,18 @@ class _Limits:
         if chance > _ROUNDING * margin:  # Then a seed may have been lucky twice.
             worst = np.maximum(worst, np.quantile(before, 0.5, method="higher"))
         self._limits = worst + margin + _TIMES_CHANCE * chance
+        everything = np.concatenate([own, twins, self.scaled(finding.ranked(finding.before.reserve))])
+        self._outermost = everything.max() + margin + _TIMES_CHANCE * chance
 
     def scaled(self, scores: Sequence[float]) -> np.ndarray:
         values = np.array(scores, float)
         if self._pair.ratio:
             return np.log(values.clip(floor_of(self._finding)))
         return -values if self._finding.maximize else values
+
+    def is_outlier(self, run: Seed) -> bool:
+        """Whether its score is finite, but far worse than every score of the baseline."""
+        return run.score is not None and bool(self.scaled([run.score])[0] > self._outermost)
 
     def excess(self, run: Seed) -> float:
         limit = self._limits[run.seed]
@@ -71,19 +78,30 @@ def suspects(finding: Finding, tolerance: float) -> list[int]:
     return [run.seed for run in sorted(finding.now, key=limits.excess, reverse=True) if limits.excess(run) > 0]
 
 
+def _named(seeds: list[int]) -> str:
+    return f"seed{'s' * (len(seeds) > 1)} {listed([*map(str, seeds)])}"
+
+
 def judge_single_seeds(finding: Finding, tolerance: float) -> None:
-    """A seed is harmed if it is past its limit in every run."""
+    """A seed is harmed if it is past its limit in every run. A ruined run is an outlier, behind its start."""
     limits, found = _Limits(finding, tolerance), suspects(finding, tolerance)
     for seed in found:
         twins = [run for run in finding.twins if run.seed == seed]
         if twins and all(limits.excess(run) > 0 for run in twins):
             old, new = finding.before.seeds[seed], finding.now[seed]
-            change = f"from {number(old.score)} to {number(new.score) if new.status == 'ok' else new.status}"
-            finding.regressions.append(
-                f"score worse on some seeds: seed {seed} went {change}, as did {len(twins)} twins"
-            )
+            change = f"{number(old.score)} → {number(new.score) if new.status == 'ok' else new.status}"
+            finding.regressions.append(f"a seed's score worse: {change}, and in {len(twins)} of {len(twins)} twins")
             finding.culprits += [seed, *found]
             return
+    way, outliers = sign(finding.maximize), [run for run in finding.runs if limits.is_outlier(run)]
+    outliers.sort(key=lambda run: -way * (run.score or 0))
+    ruined = [run for run in outliers if way * (run.score or 0) > way * (run.initial_score or 0)]
+    if ruined and len(ruined) + sum(run.status == "diverged" for run in finding.runs) >= _LOST_RUNS:
+        finding.regressions.append(f"{len(ruined)} of {len(finding.runs)} runs ended worse than they began")
+        finding.culprits += [run.seed for run in sorted(ruined, key=lambda run: run not in finding.paired)]
+    elif outliers:
+        seeds, score = list(dict.fromkeys(run.seed for run in outliers)), number(outliers[0].score)
+        finding.notes.append(f"{_named(seeds)} scored far worse than any in the baseline, as badly as {score}")
 
 
 def newly_lost(finding: Finding) -> list[int]:
@@ -124,4 +142,4 @@ def _judge_divergence(finding: Finding, level: float) -> None:
         finding.regressions.append(f"new divergence: {text}")
         finding.culprits += newly_lost(finding)
     else:
-        finding.notes.append(f"it diverged on {text}, which chance can explain")
+        finding.notes.append(f"divergence that chance can explain: {text}; new on {_named(newly_lost(finding))}")

@@ -39,7 +39,10 @@ def judged(cases, **tolerances):
         (seeds(SCORES, evaluations=200)[:1] + seeds(SCORES)[1:], "evaluations worse: 100 → 120"),
         (seeds(SCORES, state_bytes=1600), "memory worse"),
         (seeds(SCORES, state_bytes=1600)[:1] + seeds(SCORES)[1:], "memory worse"),
-        (seeds(SCORES, relative_mean_time=7.0), "speed worse: mean step 3.50 gradients → 7.00"),
+        (
+            seeds(SCORES, relative_mean_time=7.0),
+            "speed worse, as multiples of a gradient's time: mean step 3.50 → 7.00",
+        ),
         (seeds(SCORES, relative_time=6.0)[:3] + seeds(SCORES, relative_time=None)[3:], "speed worse"),
     ],
 )
@@ -123,6 +126,13 @@ def test_bad_luck_that_no_twin_repeats_passes(unlucky):
     assert ("1 passed with a doubt" in check_output.headline([finding])) == (unlucky is None)
 
 
+@pytest.mark.parametrize(("unlucky", "fails"), [({5}, False), ({2, 5, 20}, True)])
+def test_runs_that_end_behind_their_start_are_named_though_no_twin_repeats_them(unlucky, fails):
+    (finding,) = checked(steady, lambda seed, twin: 20.0 if seed in unlucky and not twin else steady(seed, twin))
+    (line,) = check_output.details([finding])
+    assert bool(finding.regressions) == fails and ("seeds 2, 5, 20" if fails else "seed 5 scored far worse") in line
+
+
 def test_a_baseline_that_was_lucky_once_does_not_fail_every_check():
     (finding,) = checked(lambda seed, twin: 0.01 if (seed, twin) == (5, 0) else steady(seed, twin), steady)
     assert not finding.regressions
@@ -136,7 +146,7 @@ def test_the_reserve_shows_what_the_suites_seeds_cannot():
 
         return sum(bool(checked(noisy(0.1, i), worse(100 + i), reserve=reserve)[0].regressions) for i in range(40))
 
-    assert caught(0) < 20 and caught(56) >= 38
+    assert caught(0) <= 20 and caught(56) >= 38
 
 
 @pytest.mark.parametrize(

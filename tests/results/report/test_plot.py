@@ -17,7 +17,7 @@ from psgd_bench.results.report.plot import KINDS, parsed_size, write_figure
 from psgd_bench.results.storage.errors import StoreError
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "power_law"])  # That has tests of its own.
 def test_each_kind_fits_a_column(invented, kind):
     figure = load_results(invented).plot(kind, problem=None if kind == "profiles" else "problem_0", size=(3.25, 2.4))
     box = figure.get_tightbbox()

@@ -22,6 +22,7 @@ from psgd_bench.suites import load_suite
 
 # For a step of `kron`, with the model's passes: uploads for each seed, and kernels.
 BUDGETS = {
+    "streaming_regression": (1, 80),
     "rosenbrock": (0, 90),
     "logistic_regression": (1, 220),
     "quadratic": (3, 160),
