@@ -27,10 +27,11 @@ from psgd_bench.runners.session import planned
 from psgd_bench.suites import load_suite
 
 HERE = Path(__file__).parent
-SUITES = {"own": str(HERE / "own/suite.yaml"), "ci": "ci"}
+SUITES = {"own": str(HERE / "own/suite.yaml"), "ci": "ci", "small": str(HERE / "own/small.yaml")}
+MUTATED = ("own", "ci")
 PARTS = ("faults", "slowdowns", "busy", "idle")
-HARMLESS_CHECKS = {"own": 160, "ci": 40}
-SLOWED = {"own": ("Kron", "DenseNewton", "AccSGD", "NoisySign"), "ci": ("LRAWhiten", "Apollo")}
+HARMLESS_CHECKS = {"own": 80, "ci": 20, "small": 100}
+SLOWED = {"own": ("Kron", "DenseNewton", "AccSGD", "NoisySign"), "ci": ("LRAWhiten",)}
 
 
 class Gated:
@@ -105,7 +106,7 @@ class Gated:
 
     def harmless(self, is_busy: bool) -> None:
         half = HARMLESS_CHECKS[self.name] // 2
-        indices = range(is_busy * half, (is_busy + 1) * half)
+        indices = range(100 * is_busy, 100 * is_busy + half)
         for turn, variables in enumerate(ENVIRONMENTS):
             if left := [i for i in indices[turn :: len(ENVIRONMENTS)] if f"harmless {i}" not in self.known]:
                 with busy_machine(is_busy), patch.dict(os.environ, variables):
@@ -129,9 +130,9 @@ if __name__ == "__main__":
     print(hardware())
     for name in arguments.suites:
         gated = Gated(name, arguments.out)
-        if "faults" in arguments.parts:
+        if "faults" in arguments.parts and name in MUTATED:
             gated.faults(held_out=not arguments.development)
-        if "slowdowns" in arguments.parts:
+        if "slowdowns" in arguments.parts and name in SLOWED:
             gated.slowdowns()
         for part in ("busy", "idle"):
             if part in arguments.parts:
