@@ -26,6 +26,7 @@ class Fitter(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any]) -> Any:  # type: ignore[override]
+        x: Any
         ((x, state),) = self.state.items()
         state["step"] += 1
         v = torch.randn(x.shape, generator=torch.Generator().manual_seed(state["seed"] + state["step"])).to(x)

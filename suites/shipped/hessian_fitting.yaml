@@ -1,5 +1,5 @@
 # Fitting the inverse of a 50 × 50 Hessian to pairs (v, Hv), after Li (arXiv:2402.11858): PSGD against BFGS and
-# the closed form. Nothing is tuned. Under 15 minutes on 2 cores, with no download.
+# the closed form. Nothing is tuned. It needs no download.
 seeds: 3
 timed: false
 problems:
