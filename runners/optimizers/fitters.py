@@ -62,11 +62,13 @@ class ClosedForm(Fitter):
         if not window >= 1:
             raise ValueError(f"window must be at least 1, got {window}")
         super().__init__(params, window=window)
+        for state in self.state.values():  # In float32, rounding makes a long mean drift.
+            state["matrix"] = state["matrix"].double()
 
     def _fit(self, state: dict[str, Any], v: Tensor, h: Tensor) -> None:
         weight = 1 / min(state["step"] + 1, self.param_groups[0]["window"])
-        state["matrix"].addr_(h, h, beta=1 - weight, alpha=weight)
+        state["matrix"].addr_(h.double(), h.double(), beta=1 - weight, alpha=weight)
 
     def _preconditioner(self, matrix: Tensor) -> Tensor:
-        values, vectors = torch.linalg.eigh(matrix.double())
+        values, vectors = torch.linalg.eigh(matrix)
         return (vectors * values.rsqrt()) @ vectors.T
