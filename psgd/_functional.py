@@ -57,7 +57,7 @@ def procrustes_step2(Q: Tensor, max_step_size: float = 1 / 8) -> None:
 @torch.no_grad()
 def procrustes_step3(Q: Tensor, max_step_size: float = 1 / 3) -> None:
     """Rotate Q towards positive definite, with the rotation expanded to third order."""
-    Q.copy_(procrustes.third_order(Q[None], max_step_size)[0])
+    Q.copy_(procrustes.third_order(Q[None], max_step_size, 1)[0])
 
 
 def _expressions(shape: Sequence[int], factors: Tensors) -> dict[str, Any]:

@@ -95,18 +95,24 @@ def compiled(graph: Any, examples: Sequence[Tensor]) -> Callable[..., Any]:
     if not hasattr(_inductor, "standalone_compile"):
         return torch.compile(graph, dynamic=False)
     # A wrapper in C++ makes one file of the loops, which is quicker to build and to call. CUDA's needs its toolkit.
-    options = {"config_patches": {"cpp_wrapper": examples[0].is_cpu}}
+    options = {"config_patches": {"cpp_wrapper": examples[0].is_cpu, "cpp.enable_tiling_heuristics": False}}
     with warnings.catch_warnings(action="ignore", category=FutureWarning):  # They are about torch's own code.
         # `_inductor.compile` would bypass the cache of graphs.
         return _inductor.standalone_compile(graph, [*examples], dynamic_shapes="from_example_inputs", options=options)
 
 
-def as_operator(name: str, function: Callable[..., Tensor], shaped_like: Callable[..., Tensor]) -> Any:
-    """A function of two CPU tensors as one operation, which the compiler calls without looking inside."""
-    torch.library.define(f"psgd::{name}", "(Tensor a, Tensor b) -> Tensor")
-    torch.library.impl(f"psgd::{name}", "cpu", function)
+def as_operator(function: Callable[..., Tensor], shaped_like: Callable[..., Tensor]) -> Any:
+    """A pure function on the CPU as one operation, which the compiler calls without looking inside."""
+    name = function.__name__.lstrip("_")
+    torch.library.define(f"psgd::{name}", torch.library.infer_schema(function, mutates_args=()))
+    # An operation must return a new tensor, with the strides that the compiler was promised.
+    torch.library.impl(f"psgd::{name}", "cpu", lambda *arguments: _own_copy(function(*arguments), arguments[0]))
     torch.library.register_fake(f"psgd::{name}", shaped_like)
     return getattr(torch.ops.psgd, name)
+
+
+def _own_copy(result: Tensor, given: Tensor) -> Tensor:
+    return (result.clone() if result is given else result).contiguous()
 
 
 def find_cpp_compiler() -> None:

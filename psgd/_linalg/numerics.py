@@ -6,14 +6,17 @@ k·T + t. A `Rate` is one number for all members, or a (T,) tensor with one for 
 
 import cmath
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache, lru_cache
+from functools import cache, lru_cache, wraps
 from operator import attrgetter
+from typing import Any
 
 import torch
 from torch import Tensor
+
+from psgd._torch_private import as_operator
 
 Rate = float | Tensor
 # Powers of a dtype's largest number, for `tame_`. In float32 they are about 10¹⁵ and 10³³.
@@ -34,6 +37,25 @@ def without_reads() -> Iterator[None]:
         yield
     finally:
         _reads_allowed.reset(token)
+
+
+def opaque(shaped_like: Callable[..., Tensor]) -> Callable[[Callable[..., Tensor]], Callable[..., Tensor]]:
+    """A compiled kernel on the CPU calls the decorated function as it is, so that may still read and branch."""
+
+    def decorate(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        operator = cache(lambda: as_operator(function, shaped_like))
+
+        @wraps(function)
+        def call(*arguments: Any) -> Tensor:
+            return (function if may_read() or not arguments[0].is_cpu else operator())(*arguments)
+
+        return call
+
+    return decorate
+
+
+def shaped_like_first(x: Tensor, *_: Any) -> Tensor:
+    return x.new_empty(x.shape)
 
 
 @cache
@@ -105,10 +127,18 @@ def _largest(dtype: torch.dtype) -> float:
     return torch.finfo(dtype).max
 
 
+def clamp_(x: Tensor, limit: Rate) -> None:
+    """Clamp a real x to ±limit, with zero for NaN."""
+    if may_read() or not x.is_cpu:
+        x.nan_to_num_()
+    else:  # The compiler's `isnan` takes one entry at a time on the CPU.
+        x.masked_fill_(x.ne(x), 0)
+    x.clamp_(-limit, limit)  # type: ignore[arg-type]
+
+
 def tame_(x: Tensor, power: float = SAFE_TO_SQUARE) -> Tensor:
     """Clamp to ±(largest float)^power, with zero for NaN, so that what is computed from x stays finite."""
-    limit = _largest(x.dtype) ** power
-    real_view(x).nan_to_num_().clamp_(-limit, limit)
+    clamp_(real_view(x), _largest(x.dtype) ** power)
     return x
 
 
@@ -137,6 +167,11 @@ def norm_(x: Tensor) -> Tensor:
         if math.isfinite(norm.sum()):
             return norm
     return p_norm(tame_(x, SAFE_TO_SUM), 2)
+
+
+def clipping_gain(size: Tensor, limit: Rate) -> Tensor:
+    """min(1, limit/size), written over `size`."""
+    return torch.div(as_tensor(limit, size), size, out=size).clamp_max_(1)
 
 
 def finite_flag(tensors: list[Tensor]) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from psgd._linalg.norms import unit_norm_bound
-from psgd._linalg.numerics import cast, constant, lifted, may_read, peak, surely_below, tiny
+from psgd._linalg.numerics import cast, constant, lifted, may_read, opaque, peak, shaped_like_first, surely_below, tiny
 from psgd._linalg.products import add_product, product
 
 _MATRIX = (1, 2)  # the axes of each member
@@ -29,6 +29,7 @@ def _slope_and_curvature(q: Tensor, rr: Tensor) -> tuple[Tensor, Tensor]:
     return slope, (rr.conj() * q).real.sum(_MATRIX, keepdim=True)
 
 
+@opaque(shaped_like_first)
 def _capped(t: Tensor, r: Tensor, rr_norm: Tensor, max_angle: float) -> Tensor:
     """min(t, max_angle/‖R‖₂). As ‖R‖₂² ≤ ‖R²‖_F, the norm often needs no estimate."""
     if surely_below(rr_norm.sqrt().mul_(t), max_angle):
@@ -59,7 +60,8 @@ def _third_order(q: Tensor, r: Tensor, size: Tensor, max_angle: float) -> Tensor
     return add_product(q, rotation, q, 1.0)
 
 
-def third_order(q: Tensor, max_angle: float = 1 / 3, max_steps: int = 1) -> Tensor:
+@opaque(shaped_like_first)
+def third_order(q: Tensor, max_angle: float, max_steps: int) -> Tensor:
     """Steps of (I + tR + t²R²/2 + t³R³/8)·Q, for each member until it is Hermitian to 0.1%.
 
     Runs in at least float32: in bfloat16 the line search makes the symmetry worse.

@@ -1,19 +1,17 @@
 """Stacked matrix products, through whichever of torch's kernels suits the size."""
 
-from collections.abc import Callable
-from functools import cache
-
 import torch
 from torch import Tensor
 
-from psgd._linalg.numerics import may_read
-from psgd._torch_private import as_operator, onednn_linear
+from psgd._linalg.numerics import may_read, opaque
+from psgd._torch_private import onednn_linear
 
 # torch's BLAS leaves AVX-512 unused on some processors, where its oneDNN is up to twice as fast. A oneDNN
 # call has a fixed cost, so it gets only large products. The choice is by rule, not by timing, so that
 # results repeat bit for bit.
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 _ONEDNN_MIN_MULTIPLIES = 2_000_000
+_KERNELS_MIN_MULTIPLIES = 8_000_000  # From a compiled kernel, the call costs more.
 _ONEDNN_MIN_SIDE = 32
 
 
@@ -21,7 +19,7 @@ def _suits_onednn(a: Tensor, b: Tensor) -> bool:
     _, rows, inner = a.shape
     columns = b.shape[2]
     return (
-        rows * inner * columns >= _ONEDNN_MIN_MULTIPLIES
+        rows * inner * columns >= (_ONEDNN_MIN_MULTIPLIES if may_read() else _KERNELS_MIN_MULTIPLIES)
         and min(rows, inner, columns) >= _ONEDNN_MIN_SIDE
         and _HAS_ONEDNN
         and a.is_cpu
@@ -40,10 +38,10 @@ def _by_onednn(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
     return parts[0][None] if len(parts) == 1 and out is None else torch.stack(parts, out=out)
 
 
-@cache
-def _opaque_product() -> Callable[[Tensor, Tensor], Tensor]:
-    """`_by_onednn` as one operation. The compiler refuses oneDNN's own unless one side is a constant."""
-    return as_operator("product", _by_onednn, torch.bmm)
+@opaque(torch.bmm)
+def _large_product(a: Tensor, b: Tensor) -> Tensor:
+    """The compiler refuses oneDNN's own operation unless one side is a constant."""
+    return _by_onednn(a, b)
 
 
 def product(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
@@ -52,7 +50,7 @@ def product(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
         return torch.bmm(a, b) if out is None else torch.bmm(a, b, out=out)
     if may_read():
         return _by_onednn(a, b, out)
-    result = _opaque_product()(a, b)
+    result = _large_product(a, b)
     return result if out is None else out.copy_(result)
 
 

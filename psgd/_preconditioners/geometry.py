@@ -78,7 +78,7 @@ _BUILT_IN = (
     Geometry("QEP", _left, probes="scaled"),
     Geometry("QUAD", _both_sides(0.5)),
     Geometry("QUAD4P", _both_sides(1.0), fits_p=True),
-    Geometry("PRO4P", _left, fits_p=True, retract=lambda p: _kept_positive(procrustes.third_order(p, max_steps=10))),
+    Geometry("PRO4P", _left, fits_p=True, retract=lambda p: _kept_positive(procrustes.third_order(p, 1 / 3, 10))),
 )
 _registry = {geometry.name.lower(): geometry for geometry in _BUILT_IN}
 _registry["q0p5eq1p5"] = _BUILT_IN[0]

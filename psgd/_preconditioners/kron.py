@@ -26,6 +26,7 @@ from psgd._linalg.numerics import (
 from psgd._linalg.products import product
 from psgd._preconditioners.geometry import Geometry
 from psgd._preconditioners.moves import DiagonalStep, Fit, MatrixStep
+from psgd._preconditioners.noise import Noise
 from psgd._torch_private import Mark, mark, written_since
 
 # The factors' scales drift apart slowly, so it is enough to balance them on one fit in a hundred.
@@ -69,7 +70,7 @@ class Bank:
         self.dense = q.ndim == 3
         self.samples = torch.tensor(samples, dtype=at_least_single(q.dtype).to_real(), device=q.device)
         self._identity = cast(self.samples, q.dtype)[:, None]
-        self._keeps_p = keeps_p
+        self.keeps_p = keeps_p
         self._kept: tuple[Mark, Tensor] | None = None
 
     def square(self) -> Tensor:
@@ -81,14 +82,14 @@ class Bank:
         return p
 
     def keep(self, p: Tensor) -> None:
-        if self._keeps_p and not self.q.is_inference():
+        if self.keeps_p and not self.q.is_inference():
             self._kept = (mark(self.q), p)
 
     def with_factors(self, q: Tensor, lipschitz: Tensor, samples: Tensor) -> "Bank":
         """The same bank on other tensors, which keeps no P."""
         twin = copy.copy(self)
         twin.q, twin.lipschitz, twin.samples, twin._identity = q, lipschitz, samples, cast(samples, q.dtype)[:, None]
-        twin._keeps_p, twin._kept = False, None
+        twin.keeps_p, twin._kept = False, None
         return twin
 
     def _sandwich(self, gram: Tensor | None) -> Tensor:
@@ -164,7 +165,10 @@ class Kronecker:
             self._balance()  # Here L depends on how the scale is shared between factors.
         probing = [bank.q for bank in self.banks] if probes == "triangular" else self._p_banks()
         self._move(probing, vs, hs, fit, damp)
-        if self._drifts and fit.noise.coin(_BALANCE_PROBABILITY):
+        self.balance_now_and_then(fit.noise)
+
+    def balance_now_and_then(self, noise: Noise) -> None:
+        if self._drifts and noise.coin(_BALANCE_PROBABILITY):
             self._balance()
 
     def _move(

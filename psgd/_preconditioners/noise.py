@@ -12,7 +12,6 @@ from torch import Tensor
 from psgd._linalg.numerics import cast, real_view
 
 _WORD = 2**64
-_LOWEST_BITS = 0x0101010101010101  # of each byte
 # The standard deviation of a uniform odd number in [−127, 127].
 _BYTE_DEVIATION = math.sqrt((256**2 - 4) / 12)
 # Below this many entries, making noise from bytes costs more calls than it saves.
@@ -98,8 +97,12 @@ class PrivateNoise:
         return self._draw(like, _gaussian)
 
     def dither(self, like: Tensor) -> Tensor:
+        return _standardised(self.raw_dither(like), like.dtype)
+
+    def raw_dither(self, like: Tensor) -> Tensor:
+        """`dither`, or the random bytes that `GivenNoise` makes it of."""
         worthwhile = like.is_cpu and self._entries(like) >= _BYTES_FROM and not like.is_complex()
-        return self._draw(like, _uniform_bytes if worthwhile else _gaussian)
+        return self._draw(like, _random_bytes if worthwhile else _gaussian)
 
     def _entries(self, like: Tensor) -> int:
         """How many numbers one stream draws for it."""
@@ -170,27 +173,28 @@ class CounterNoise(PrivateNoise):
     def normal(self, like: Tensor) -> Tensor:
         if self._drawn is None:
             places = torch.arange(-(-self._count // 8), device=self._steps.device)
-            self._drawn = _from_bytes(_mix(places + _mix(self._steps + self._seed)), self._count, torch.float32)
+            words = _mix(places + _mix(self._steps + self._seed))
+            self._drawn = _standardised(words.view(torch.int8)[: self._count], torch.float32)
         shape = real_view(like).shape[1:]
         draw = cast(self._drawn[: shape.numel()], like.dtype.to_real()).view(shape)
         return (torch.view_as_complex(draw) * 0.5**0.5 if like.is_complex() else draw).expand_as(like)
 
-    dither = normal
+    raw_dither = normal
 
 
 class GivenNoise:
     """Draws that were made beforehand, in the order that they will be asked for."""
 
-    def __init__(self, draws: Sequence[Tensor]) -> None:
-        self._draws = iter(draws)
+    def __init__(self, draws: Sequence[Tensor], coin: bool) -> None:
+        self._draws, self._coin = iter(draws), coin
 
     def normal(self, like: Tensor) -> Tensor:
-        return next(self._draws)
+        return _standardised(next(self._draws), like.dtype)
 
     dither = normal
 
     def coin(self, probability: float) -> bool:
-        return False
+        return self._coin
 
 
 def _gaussian(shape: Sequence[int], like: Tensor, generator: torch.Generator) -> Tensor:
@@ -198,13 +202,13 @@ def _gaussian(shape: Sequence[int], like: Tensor, generator: torch.Generator) ->
     return blank.normal_(generator=generator)
 
 
-def _from_bytes(words: Tensor, count: int, dtype: torch.dtype) -> Tensor:
-    """Eight numbers of mean 0 and variance 1 from each random int64, which it changes."""
-    return words.bitwise_or_(_LOWEST_BITS).view(torch.int8)[:count].to(dtype).mul_(1 / _BYTE_DEVIATION)
+def _standardised(draw: Tensor, dtype: torch.dtype) -> Tensor:
+    """Numbers of mean 0 and variance 1 from random bytes. Any other draw is that already."""
+    return (draw | 1).to(dtype).mul_(1 / _BYTE_DEVIATION) if draw.dtype is torch.int8 else draw
 
 
-def _uniform_bytes(shape: Sequence[int], like: Tensor, generator: torch.Generator) -> Tensor:
+def _random_bytes(shape: Sequence[int], like: Tensor, generator: torch.Generator) -> Tensor:
     """Several times cheaper than Gaussians."""
     count = math.prod(shape)
     words = torch.empty(-(-count // 8), dtype=torch.int64, device="cpu").random_(-(2**63), None, generator=generator)
-    return _from_bytes(words, count, like.dtype).view(shape)
+    return words.view(torch.int8)[:count].view(shape)

@@ -6,18 +6,18 @@ import torch
 from torch import Tensor
 
 from psgd._linalg.numerics import Rate, without_reads
-from psgd._preconditioners.compiled import CompiledKronecker, check_compiler
 from psgd._preconditioners.kron import Kronecker
 from psgd._preconditioners.noise import CounterNoise
 from psgd._step.arrangement import Activity, Arrangement
 from psgd._step.blocks import Block
-from psgd._step.counters import Counters, Gated
+from psgd._step.compiled import CompiledUnit, check_compiler
+from psgd._step.counters import Counters
 from psgd._step.criteria import Whitening
 from psgd._step.derivatives import Derivatives
-from psgd._step.driver import Direction
-from psgd._step.layout import KronLayout, Unit
+from psgd._step.layout import KronLayout
 from psgd._step.options import check_options
 from psgd._step.saving import State
+from psgd._step.units import Feed, GatedUnit, Unit
 
 
 class KronWhitening(Whitening):
@@ -55,16 +55,20 @@ class KronWhitening(Whitening):
         if self._compile and not self._lead:
             check_compiler(params)  # Before the step has changed anything.
         arrangement = super()._arrange(params, active, moving, derivatives)
-        for unit in arrangement.units if self._compile and not self._lead else ():
-            kron = unit.preconditioner
-            assert isinstance(kron, Kronecker)
-            if len({bank.q.device for bank in kron.banks}) == 1 and not any(b.q.is_complex() for b in kron.banks):
-                unit.preconditioner = CompiledKronecker(
-                    kron.geometry, kron.banks, kron.pieces, kron.places, self._capturable
-                )
         if self._capturable:
             self._move_counters_to_device(arrangement)
+        arrangement.units = list(map(self._accelerated, arrangement.units))
         return arrangement
+
+    def _accelerated(self, unit: Unit) -> Unit:
+        kron = unit.preconditioner
+        assert isinstance(kron, Kronecker)
+        if self._capturable:  # The host's note of whether a kept P is fresh would not follow a replay.
+            kron.banks = [bank.with_factors(bank.q, bank.lipschitz, bank.samples) for bank in kron.banks]
+        is_plain = len({b.q.device for b in kron.banks}) == 1 and not any(b.q.is_complex() for b in kron.banks)
+        if self._compile and not self._lead and is_plain:
+            return CompiledUnit(unit.group, unit.blocks, kron)
+        return GatedUnit(unit.group, unit.blocks, kron) if self._capturable else unit
 
     # The rest is for `capturable`. Without `_counters`, each method leaves its work to the base class.
 
@@ -83,12 +87,6 @@ class KronWhitening(Whitening):
         self._arrangement, self._counters = arrangement, Counters(self._progress, blocks)
         entries = max(block.size * (1 + block.dtype.is_complex) for block in blocks)
         self._noise = CounterNoise(self._progress["seeds"][0], self._counters.steps, entries)
-        for unit in arrangement.units:
-            kron = unit.preconditioner
-            assert isinstance(kron, Kronecker)
-            # The host's note of whether a kept P is fresh would not follow a replay.
-            kron.banks = [bank.with_factors(bank.q, bank.lipschitz, bank.samples) for bank in kron.banks]
-            unit.preconditioner = Gated(kron, self._counters, id(unit.group))
 
     def load_state_dict(self, state_dict: State) -> None:
         """A tensor `lr` stays the one that the caller holds, and takes the loaded value."""
@@ -144,20 +142,14 @@ class KronWhitening(Whitening):
         with without_reads():
             return super()._update(params, derivatives, fitting, is_blank)
 
-    def _averaged(self, block: Block, derivatives: Derivatives, beta: Rate) -> tuple[Tensor, Tensor]:
-        if not self._counters:
-            return super()._averaged(block, derivatives, beta)
-        gradient = block.gather(derivatives.g).nan_to_num(0, 0, 0)
-        if block.momentum is None:
-            return gradient, gradient
-        return gradient, block.average(gradient, self._counters.momentum_weight(block, beta))
+    def _weight(self, block: Block, beta: Rate) -> Rate:
+        return self._counters.momentum_weight(block, beta) if self._counters else block.count_step(beta)
 
-    def _directions(self, unit: Unit, derivatives: Derivatives, fitting: bool) -> list[Direction]:
-        directions = super()._directions(unit, derivatives, fitting)
+    def _feed(self, unit: Unit, derivatives: Derivatives, fitting: bool) -> Feed:
+        feed = super()._feed(unit, derivatives, fitting)
         if self._counters:
-            is_skipped = ~self._counters.is_admitted
-            return [(block, group, x.masked_fill_(is_skipped, 0)) for block, group, x in directions]
-        return directions
+            feed.gates = self._counters.is_admitted, self._counters.fits[id(unit.group)]
+        return feed
 
     def _lr(self, group: State) -> Rate:
         return self._counters.is_admitted.to(torch.float64) * group["lr"] if self._counters else group["lr"]

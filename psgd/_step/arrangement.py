@@ -13,9 +13,10 @@ from psgd._preconditioners.geometry import find_geometry
 from psgd._preconditioners.noise import Noise
 from psgd._step.blocks import Block
 from psgd._step.derivatives import Derivatives
-from psgd._step.layout import Layout, Members, Unit, initialise
+from psgd._step.layout import Layout, Members, initialise
 from psgd._step.saving import PROGRESS, State
 from psgd._step.tiles import Tiling, misfit
+from psgd._step.units import Unit
 
 # The options that an arrangement rests on. Each step reads the others anew.
 STRUCTURE = (

@@ -93,8 +93,9 @@ class Block:
         return momentum_weight(warm.to(self.device), beta)
 
     def average(self, gradient: Tensor, weight: Rate) -> Tensor:
-        """m ← m + weight·(g − m)."""
-        assert self.momentum is not None
+        """m ← m + weight·(g − m). Without momentum, it returns g."""
+        if self.momentum is None:
+            return gradient
         return self.momentum.lerp_(
             gradient, cast(as_tensor(weight, gradient), self.dtype) if isinstance(weight, Tensor) else weight
         )

@@ -1,14 +1,9 @@
 """What a step counts and decides, kept on the device. A replayed CUDA graph runs no Python that could do either."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 
 from psgd._linalg.numerics import Rate, finite_flag
-from psgd._preconditioners.kron import Kronecker
-from psgd._preconditioners.moves import Fit
 from psgd._step.blocks import Block, momentum_weight
 from psgd._step.saving import State
 
@@ -54,22 +49,3 @@ class Counters:
             for state, origin in zip(block.owners, origins):
                 if "momentum" in state:
                     state["momentum_steps"] = self._progress["steps"] - origin
-
-
-@dataclass
-class Gated:
-    """A preconditioner that always does the work of a fit, and keeps the result only if its group is due for one."""
-
-    inner: Kronecker
-    counters: Counters
-    group: int
-
-    def apply(self, xs: Sequence[Tensor]) -> list[Tensor]:
-        return self.inner.apply(xs)
-
-    def fit(self, vs: Sequence[Tensor] | None, hs: Sequence[Tensor], fit: Fit) -> None:
-        state = [x for bank in self.inner.banks for x in (bank.q, bank.lipschitz)]
-        before = [x.clone() for x in state]
-        self.inner.fit(vs, hs, fit)
-        for x, old in zip(state, before):
-            torch.where(self.counters.fits[self.group], x, old, out=x)

@@ -6,17 +6,14 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from psgd._linalg.numerics import Rate, as_tensor, is_on, norm_, p_norm, spread
+from psgd._linalg.numerics import Rate, clipping_gain, is_on, norm_, p_norm, spread
+from psgd._step.blocks import Block
 from psgd._step.derivatives import Closure, Derivatives, difference_products, exact_products, gradients
-from psgd._step.driver import PSGD, Direction
+from psgd._step.driver import PSGD, Feeder
 from psgd._step.options import GroupOption
 from psgd._step.saving import State
 from psgd._step.tiles import Tiling
-
-
-def _gain(size: Tensor, limit: Rate) -> Tensor:
-    """min(1, limit/size)."""
-    return torch.div(as_tensor(limit, size), size, out=size).clamp_max_(1)
+from psgd._step.units import Unit
 
 
 class Whitening(PSGD):
@@ -38,22 +35,20 @@ class Whitening(PSGD):
     def _lr(self, group: State) -> Rate:
         return group["lr"]
 
-    def _descend(self, directions: Iterable[Direction], params: list[Tensor | None]) -> list[Tensor]:
-        gains = []
-        for block, group, direction in directions:
-            max_rms, max_element = group["grad_clip_max_amps"] or (math.inf, math.inf)
-            limit = group["grad_clip_max_amp"]
-            if isinstance(limit, tuple | list):  # As in Xi-Lin Li's later scripts.
-                limit, max_element = limit[0], min(limit[1], max_element)
-            limit = limit.clamp_max(max_rms) if isinstance(limit, Tensor) else min(limit, max_rms)
-            if is_on(limit, off=math.inf):
-                gains.append(_gain(norm_(direction), limit * math.sqrt(block.size)))
-                direction.mul_(spread(gains[-1], direction))
-            if max_element < math.inf and direction.is_complex():
-                direction.mul_(_gain(direction.abs(), max_element))
-            elif max_element < math.inf:
-                direction.nan_to_num_().clamp_(-max_element, max_element)
-            block.descend_(params, direction, self._lr(group), group["weight_decay"])
+    def _descend(self, units: list[Unit], feed: Feeder, params: list[Tensor | None]) -> list[Tensor]:
+        return [gain for unit in units for gain in self._descend_unit(unit, feed, params)]
+
+    def _descend_unit(self, unit: Unit, feed: Feeder, params: list[Tensor | None]) -> list[Tensor]:
+        group = unit.group
+        max_rms, max_element = group["grad_clip_max_amps"] or (math.inf, math.inf)
+        limit = group["grad_clip_max_amp"]
+        if isinstance(limit, tuple | list):  # As in Xi-Lin Li's later scripts.
+            limit, max_element = limit[0], min(limit[1], max_element)
+        limit = limit.clamp_max(max_rms) if isinstance(limit, Tensor) else min(limit, max_rms)
+        directions, gains = unit.clipped_directions(feed(unit), limit, max_element)
+        lr = self._lr(group)
+        for block, direction in zip(unit.blocks, directions):
+            block.descend_(params, direction, lr, group["weight_decay"])
         return gains
 
 
@@ -97,8 +92,11 @@ class Newton(PSGD):
         self._progress["hvps"] += 1
         return result
 
-    def _descend(self, directions: Iterable[Direction], params: list[Tensor | None]) -> list[Tensor]:
+    def _descend(self, units: list[Unit], feed: Feeder, params: list[Tensor | None]) -> list[Tensor]:
         gains = {}
+        directions: Iterable[tuple[Block, State, Tensor]] = (
+            (block, unit.group, x) for unit in units for block, x in zip(unit.blocks, unit.directions(feed(unit)))
+        )
         limits = {id(group): group["grad_clip_max_norm"] for group in self.param_groups}
         if any(is_on(limit, off=math.inf) for limit in limits.values()):
             directions = list(directions)
@@ -106,7 +104,7 @@ class Newton(PSGD):
             norms = [norm_(direction).to(device).view(-1, block.trials) for block, _, direction in directions]
             is_one_tensor = len(norms) == len(norms[0]) == 1
             total = norms[0][0] if is_one_tensor else p_norm(torch.cat(norms).T, 2)
-            gains = {key: _gain(total.clone(), limit) for key, limit in limits.items()}
+            gains = {key: clipping_gain(total.clone(), limit) for key, limit in limits.items()}
         for block, group, direction in directions:
             if gains:
                 direction.mul_(spread(gains[id(group)], direction))

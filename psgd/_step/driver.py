@@ -1,7 +1,7 @@
 """The one PSGD step: take derivatives, fit P to them, and descend along P times the momentum."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -17,14 +17,13 @@ from psgd._step.arrangement import Activity
 from psgd._step.base import Params
 from psgd._step.blocks import Block
 from psgd._step.derivatives import Closure, Derivatives, stored_gradients
-from psgd._step.layout import Unit
 from psgd._step.options import PSGD_RULES, GroupOption, check_options
 from psgd._step.saving import State, tile_states
 from psgd._step.sharding import Sharding
+from psgd._step.units import Feed, Unit
 from psgd._torch_private import may_autocast
 
-# A block, its group, and P times its momentum.
-Direction = tuple[Block, State, Tensor]
+Feeder = Callable[[Unit], Feed]
 
 
 @dataclass(frozen=True)
@@ -88,7 +87,7 @@ class PSGD(ArrangedOptimizer):
     def _derivatives(self, closure: Closure | None, params: list[Tensor], fitting: bool) -> Derivatives:
         raise NotImplementedError
 
-    def _descend(self, directions: Iterable[Direction], params: list[Tensor | None]) -> list[Tensor]:
+    def _descend(self, units: list[Unit], feed: Feeder, params: list[Tensor | None]) -> list[Tensor]:
         """Clip, and move the parameters that are not None. Returns the gains of clipping: 1 where it did nothing."""
         raise NotImplementedError
 
@@ -187,13 +186,8 @@ class PSGD(ArrangedOptimizer):
         targets = params if all(active) else [p if is_active else None for p, is_active in zip(params, active)]
         with _without_autocast(targets), arrangement.tiling.writing(targets) as tiles:
             cut = arrangement.in_tiles(derivatives)
-            directions = (
-                direction
-                for unit in arrangement.units
-                for direction in self._directions(unit, cut, id(unit.group) in fitting)
-            )
             with torch.inference_mode():  # It spares every small operation some bookkeeping.
-                gains = self._descend(directions, tiles)
+                gains = self._descend(arrangement.units, lambda u: self._feed(u, cut, id(u.group) in fitting), tiles)
         self._count(gains, bool(fitting))
 
     def _count(self, gains: list[Tensor], has_fitted: bool) -> None:
@@ -210,33 +204,18 @@ class PSGD(ArrangedOptimizer):
         progress["steps"] += 1
         progress["fits"] += has_fitted
 
-    def _averaged(self, block: Block, derivatives: Derivatives, beta: Rate) -> tuple[Tensor, Tensor]:
-        """The block's gradient, and its momentum once that is added."""
-        gradient = block.gather(derivatives.g)
-        return gradient, gradient if block.momentum is None else block.average(gradient, block.count_step(beta))
+    def _weight(self, block: Block, beta: Rate) -> Rate:
+        return block.count_step(beta)
 
-    def _directions(self, unit: Unit, derivatives: Derivatives, fitting: bool) -> list[Direction]:
+    def _feed(self, unit: Unit, derivatives: Derivatives, fitting: bool) -> Feed:
         group, blocks = unit.group, unit.blocks
-
-        gradients, momenta = [], []
-        for block in blocks:
-            gradient, momentum = self._averaged(block, derivatives, group["momentum"])
-            gradients.append(gradient)
-            momenta.append(cast(momentum, block.preconditioner_dtype))
-        fits_first = group["update_preconditioner_first"]
-        result = [] if fits_first else unit.preconditioner.apply(momenta)
+        weights = [1.0 if block.momentum is None else self._weight(block, group["momentum"]) for block in blocks]
+        feed = Feed([block.gather(derivatives.g) for block in blocks], weights, None)
         if fitting:
-            fit = Fit(group["lr_preconditioner"], group["betaL"], group["damping"], self._stream())
-            if derivatives.v is None or derivatives.h is None:
-                unit.preconditioner.fit(None, _for_fit(blocks, gradients) if group["whiten_grad"] else momenta, fit)
-            else:
-                vs, hs = (
-                    _for_fit(blocks, [block.gather(x) for block in blocks]) for x in (derivatives.v, derivatives.h)
-                )
-                unit.preconditioner.fit(vs, hs, fit)
-        if fits_first:
-            result = unit.preconditioner.apply(momenta)
-        return [(block, group, cast(x, block.dtype)) for block, x in zip(blocks, result)]
+            feed.fit = Fit(group["lr_preconditioner"], group["betaL"], group["damping"], self._stream())
+            if derivatives.v is not None and derivatives.h is not None:
+                feed.pairs = [b.gather(derivatives.v) for b in blocks], [b.gather(derivatives.h) for b in blocks]
+        return feed
 
     @torch.no_grad()
     def precondition(self, tensors: Tensor | Sequence[Tensor]) -> list[Tensor]:
@@ -275,10 +254,6 @@ class PSGD(ArrangedOptimizer):
         lipschitz = [[x.tolist() for tile in each for x in tile.get("L") or ()] for each in tiles]
         rate = float(progress["clipped"]) / max(progress["steps"], 1)
         return Diagnostics(progress["steps"], self.skipped_steps, progress["fits"], progress["hvps"], rate, lipschitz)
-
-
-def _for_fit(blocks: list[Block], stacks: list[Tensor]) -> list[Tensor]:
-    return [cast(x, block.preconditioner_dtype) for block, x in zip(blocks, stacks)]
 
 
 def _without_autocast(params: Sequence[Tensor | None]) -> AbstractContextManager[Any]:

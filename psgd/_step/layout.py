@@ -19,10 +19,10 @@ from psgd._preconditioners.dense import Dense
 from psgd._preconditioners.geometry import find_geometry
 from psgd._preconditioners.kron import Bank, Kronecker, dense_modes, initial_factors
 from psgd._preconditioners.lra import LowRank
-from psgd._preconditioners.moves import Fit
 from psgd._preconditioners.noise import Noise
 from psgd._step.blocks import Block, FlatBlock, squeezed
 from psgd._step.saving import State
+from psgd._step.units import Unit
 
 # Entries of one trial in a block or a bank. On the CPU that is about what the cache holds. The limit
 # ignores the number of trials, so a stacked trial has the layout, and draws the noise, of its solo run.
@@ -30,21 +30,6 @@ _CPU_ENTRIES = 2**18
 _ACCELERATOR_ENTRIES = 2**24
 # A unit's tensors may add up to this many full blocks. More would share more banks, but need larger temporaries.
 _BLOCKS_IN_UNIT = 4
-
-
-class Preconditioner(Protocol):
-    def apply(self, xs: Sequence[Tensor]) -> list[Tensor]: ...
-
-    def fit(self, vs: Sequence[Tensor] | None, hs: Sequence[Tensor], fit: Fit) -> None: ...
-
-
-@dataclass
-class Unit:
-    """Blocks that are preconditioned together. Units run one after another, which bounds temporaries."""
-
-    group: State
-    blocks: list[Block]
-    preconditioner: Preconditioner
 
 
 @dataclass

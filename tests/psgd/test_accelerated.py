@@ -11,7 +11,7 @@ from stand_in import Replay, on_meta
 
 import psgd
 from psgd._linalg import products
-from psgd._preconditioners import compiled
+from psgd._step import compiled
 
 SHAPES = [(6, 5), (6, 5), (7,), (4, 3, 2, 2), (1, 9), ()]
 
@@ -58,10 +58,55 @@ def test_the_kernel_is_the_plain_fit_with_the_same_noise(built, dQ):
             optimizer.param_groups[0].update(lr=0.01 / (1 + index), lr_preconditioner=0.5 / (1 + index))
         torch.testing.assert_close(train(fast, [index]), train(plain, [index]), rtol=1e-10, atol=0)
     train(make(compile=True, **options), range(2))
-    assert len(built) == 2  # The fit, and P·x.
+    assert len(built) == 1
 
 
-def test_a_kernel_that_overflows_gives_way_to_the_plain_fit(built):
+def state_of(optimizer):
+    saved = optimizer.state_dict()["state"].values()
+    return [x for state in saved for x in torch.utils._pytree.tree_leaves(state) if isinstance(x, torch.Tensor)]
+
+
+@pytest.mark.parametrize(
+    ("options", "kernels"),
+    [
+        ({"preconditioner_update_probability": 0.5}, 2),
+        ({"update_preconditioner_first": False, "whiten_grad": False}, 1),
+        ({"cls": psgd.KronWhiten, "grad_clip_max_amps": (0.5, 0.6)}, 1),
+        ({"cls": psgd.KronWhiten, "momentum": 0.0, "grad_clip_max_amp": float("inf")}, 1),
+        ({"block_size": 4, "merge_dims": True, "shapes": SHAPES[2:4]}, 1),
+        ({"dtype": torch.bfloat16, "master_weights": True, "preconditioner_dtype": torch.float64}, 1),
+        ({"shapes": [(64, 40), (40,)], "damping": 0.1}, 1),  # Large enough for noise from bytes.
+        ({"capturable": True, "preconditioner_update_probability": 0.5}, 1),
+    ],
+    ids=str,
+)
+@pytest.mark.filterwarnings("ignore:.*skipped a step")
+def test_the_kernel_follows_every_option(built, options, kernels):
+    plain, fast = (make(compile=flag, **{"shapes": SHAPES[:3]} | options) for flag in (False, True))
+    torch.testing.assert_close(*(train(each, range(8), broken=[4]) for each in (fast, plain)))
+    torch.testing.assert_close(state_of(fast), state_of(plain))
+    assert counts(fast) == counts(plain) and len(built) == kernels
+
+
+def test_scheduled_options_reach_the_kernel_and_compile_nothing(built):
+    plain, fast = (make(shapes=SHAPES[:3], compile=flag) for flag in (False, True))
+    for index in range(1, 5):
+        for optimizer in (plain, fast):
+            changing = ("momentum", "betaL", "damping", "weight_decay", "grad_clip_max_amp")
+            optimizer.param_groups[0].update(dict.fromkeys(changing, 0.4 / index))
+        torch.testing.assert_close(train(fast, [index]), train(plain, [index]), rtol=1e-10, atol=0)
+    assert counts(fast) == counts(plain) and len(built) == 1
+
+
+def test_the_kernel_sees_factors_that_were_changed_between_steps(built):
+    plain, fast = (make(shapes=[(6, 40)], compile=flag) for flag in (False, True))
+    for optimizer in (plain, fast):
+        train(optimizer, range(2))
+        next(iter(optimizer.state.values()))["Q"][0].mul_(0.1)
+    torch.testing.assert_close(train(fast, range(2, 4)), train(plain, range(2, 4)), rtol=1e-10, atol=0)
+
+
+def test_the_kernel_takes_huge_gradients_as_the_plain_step_does(built):
     plain, fast = (make(shapes=SHAPES[:1], dtype=torch.float32, compile=flag) for flag in (False, True))
     for steps, scale in ((range(2), 1.0), (range(2, 4), 1e30)):
         torch.testing.assert_close(train(fast, steps, scale=scale), train(plain, steps, scale=scale))
@@ -77,7 +122,11 @@ def test_a_missing_compiler_is_named_before_anything_changes():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("options", [{}, {"capturable": True}, {"dQ": "EQ", "dtype": torch.bfloat16}], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"capturable": True}, {"dQ": "EQ", "dtype": torch.bfloat16}, {"cls": psgd.KronWhiten, "dQ": "PRO4P"}],
+    ids=str,
+)
 def test_a_real_compiler_agrees(options):
     options = {"dtype": torch.float32} | options
     fast, plain = (train(make(compile=flag, **options), range(5)) for flag in (True, False))
@@ -87,6 +136,7 @@ def test_a_real_compiler_agrees(options):
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch is built without oneDNN")
 def test_a_real_compiler_takes_the_large_products_of_onednn(monkeypatch):
     monkeypatch.setattr(products, "_HAS_ONEDNN", True)
+    monkeypatch.setattr(products, "_KERNELS_MIN_MULTIPLIES", products._ONEDNN_MIN_MULTIPLIES)
     fast, plain = (make(shapes=[(128, 160)], dtype=torch.float32, compile=flag) for flag in (True, False))
     torch.testing.assert_close(train(fast, range(3)), train(plain, range(3)))
 
@@ -95,7 +145,7 @@ COUNT_CACHE_HITS = """
 import torch, psgd
 from torch._dynamo.utils import counters
 def trained(**options):
-    p = torch.ones(128, 160, requires_grad=True)
+    p = torch.ones(208, 224, requires_grad=True)
     optimizer = psgd.Kron([p], lr=0.01, seed=0, **options)
     for step in range(3):
         p.grad = torch.randn(p.shape, generator=torch.Generator().manual_seed(step))
@@ -110,7 +160,7 @@ print(counters["inductor"]["fxgraph_cache_hit"], counters["inductor"]["fxgraph_c
 def test_a_second_process_finds_every_kernel_on_disk(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     first, second = (subprocess.check_output([sys.executable, "-c", COUNT_CACHE_HITS], text=True) for _ in range(2))
-    assert (first.split(), second.split()) == (["0", "2"], ["2", "0"])
+    assert (first.split(), second.split()) == (["0", "1"], ["1", "0"])
 
 
 def test_a_step_can_be_wrapped_in_torch_compile():
