@@ -50,7 +50,10 @@ class Stepper:
     def _derivatives(self, _outputs: Any, _inputs: Any, directions: Any = None, **options: Any) -> list[Tensor]:
         if directions is not None:  # The Hessian is 2I.
             return [2 * v for v in directions]
-        return [g.requires_grad_(options.get("create_graph", False)) for g in next(self._gradients)]
+        gradients, has_graph = next(self._gradients), options.get("create_graph", False)
+        return (
+            gradients if gradients[0].requires_grad == has_graph else [g.requires_grad_(has_graph) for g in gradients]
+        )
 
     def __call__(self) -> None:
         if not self._by_closure:

@@ -13,6 +13,7 @@ from torch import Tensor
 from psgd._linalg.numerics import all_finite, is_on, spread
 from psgd._preconditioners.geometry import find_geometry, is_built_in_geometry
 from psgd._step.base import BaseOptimizer, Criterion
+from psgd._step.compiled import check_compiler
 from psgd._step.derivatives import Closure, Derivatives, plain_attention
 from psgd._step.driver import PSGD
 from psgd._step.first_order import FirstOrder
@@ -26,6 +27,7 @@ __all__ = [
     "StackedBaseline",
     "Take",
     "all_finite",
+    "check_compiler",
     "criterion",
     "find_geometry",
     "for_trials",

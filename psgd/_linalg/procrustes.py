@@ -30,9 +30,9 @@ def _slope_and_curvature(q: Tensor, rr: Tensor) -> tuple[Tensor, Tensor]:
 
 
 @opaque(shaped_like_first)
-def _capped(t: Tensor, r: Tensor, rr_norm: Tensor, max_angle: float) -> Tensor:
-    """min(t, max_angle/‖R‖₂). As ‖R‖₂² ≤ ‖R²‖_F, the norm often needs no estimate."""
-    if surely_below(rr_norm.sqrt().mul_(t), max_angle):
+def _capped(t: Tensor, r: Tensor, angle_bound: Tensor, max_angle: float) -> Tensor:
+    """min(t, max_angle/‖R‖₂). Given the bound t·‖R²‖_F^½ on t‖R‖₂, the norm often needs no estimate."""
+    if surely_below(angle_bound, max_angle):
         return t
     return torch.minimum(t, max_angle / unit_norm_bound(r).clamp_min_(1).view(-1, 1, 1))
 
@@ -44,7 +44,7 @@ def second_order(q: Tensor, max_angle: float = 1 / 8) -> Tensor:
     slope, curvature = _slope_and_curvature(q, rr)
     # Without negative curvature there is no maximum ahead: t is then huge, and the cap decides.
     t = slope.mul_(size).div_(curvature.mul_(constant(-2.0, size.dtype)).clamp_min_(tiny(q.dtype)))
-    t = _capped(t, r, vector_norm(rr, dim=_MATRIX, keepdim=True), max_angle)
+    t = _capped(t, r, vector_norm(rr, dim=_MATRIX, keepdim=True).sqrt_().mul_(t), max_angle)
     return add_product(q, r.addcmul_(rr, t, value=0.5).mul_(t), q, 1.0)
 
 
@@ -55,7 +55,7 @@ def _third_order(q: Tensor, r: Tensor, size: Tensor, max_angle: float) -> Tensor
     # t is the positive root of slope/2 + ct − 3‖R²‖²t²/16, in the form that doesn't cancel when c < 0.
     c = curvature.div_(size)
     t = slope / torch.hypot(c, rr_norm * slope.mul(0.375).sqrt_()).sub_(c).clamp_min_(tiny(q.dtype))
-    t = _capped(t, r, rr_norm, max_angle)
+    t = _capped(t, r, rr_norm.sqrt_().mul_(t), max_angle)
     rotation = r.addcmul(rr.addcmul(product(r, rr), t, value=0.25), t, value=0.5).mul_(t)
     return add_product(q, rotation, q, 1.0)
 

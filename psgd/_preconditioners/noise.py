@@ -16,6 +16,7 @@ _WORD = 2**64
 _BYTE_DEVIATION = math.sqrt((256**2 - 4) / 12)
 # Below this many entries, making noise from bytes costs more calls than it saves.
 _BYTES_FROM = 2048
+Sampler = Callable[[Sequence[int], Tensor, torch.Generator], Tensor]
 
 
 class Noise(Protocol):
@@ -97,12 +98,29 @@ class PrivateNoise:
         return self._draw(like, _gaussian)
 
     def dither(self, like: Tensor) -> Tensor:
-        return _standardised(self.raw_dither(like), like.dtype)
+        return _standardised(self._draw(like, self._dither_sampler(like)), like.dtype)
 
-    def raw_dither(self, like: Tensor) -> Tensor:
-        """`dither`, or the random bytes that `GivenNoise` makes it of."""
+    def _dither_sampler(self, like: Tensor) -> Sampler:
         worthwhile = like.is_cpu and self._entries(like) >= _BYTES_FROM and not like.is_complex()
-        return self._draw(like, _random_bytes if worthwhile else _gaussian)
+        return _random_bytes if worthwhile else _gaussian
+
+    def planned(self, likes: Sequence[Tensor], is_normal: bool) -> list[tuple[Tensor, Sampler]]:
+        """For `draw_all`: the fewest draws from which `GivenNoise` makes the `normal` or `dither` of each in turn."""
+        plan: list[tuple[Tensor, Sampler]] = []
+        for like in likes:
+            sampler = _gaussian if is_normal else self._dither_sampler(like)
+            if plan and plan[-1][1] is sampler and self._may_join(plan[-1][0], like):
+                like = like.new_empty(()).expand(plan.pop()[0].numel() + like.numel())
+            plan.append((like, sampler))
+        return plan
+
+    def _may_join(self, first: Tensor, second: Tensor) -> bool:
+        """The CPU's generator makes numbers in order, and at most 16 at a time."""
+        is_in_order = type(self) is PrivateNoise and self._trials == 1 and first.is_cpu
+        return is_in_order and first.dtype == second.dtype and first.numel() % 16 == second.numel() % 16 == 0
+
+    def draw_all(self, plan: list[tuple[Tensor, Sampler]]) -> list[Tensor]:
+        return [self._draw(like, sampler) for like, sampler in plan]
 
     def _entries(self, like: Tensor) -> int:
         """How many numbers one stream draws for it."""
@@ -122,7 +140,7 @@ class PrivateNoise:
             self._seeded.add(device)
         return self._generators[device]
 
-    def _draw(self, like: Tensor, sample: Callable[[Sequence[int], Tensor, torch.Generator], Tensor]) -> Tensor:
+    def _draw(self, like: Tensor, sample: Sampler) -> Tensor:
         streams = self._streams(like.device)
         if self._trials == 1:
             return sample(like.shape, like, streams[0])
@@ -143,7 +161,7 @@ class ShapeNoise(PrivateNoise):
     def _entries(self, like: Tensor) -> int:
         return like.numel() // like.shape[0]
 
-    def _draw(self, like: Tensor, sample: Callable[[Sequence[int], Tensor, torch.Generator], Tensor]) -> Tensor:
+    def _draw(self, like: Tensor, sample: Sampler) -> Tensor:
         if like.device not in self._generators:
             self._generators[like.device] = [torch.Generator(like.device)]
         (generator,), shape, size = self._generators[like.device], like.shape[1:], self._entries(like)
@@ -161,6 +179,7 @@ class CounterNoise(PrivateNoise):
 
     def __init__(self, seed: int, steps: Tensor, entries: int) -> None:
         self._seed, self._steps, self._count = _mix(seed) >> 2, steps, entries
+        self._trials = 1
         self._drawn: Tensor | None = None
 
     def restart(self, step: int) -> None:
@@ -170,7 +189,7 @@ class CounterNoise(PrivateNoise):
         """A graph would keep whichever side came up. Only balancing asks, and that may be done on every fit."""
         return True
 
-    def normal(self, like: Tensor) -> Tensor:
+    def _draw(self, like: Tensor, sample: Sampler) -> Tensor:
         if self._drawn is None:
             places = torch.arange(-(-self._count // 8), device=self._steps.device)
             words = _mix(places + _mix(self._steps + self._seed))
@@ -179,17 +198,19 @@ class CounterNoise(PrivateNoise):
         draw = cast(self._drawn[: shape.numel()], like.dtype.to_real()).view(shape)
         return (torch.view_as_complex(draw) * 0.5**0.5 if like.is_complex() else draw).expand_as(like)
 
-    raw_dither = normal
-
 
 class GivenNoise:
     """Draws that were made beforehand, in the order that they will be asked for."""
 
     def __init__(self, draws: Sequence[Tensor], coin: bool) -> None:
-        self._draws, self._coin = iter(draws), coin
+        self._draws, self._coin = list(draws), coin
 
     def normal(self, like: Tensor) -> Tensor:
-        return _standardised(next(self._draws), like.dtype)
+        draw = self._draws.pop(0)
+        if draw.numel() > like.numel():
+            self._draws.insert(0, draw[like.numel() :])
+            draw = draw[: like.numel()]
+        return _standardised(draw.view(like.shape), like.dtype)
 
     dither = normal
 

@@ -52,10 +52,11 @@ class KronWhitening(Whitening):
         self, params: list[Tensor], active: Activity, moving: Activity, derivatives: Derivatives | None
     ) -> Arrangement:
         self._drop_counters()
-        if self._compile and not self._lead:
-            check_compiler(params)  # Before the step has changed anything.
+        if self._compile and not self._lead and any(p.is_cpu for p in params):
+            check_compiler()  # Before the step has changed anything.
         arrangement = super()._arrange(params, active, moving, derivatives)
         if self._capturable:
+            arrangement.is_one_small_unit = False  # Its shortcut reads.
             self._move_counters_to_device(arrangement)
         arrangement.units = list(map(self._accelerated, arrangement.units))
         return arrangement

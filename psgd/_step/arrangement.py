@@ -88,6 +88,8 @@ class Arrangement:
         for group, block in self._blocks():
             self._check(group, block)
         self.units: list[Unit] = []
+        # Whether it is one unit of whole parameters, with several to a block.
+        self.is_one_small_unit = False
         self._outline: list[Any] = []
         # Which parameters this rank steps, and which any rank does.
         self.activity: tuple[Activity, Activity] = (active, ())
@@ -133,6 +135,8 @@ class Arrangement:
             block.start_masters(self._tiles)
         self._tiles = []  # Those of a sharded optimizer last for one step.
         self.units = [unit for group, blocks in self._grouped for unit in self._layout.units(blocks, group)]
+        if len(self.units) == 1 and not self.tiling.cuts:
+            self.is_one_small_unit = sum(self._active) > 2 * len(self.units[0].blocks)
 
     def settle(self, groups: list[State], params: list[Tensor], states: dict[Tensor, State], moving: Activity) -> None:
         self._outline, self.activity = _outline(groups, params, states), (self._active, moving)

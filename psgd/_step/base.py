@@ -63,6 +63,9 @@ class BaseOptimizer(Optimizer):
 
     def _check_group(self, group: dict[str, Any]) -> None:
         check_options(group, self._rules)
+        for name in () if self._lead else self._per_trial & group.keys():
+            if isinstance(value := group[name], Tensor) and value.numel() != 1:
+                raise ValueError(f"{name} must be one number, got a tensor of {value.numel()}; use parameter groups")
         if ignored := [
             name for name in _FOREIGN_OPTIONS if name not in self.defaults and group.get(name, False) is not False
         ]:

@@ -14,7 +14,7 @@ from torch import Tensor
 from psgd._linalg.numerics import Rate, is_on, number_beside, without_reads
 from psgd._preconditioners.kron import Grams, Kronecker
 from psgd._preconditioners.moves import Fit
-from psgd._preconditioners.noise import GivenNoise, PrivateNoise
+from psgd._preconditioners.noise import GivenNoise, PrivateNoise, Sampler
 from psgd._step.units import Feed, GatedUnit, Unit
 from psgd._torch_private import compiled, find_cpp_compiler, traced
 
@@ -44,10 +44,10 @@ def _with_advice() -> Iterator[None]:
         ) from error
 
 
-def check_compiler(params: list[Tensor]) -> None:
-    if any(p.is_cpu for p in params):
-        with _with_advice():
-            find_cpp_compiler()
+def check_compiler() -> None:
+    """Raises RuntimeError if kernels for the CPU can't be built."""
+    with _with_advice():
+        find_cpp_compiler()
 
 
 def _build(function: Kernel, inputs: list[Tensor]) -> Kernel:
@@ -80,10 +80,7 @@ class CompiledUnit(Unit):
     def __post_init__(self) -> None:
         kron = self.preconditioner
         self._keeping = [bank for bank in kron.banks if bank.keeps_p and not kron.geometry.fits_p]
-        self._outlines = [
-            kron.banks[0].q.new_empty((), dtype=b.preconditioner_dtype).expand(len(b.owners), *b.shape)
-            for b in self.blocks
-        ]
+        self._plan: list[tuple[Tensor, Sampler]] = []
 
     def _inputs(self, feed: Feed, max_rms: Rate, max_element: Rate) -> Inputs:
         banks, fit = self.preconditioner.banks, feed.fit
@@ -106,8 +103,13 @@ class CompiledUnit(Unit):
 
     def _draws(self, fit: Fit) -> list[Tensor]:
         assert isinstance(fit.noise, PrivateNoise)
-        is_triangular = self.preconditioner.geometry.probes == "triangular"
-        return list(map(fit.noise.normal if is_triangular else fit.noise.raw_dither, self._outlines))
+        if not self._plan:
+            some = self.preconditioner.banks[0].q
+            likes = [
+                some.new_empty((), dtype=b.preconditioner_dtype).expand(len(b.owners), *b.shape) for b in self.blocks
+            ]
+            self._plan = fit.noise.planned(likes, is_normal=self.preconditioner.geometry.probes == "triangular")
+        return fit.noise.draw_all(self._plan)
 
     def _twin(self, given: Inputs) -> Unit:
         """The plain unit, with the given tensors as its state."""
@@ -131,8 +133,8 @@ class CompiledUnit(Unit):
             lr, beta, damping = given["fit"]
             fit = Fit(lr, beta, damping, GivenNoise(given["draws"], coin=bool(given["gates"])))
         feed = Feed([*given["gradients"]], [*given["weights"]], fit, gates=given["gates"])
-        (max_rms,), (max_element,) = (given[name] or [math.inf] for name in ("max_rms", "max_element"))
-        directions, gains = twin.clipped_directions(feed, max_rms, max_element)
+        limits: list[Rate] = [given[name][0] if given[name] else math.inf for name in ("max_rms", "max_element")]
+        directions, gains = twin.clipped_directions(feed, *limits)
         assert isinstance(twin.preconditioner, Kronecker)
         ps = [bank.square() for bank in twin.preconditioner.banks] if given["p"] and fit else []
         return [*directions, *ps, *([torch.cat(gains)] if gains else [])]

@@ -29,6 +29,8 @@ class Derivatives:
     g: list[Tensor | None]
     v: list[Tensor | None] | None = None
     h: list[Tensor | None] | None = None
+    # g in the stacks of the only unit, if it has been gathered already.
+    stacks: list[Tensor] | None = None
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from psgd._linalg.numerics import Rate, all_zero, cast, keep_heap_warm
+from psgd._linalg.numerics import Rate, all_finite, all_zero, cast, keep_heap_warm
 from psgd._preconditioners.moves import Fit
 from psgd._preconditioners.noise import PrivateNoise, ShapeNoise, default_seed, toss
 from psgd._step.arranged import ArrangedOptimizer
@@ -147,9 +147,19 @@ class PSGD(ArrangedOptimizer):
                 else self._derivatives(closure, params, bool(fitting))
             )
             present = [x for x in derivatives.g + (derivatives.h or []) if x is not None]
-            if present and self._admits(present):
+            if present and (self._admits_in_stacks(derivatives) or self._admits(present)):
                 self._update(params, derivatives, fitting, is_blank)
         return derivatives.returned
+
+    def _admits_in_stacks(self, derivatives: Derivatives) -> bool:
+        """A shortcut for a model that is one unit: gather its gradients now, and check the few stacks instead."""
+        arrangement, g = self._arrangement, derivatives.g
+        if not (arrangement and arrangement.is_one_small_unit) or derivatives.h is not None:
+            return False
+        if tuple([x is not None for x in g]) != arrangement.activity[0]:
+            return False
+        derivatives.stacks = [block.gather(g) for block in arrangement.units[0].blocks]
+        return all_finite(derivatives.stacks)
 
     def _sharded_step(self, sharding: Sharding, closure: Closure | None, fitting: set[int], may_be_blank: bool) -> Any:
         with torch.enable_grad():
@@ -210,7 +220,7 @@ class PSGD(ArrangedOptimizer):
     def _feed(self, unit: Unit, derivatives: Derivatives, fitting: bool) -> Feed:
         group, blocks = unit.group, unit.blocks
         weights = [1.0 if block.momentum is None else self._weight(block, group["momentum"]) for block in blocks]
-        feed = Feed([block.gather(derivatives.g) for block in blocks], weights, None)
+        feed = Feed(derivatives.stacks or [block.gather(derivatives.g) for block in blocks], weights, None)
         if fitting:
             feed.fit = Fit(group["lr_preconditioner"], group["betaL"], group["damping"], self._stream())
             if derivatives.v is not None and derivatives.h is not None:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from psgd._harness import criterion
+from psgd._harness import check_compiler, criterion
 from psgd_bench.results.storage.records import Trial
 from psgd_bench.runners.optimizers.axes import Setting, grid
 from psgd_bench.runners.optimizers.fitters import Fitter
@@ -82,6 +82,9 @@ def _skip_reason(entry: PlannedEntry, problem: Problem, model: nn.Module, folder
                     raise general
         reason = None if valid else str(refusal(first))
     cls = classes[entry.name]
+    if criterion(cls) and first.options.get("compile") and entry.problem.context["device"] == "cpu":
+        with blaming(entry.places.get("compile", entry.place)):
+            check_compiler()  # Stacks aren't compiled, so only the final trials would find out.
     if problem.score == "precond_error" and not (criterion(cls) or Fitter in getattr(cls, "__mro__", ())):
         return "the score is the error of a PSGD preconditioner"
     return reason

@@ -250,6 +250,7 @@ def test_bad_options_are_refused(cls, options):
         (lambda: psgd.DenseNewton(parameters([(100_000,)])), "40 GB.*max_parameters"),
         (lambda: psgd.DenseNewton(parameters(), max_parameters=5), "limit is 5"),
         (lambda: psgd.AccSGD(parameters(), kappa=0), "kappa"),
+        (lambda: psgd.Kron(parameters(), lr=torch.tensor([0.1, 0.2])), "lr must be one number"),
         (lambda: psgd.register_geometry(psgd.Geometry("qeq", lambda q, step: q)), "built-in"),
         *[
             (lambda cls=cls: cls(parameters(dtype=torch.complex64)), "complex")

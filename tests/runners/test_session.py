@@ -1,6 +1,7 @@
 """Whole runs through the command line."""
 
 import itertools
+import os
 import resource
 import signal
 
@@ -164,6 +165,12 @@ def test_a_second_run_in_the_same_folder_is_refused(tmp_path):
     with running(COMMAND, *RUN, cwd=tmp_path):
         eventually(lambda: "to run" in (tmp_path / "log").read_text())
         assert "another psgd-bench is running" in cli(*RUN, cwd=tmp_path, code=2).stderr
+
+
+def test_a_missing_compiler_is_named_before_any_training(tmp_path):
+    write(tmp_path / "suite.yaml", "problems: [rosenbrock]\noptimizers:\n  - {name: kron, compile: true}")
+    output = cli(*RUN, "--device", "cpu", cwd=tmp_path, code=2, env=os.environ | {"CXX": "no-such-compiler"})
+    assert "suite.yaml:3" in output.stderr and "apt install g++" in output.stderr and "to run" not in output.stderr
 
 
 def test_a_full_disk_gives_a_clear_error_and_an_intact_store(tmp_path):
