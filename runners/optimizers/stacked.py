@@ -1,5 +1,6 @@
 """torch's SGD, Adam and AdamW for a stack of trials. torch's own take one value of each setting."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -43,6 +44,7 @@ class Adam(StackedBaseline, per_trial=("lr", "betas", "eps", "weight_decay")):
 
     def __init__(self, params: list[Tensor], **options: Any) -> None:
         super().__init__(params, options)
+        self._known: dict[tuple[int, int, torch.dtype], list[Any]] = {}
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
@@ -54,15 +56,26 @@ class Adam(StackedBaseline, per_trial=("lr", "betas", "eps", "weight_decay")):
     def initial_state(self, param: Tensor) -> dict[str, Any]:
         return {"step": 0, "mean": torch.zeros_like(param), "square": torch.zeros_like(param)}
 
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        self._known.clear()
+        return super().step(closure)
+
+    def _coefficients(self, p: Tensor, group: dict[str, Any], step: int) -> list[Any]:
+        """Parameters share them, as working them out costs more than a small one's update."""
+        if (key := (id(group), step, p.dtype)) not in self._known:
+            lr, (first, second), shrink = group["lr"], group["betas"], group["shrink"]
+            kept = 1 - lr * shrink if shrink is not None and is_on(shrink) else None
+            rates = [1 - first, 1 - second, (1 - second**step) ** 0.5, group["eps"], lr / (1 - first**step)]
+            self._known[key] = [None if rate is None else spread(rate, p) for rate in (*rates, kept)]
+        return self._known[key]
+
     def moved(self, p: Tensor, g: Tensor, state: dict[str, Any], group: dict[str, Any]) -> Tensor:
         state["step"] += 1
-        lr, (first, second), step = group["lr"], group["betas"], state["step"]
-        mean = state["mean"].view_as(p).lerp_(g, spread(1 - first, p))
-        square = state["square"].view_as(p).lerp_(g * g, spread(1 - second, p))
-        scale = square.sqrt().div_(spread((1 - second**step) ** 0.5, p)).add_(spread(group["eps"], p))
-        if group["shrink"] is not None and is_on(group["shrink"]):
-            p = p * spread(1 - lr * group["shrink"], p)
-        return p - (mean / scale).mul_(spread(lr / (1 - first**step), p))
+        into_mean, into_square, correction, eps, rate, kept = self._coefficients(p, group, state["step"])
+        mean = state["mean"].view_as(p).lerp_(g, into_mean)
+        square = state["square"].view_as(p).lerp_(g * g, into_square)
+        scale = square.sqrt().div_(correction).add_(eps)
+        return (p if kept is None else p * kept) - (mean / scale).mul_(rate)
 
 
 AdamW = Adam  # Its options have no decoupled_weight_decay, which then counts as true.
