@@ -1,7 +1,7 @@
 """One run of a suite, from the file to the report."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -15,6 +15,7 @@ from psgd_bench.results.storage.store import Store
 from psgd_bench.results.view import Results
 from psgd_bench.results.wandb.runs import study_uploads
 from psgd_bench.runners.folders import default_folder, locked, stores_to_reuse
+from psgd_bench.runners.optimizers.registry import OPTIMIZERS
 from psgd_bench.runners.planning.plan import PlannedEntry, Question, StackBudget
 from psgd_bench.runners.progress import say
 from psgd_bench.runners.rounds import proposals
@@ -26,7 +27,7 @@ from psgd_bench.runners.rounds.probes import Probes
 from psgd_bench.runners.rounds.reuse import Freshness, Reuse
 from psgd_bench.runners.tracking import Mirror, wandb_settings
 from psgd_bench.runners.workers import calls
-from psgd_bench.runners.workers.local import LocalPool, Pool
+from psgd_bench.runners.workers.local import LocalPool, Pool, default_workers
 from psgd_bench.runners.workers.process import ProcessLost
 from psgd_bench.runners.workers.worker import Worker
 from psgd_bench.suites.errors import SuiteError
@@ -35,19 +36,34 @@ from psgd_bench.suites.format.schema import SHIPPED, Suite, load_suite
 PathLike = str | os.PathLike[str]
 
 
-class Session:
-    """A planned suite, and the processes that serve it until `cleanup` closes."""
+def _slow_imports(suite: Suite) -> list[str]:
+    """What the workers of a budgeted suite will need."""
+    references = [OPTIMIZERS[item.name].reference for item in suite.optimizers if item.name in OPTIMIZERS]
+    modules = [reference.partition(":")[0] for reference in references]
+    compiler = ["torch._dynamo"] * (set(modules) != {"psgd"})  # The first of torch's optimizers imports it.
+    return [*modules, *compiler, f"{__package__}.training.execution", f"{__package__}.planning.sampler", "scipy.stats"]
 
-    def __init__(self, suite: Suite, device: str, remote: bool, cleanup: ExitStack, others: list[Store]) -> None:
+
+class Session:
+    """A planned suite, and the processes that serve it until `cleanup` closes. `spares` start while it is planned."""
+
+    def __init__(
+        self, suite: Suite, device: str, remote: bool, cleanup: ExitStack, others: list[Store], spares: int = 0
+    ) -> None:
         self.suite, self.cleanup, self._others = suite, cleanup, others
-        self.planner = Worker()
-        cleanup.callback(self.planner.close)
+        self.planner, self._spares = Worker(), [Worker() for _ in range(spares)]
+        for worker in [self.planner, *self._spares]:
+            cleanup.callback(worker.close)
+        for worker in self._spares:
+            worker.preload(_slow_imports(suite))
         self.plan = self.planner.call(calls.make_plan, suite, device, remote)
-        self._freshness = Freshness(lambda records: self.planner.call(calls.changes, records, self.plan.folder))
+        while self.plan.gpus and self._spares:  # A worker must be told its GPU as it starts.
+            self._spares.pop().close()
+        self._freshness = Freshness(lambda records: self._idle()[0].call(calls.changes, records, self.plan.folder))
         self.probes = Probes(self.plan, self.planner)
         self._budgets: dict[str, StackBudget] = {}
         self._said: set[str] = set()
-        self._workers = [self.planner]
+        self._idle: Callable[[], list[Worker]] = lambda: [self.planner]
         self._store: Store | None = None
         self._is_writing = False
 
@@ -55,10 +71,10 @@ class Session:
         return self.planner.call(calls.find_skips, entries, self.plan.folder, self.plan.imports) if entries else []
 
     def find_invalid(self, trials: Wanted) -> list[str | None]:
-        return self.planner.call(calls.find_invalid, trials, self.plan.folder, self.plan.imports) if trials else []
+        return self._idle()[0].call(calls.find_invalid, trials, self.plan.folder, self.plan.imports) if trials else []
 
     def answers(self, questions: list[Question]) -> list[proposals.Answer]:
-        return proposals.answers(questions, self._store, self._others, self._workers, keep=self._is_writing)
+        return proposals.answers(questions, self._store, self._others, self._idle(), keep=self._is_writing)
 
     def _alone(self, subject: object, cause: str) -> StackBudget:
         if (message := f"{subject} runs its trials alone, not stacked: {cause}") not in self._said:
@@ -71,7 +87,7 @@ class Session:
         if probe.unstackable:
             return self._alone(problem.label, probe.unstackable)
         if problem.label not in self._budgets:
-            self._budgets[problem.label] = self.planner.call(calls.stack_budget, problem, self.plan.folder)
+            self._budgets[problem.label] = self._idle()[0].call(calls.stack_budget, problem, self.plan.folder)
         budget = self._budgets[problem.label]
         return self._alone(entry, entry.unstackable) if budget.limit and entry.unstackable else budget
 
@@ -91,8 +107,8 @@ class Session:
 
             pool = ClusterPool(scheduler, self.plan.folder, self.planner.call(calls.files_to_ship, self.suite))
         else:
-            pool = LocalPool(self.planner, workers, self.plan.gpus)
-            self._workers = pool.workers
+            pool = LocalPool(self.planner, workers, self.plan.gpus, self._spares)
+            self._idle = pool.idle
         self.cleanup.callback(pool.close)
         return pool
 
@@ -125,13 +141,13 @@ class Session:
 
 @contextmanager
 def planned(
-    suite: Suite, device: str = "auto", remote: bool = False, others: Iterable[Store] = ()
+    suite: Suite, device: str = "auto", remote: bool = False, others: Iterable[Store] = (), spares: int = 0
 ) -> Iterator[Session]:
     if device not in ("auto", "cpu", "cuda"):
         raise SuiteError(f"device must be auto, cpu or cuda, got {device!r}")
     with ExitStack() as cleanup:
         try:
-            yield Session(suite, device, remote, cleanup, list(others))
+            yield Session(suite, device, remote, cleanup, list(others), spares)
         except ProcessLost as error:
             cause = f"while loading the suite's problems and optimizers, the worker {error}"
             raise SuiteError(f"{suite.path}: {cause}") from None
@@ -206,7 +222,9 @@ def run_suite(
         # An earlier run's status must not pass for this one's. A new folder waits until the suite is known to be good.
         if is_used := (folder / STORE).is_file():
             claim()
-        session = held.enter_context(planned(suite, device, scheduler is not None, stores))
+        # A new search is sure to need its workers. Any other run may have nothing to train.
+        spares = (workers or default_workers()) - 1 if suite.tuning.budget and not (is_used or scheduler) else 0
+        session = held.enter_context(planned(suite, device, scheduler is not None, stores, spares))
         earlier = session.existing_store(folder)
         contest, pool = session.contest(session.reuse(earlier, rerun)), session.pool(workers, scheduler)
         session.probes.examine(None if rerun else earlier)
@@ -226,7 +244,7 @@ def run_suite(
             manifest = record()
             status.begin_round(round_, contest.entries, dispatcher.outcomes)
             dispatcher.on_progress = mirror.follow(manifest) if round_.is_final else lambda *_: None
-            dispatcher.complete(round_.title, round_.wanted, round_.timed)
+            dispatcher.complete(round_.title, round_.wanted, round_.timed, round_.ahead)
         record(complete=True)
         pool.close()
         study = Study(store)

@@ -75,7 +75,7 @@ def make_baseline(
         session.cleanup.enter_context(locked(folder))
         tuner = session.dispatcher(pool, session.store_for_trials(folder))
         for round_ in contest.tuning_rounds(tuner.outcomes):
-            tuner.complete(round_.title, round_.wanted, round_.timed)
+            tuner.complete(round_.title, round_.wanted, round_.timed, round_.ahead)
         if failed := [entry for entry in contest.entries if entry.has_failed]:
             return [f"{entry.planned}: {tuner.outcomes[entry.tune[0].key].error}" for entry in failed]
         environment = environment_of(session.plan)

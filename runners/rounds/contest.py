@@ -1,8 +1,9 @@
 """Tune, then confirm: the rounds of a suite."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
 from psgd_bench.results.analysis.comparison import Field, Finals
@@ -27,6 +28,8 @@ class Round:
     wanted: Wanted
     timed: bool = False
     is_final: bool = False
+    # Those of the next round's trials that the outcomes so far decide, for idle workers. It gives each only once.
+    ahead: Callable[[], Wanted] = list
 
 
 class Helper(Protocol):
@@ -41,6 +44,10 @@ class Helper(Protocol):
 
 def _are_known(trials: Iterable[Trial], outcomes: Outcomes) -> bool:
     return all(trial.key in outcomes for trial in trials)
+
+
+def _waiting(tuners: list[Tuner]) -> Wanted:
+    return [(tuner.planned, trial) for tuner in tuners for trial in tuner.waiting()]
 
 
 class Contest:
@@ -94,21 +101,35 @@ class Contest:
             tuner.propose(answers.get(tuner, []))
         self._leave_out_invalid(tuners)
 
+    def _advance(self, tuners: list[Tuner], behind: set[Tuner], outcomes: Outcomes) -> list[Tuner]:
+        ready = [tuner for tuner in tuners if tuner in behind and _are_known(tuner.waiting(), outcomes)]
+        behind.difference_update(ready)
+        for tuner in ready:
+            tuner.hear(outcomes)
+        self._propose(ready)
+        return ready
+
+    def _ahead(self, tuners: list[Tuner], behind: set[Tuner], outcomes: Outcomes) -> Wanted:
+        """Searches that might share a stack move in step, so that no stack depends on which trial ended first."""
+
+        def kin(tuner: Tuner) -> tuple[str, str]:
+            return tuner.planned.problem.name, tuner.planned.name
+
+        busy = {kin(tuner) for tuner in behind if not _are_known(tuner.waiting(), outcomes)}
+        return _waiting(self._advance([tuner for tuner in tuners if kin(tuner) not in busy], behind, outcomes))
+
     def _search_rounds(self, title: str, tuners: list[Tuner], outcomes: Outcomes) -> Iterator[Round]:
-        """All searches move in step, so that the stacks of a resumed run are those of an unbroken one."""
         for number in itertools.count(1):
             tuners = [tuner for tuner in tuners if not tuner.has_settled]
             if not tuners:
                 return
-            if wanted := [(tuner.planned, trial) for tuner in tuners for trial in tuner.waiting()]:
+            behind = set(tuners)
+            if wanted := _waiting(tuners):
                 has_budget = any(tuner.search.extent == "range" for tuner in tuners)
-                yield Round(
-                    title if number == 1 else f"{title}, round {number}" if has_budget else "extending grids", wanted
-                )
-            tuners = [tuner for tuner in tuners if _are_known(tuner.waiting(), outcomes)]
-            for tuner in tuners:
-                tuner.hear(outcomes)
-            self._propose(tuners)
+                name = title if number == 1 else f"{title}, round {number}" if has_budget else "extending grids"
+                yield Round(name, wanted, ahead=partial(self._ahead, tuners, behind, outcomes))
+            self._advance(tuners, behind, outcomes)
+            tuners = [tuner for tuner in tuners if tuner not in behind]
 
     def tuning_rounds(self, outcomes: Outcomes) -> Iterator[Round]:
         yield from self._pacing_rounds(outcomes)

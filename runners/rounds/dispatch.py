@@ -1,7 +1,7 @@
 """Getting trials done: from the store if they are there, else on the pool."""
 
 import queue
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
@@ -34,6 +34,8 @@ class _RunningJob:
     entry: PlannedEntry
     job: Job
     steps_done: int = 0
+    # Of the round after the one under way.
+    is_early: bool = False
 
 
 @dataclass
@@ -53,25 +55,39 @@ class Dispatcher:
     status: LiveStatus | None = None
     outcomes: dict[str, Outcome] = field(default_factory=dict)
     _ids: dict[str, str] = field(default_factory=dict)
+    # These three hold only early work between rounds: jobs on the pool, jobs that wait for it, and the keys of trials.
+    _running: dict[str, _RunningJob] = field(default_factory=dict)
+    _spare: deque[_RunningJob] = field(default_factory=deque)
+    _early: set[str] = field(default_factory=set)
 
-    def complete(self, title: str, wanted: Wanted, timed: bool) -> None:
-        """Afterwards, `outcomes` has all the wanted trials, by key. Timed ones run alone."""
-        decisions = self.reuse.decide(trial for _, trial in wanted if trial.key not in self.outcomes)
-        self._ids.update((key, decision.id) for key, decision in decisions.items())
+    def complete(self, title: str, wanted: Wanted, timed: bool, ahead: Callable[[], Wanted] = list) -> None:
+        """Afterwards, `outcomes` has all the wanted trials, by key. Timed ones run alone.
+
+        Workers that would be idle start on what `ahead` gives, which the next call must want.
+        """
+        decisions = self.reuse.decide(t for _, t in wanted if t.key not in self.outcomes or t.key in self._early)
         self.outcomes.update((key, decision.outcome) for key, decision in decisions.items() if decision.outcome)
+        self._ids.update((key, decision.id) for key, decision in decisions.items())
         say("\n".join([describe(title, decisions.values()), *changed_inputs(decisions.values())]))
+        waiting = [*self._spare, *self._jobs(wanted, timed)]
+        self._spare.clear()
+        self._early.clear()
+        if waiting or self._running:
+            self._run(title, waiting, ahead)
 
-        def is_needed(trial: Trial) -> bool:
-            return trial.key not in self.outcomes
-
+    def _jobs(self, wanted: Wanted, timed: bool) -> list[_RunningJob]:
+        """For the trials that are neither stored nor begun."""
+        decisions = self.reuse.decide(t for _, t in wanted if t.key not in self.outcomes and t.key not in self._early)
+        needed = {key: decision.id for key, decision in decisions.items() if not decision.outcome}
+        if not needed:
+            return []
+        self._ids.update(needed)
         distinct = list({trial.key: (entry, trial) for entry, trial in wanted}.values())
-        if not any(is_needed(trial) for _, trial in distinct):
-            return
         if self.stack_budget and not timed:
-            groups = list(partition(distinct, is_needed, self.stack_budget))
+            groups = list(partition(distinct, lambda trial: trial.key in needed, self.stack_budget))
         else:
-            groups = [(entry, [trial]) for entry, trial in _taking_turns(distinct) if is_needed(trial)]
-        self._run(title, [_RunningJob(entry, self._job(entry, trials, timed)) for entry, trials in groups])
+            groups = [(entry, [trial]) for entry, trial in _taking_turns(distinct) if trial.key in needed]
+        return [_RunningJob(entry, self._job(entry, trials, timed)) for entry, trials in groups]
 
     def _job(self, entry: PlannedEntry, trials: list[Trial], timed: bool) -> Job:
         return Job(
@@ -86,34 +102,62 @@ class Dispatcher:
             expected=entry.problem.expected | entry.expected,
         )
 
-    def _run(self, title: str, waiting: list[_RunningJob]) -> None:
+    def _submit(self, item: _RunningJob) -> None:
+        if self.rerun:
+            item.job.discard_checkpoint()
+        self._running[item.job.key] = item
+        self.pool.submit(item.job)
+
+    def _fill_idle_workers(self, ahead: Callable[[], Wanted]) -> None:
+        """Early jobs never queue, so the worker that ends a round is free to prepare the next."""
+        if len(self._running) < self.pool.size and not self._spare:
+            self._spare.extend(self._jobs(ahead(), timed=False))
+            self._early.update(trial.key for item in self._spare for trial in item.job.trials)
+        while len(self._running) < self.pool.size and self._spare:
+            self._submit(replace(self._spare.popleft(), is_early=True))
+
+    def _bar(self, title: str, items: list[_RunningJob]) -> Bar:
         work: Counter[str] = Counter()
-        for item in waiting:
-            work[item.entry.problem.label] += item.entry.steps * len(item.job.trials)
-        running: dict[str, _RunningJob] = {}
-        bar = Bar(title, work, sum(len(item.job.trials) for item in waiting))
+        for item in items:
+            work[item.entry.problem.label] += (item.entry.steps - item.steps_done) * len(item.job.trials)
+        bar = Bar(title, work, sum(len(item.job.trials) for item in items))
         if self.status:
             self.status.bar = bar
+        return bar
+
+    def _run(self, title: str, waiting: list[_RunningJob], ahead: Callable[[], Wanted]) -> None:
+        for item in self._running.values():
+            item.is_early = False
+        bar, left = self._bar(title, [*self._running.values(), *waiting]), len(self._running) + len(waiting)
         try:
-            while waiting or running:
-                for item in waiting:
-                    if self.rerun:
-                        item.job.discard_checkpoint()
-                    running[item.job.key] = item
-                    self.pool.submit(item.job)
-                waiting = []
-                try:
-                    key, event = self.pool.events.get(timeout=_WAIT_SECONDS)
-                except queue.Empty:
+            for item in waiting:
+                self._submit(item)
+            while left:
+                self._fill_idle_workers(ahead)
+                item, returned = self._next_to_finish(bar)
+                if item.is_early:
+                    self._spare.extendleft(returned)
                     continue
-                if key in running and self.status:
-                    self.status.hear(running[key].entry, running[key].job, event)
-                if key in running and isinstance(event, jobs.Finished):
-                    waiting = self._finish(running.pop(key), event.results, bar)
-                elif key in running:
-                    self._hear(running[key], event, bar)
+                left += len(returned) - 1
+                for alone in returned:
+                    self._submit(alone)
         finally:
             bar.close()
+
+    def _next_to_finish(self, bar: Bar) -> tuple[_RunningJob, list[_RunningJob]]:
+        """A job, and the trials that it has handed back."""
+        while True:
+            try:
+                key, event = self.pool.events.get(timeout=_WAIT_SECONDS)
+            except queue.Empty:
+                continue
+            if (item := self._running.get(key)) is None:
+                continue
+            if self.status:
+                self.status.hear(item.entry, item.job, event)
+            if isinstance(event, jobs.Finished):
+                return item, self._finish(self._running.pop(key), event.results, bar)
+            self._hear(item, event, bar)
 
     def _hear(self, item: _RunningJob, event: Event, bar: Bar) -> None:
         match event:
@@ -129,7 +173,8 @@ class Dispatcher:
             case jobs.Unstacked(cause):
                 say(f"{item.entry} runs {len(item.job.trials)} trials alone, as their stack failed: {cause}")
             case jobs.Stepped(steps):
-                bar.advance(item.entry.problem.label, (steps - item.steps_done) * len(item.job.trials))
+                if not item.is_early:
+                    bar.advance(item.entry.problem.label, (steps - item.steps_done) * len(item.job.trials))
                 item.steps_done = steps
 
     def _finish(self, item: _RunningJob, answers: list[Result | None], bar: Bar) -> list[_RunningJob]:
@@ -145,6 +190,8 @@ class Dispatcher:
             self.reuse.hear(result.trial, result.inputs)
             self.outcomes[result.trial.key] = result.outcome
             self.on_progress(trial_id, result.trial, result.outcome, result.curve)
-        bar.advance(problem.label, item.entry.steps * len(results) - item.steps_done * len(job.trials), len(results))
+        if not item.is_early:
+            steps = item.entry.steps * len(results) - item.steps_done * len(job.trials)
+            bar.advance(problem.label, steps, len(results))
         returned = [trial for trial, result in zip(job.trials, answers) if result is None]
         return [_RunningJob(item.entry, replace(job, trials=[trial])) for trial in returned]

@@ -28,6 +28,7 @@ def _stored(question: Question, store: Store | None) -> Answer | None:
 def _proposed(questions: list[Question], workers: list[Worker]) -> list[Answer]:
     idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
     for worker in workers[: len(questions)]:
+        worker.start()  # A process ends with the thread that started it.
         idle.put(worker)
 
     def propose(question: Question) -> Answer:

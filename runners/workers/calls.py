@@ -3,6 +3,8 @@
 The main process names these functions, and must not import torch. So each imports what it needs when it is called.
 """
 
+import contextlib
+import importlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -36,6 +38,13 @@ def import_torch() -> None:
     from psgd_bench.runners.provenance import machine
 
     machine.make_gpu_exact()  # Before any of the user's code, which may choose otherwise.
+
+
+def preload(modules: list[str]) -> None:
+    """It gets no answer. Whatever needs a module that fails here will say so."""
+    for module in modules:
+        with contextlib.suppress(Exception):
+            importlib.import_module(module)
 
 
 def make_plan(suite: Suite, device: str, remote: bool) -> Plan:

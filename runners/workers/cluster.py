@@ -46,6 +46,8 @@ class _Task:
 
 
 class ClusterPool:
+    size = float("inf")  # The scheduler has a queue of its own.
+
     def __init__(self, address: str, folder: Path, user_files: list[Path]) -> None:
         try:
             from distributed import Client

@@ -3,6 +3,8 @@
 import os
 import queue
 import threading
+from collections import deque
+from collections.abc import Sequence
 from typing import Protocol
 
 from psgd_bench.runners.training.jobs import Aborted, Event, Finished, Job
@@ -18,6 +20,8 @@ class Pool(Protocol):
     """Every job ends in a `Finished` or an `Aborted` event."""
 
     events: Events
+    # How many jobs it can run at once.
+    size: float
 
     def submit(self, job: Job) -> None: ...
 
@@ -36,19 +40,28 @@ def default_workers() -> int:
 
 
 class LocalPool:
-    """A thread for each worker. `first` has made the plan, so it is warm; the others start when needed."""
+    """A thread for each worker. `first` has made the plan, and `spares` are for the CPU. Others start when needed."""
 
-    def __init__(self, first: Worker, size: int | None, gpus: int) -> None:
+    def __init__(self, first: Worker, size: int | None, gpus: int, spares: Sequence[Worker] = ()) -> None:
         self.events: Events = queue.Queue()
-        self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         devices = visible_gpus(gpus)
         size = size or len(devices) or default_workers()
         # The first worker sees every GPU, and uses the first.
-        self.workers = [first, *(Worker(devices[i % len(devices)] if devices else None) for i in range(1, size))]
-        self._serving = 0
+        others = (Worker(devices[i % len(devices)] if devices else None) for i in range(1 + len(spares), size))
+        self._workers = [first, *spares, *others]
+        self.size: float = size
+        self._inboxes: dict[Worker, queue.SimpleQueue[Job | None]] = {}
+        self._busy: set[Worker] = set()
+        self._queued: deque[Job] = deque()
+        self._lock = threading.Lock()
+
+    def idle(self) -> list[Worker]:
+        """They stay so until the next `submit`. Those that are likeliest to have started come first."""
+        with self._lock:
+            return [worker for worker in self._workers if worker not in self._busy]
 
     def _serve(self, worker: Worker) -> None:
-        while job := self._jobs.get():
+        while job := self._inboxes[worker].get():
             self._run(worker, job)
 
     def _run(self, worker: Worker, job: Job) -> None:
@@ -57,18 +70,33 @@ class LocalPool:
         def emit(event: Event) -> None:
             self.events.put((key, event))
 
+        end: Event
         try:
-            emit(Finished(worker.run(job, emit)))
+            end = Finished(worker.run(job, emit))
         except Exception as error:
-            emit(Aborted(error))
+            end = Aborted(error)
+        with self._lock:  # Whoever hears of the end may count on the worker.
+            if self._queued:
+                self._inboxes[worker].put(self._queued.popleft())
+            else:
+                self._busy.remove(worker)
+        emit(end)
 
     def submit(self, job: Job) -> None:
-        self._jobs.put(job)
-        if self._serving < len(self.workers):
-            threading.Thread(target=self._serve, args=(self.workers[self._serving],), daemon=True).start()
-            self._serving += 1
+        with self._lock:
+            if (worker := next((each for each in self._workers if each not in self._busy), None)) is None:
+                self._queued.append(job)
+                return
+            self._busy.add(worker)
+        if worker not in self._inboxes:
+            self._inboxes[worker] = queue.SimpleQueue()
+            threading.Thread(target=self._serve, args=(worker,), daemon=True).start()
+        self._inboxes[worker].put(job)
 
     def close(self) -> None:
-        for worker in self.workers:
+        with self._lock:
+            self._queued.clear()
+        for worker in self._workers:
             worker.close()
-            self._jobs.put(None)
+        for inbox in self._inboxes.values():
+            inbox.put(None)

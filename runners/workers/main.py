@@ -28,7 +28,9 @@ def main() -> None:
         try:
             _start_up()
             function, arguments, options = parent.receive()
-            parent.send(calls.Returned(function(*arguments, **options)))
+            value = function(*arguments, **options)
+            if function is not calls.preload:
+                parent.send(calls.Returned(value))
         except (SuiteError, StoreError, WriteError, TrialFailed) as error:
             parent.send(calls.Raised(error))
         except Exception:

@@ -9,6 +9,7 @@ import psutil
 import pytest
 from harness_tools import COMMAND, cli, eventually, gone, header, running, table, without_seconds, write
 
+from psgd_bench.results import load_results
 from psgd_bench.runners import run_suite
 from psgd_bench.suites import load_suite
 
@@ -31,6 +32,41 @@ def test_tune_then_confirm_from_python(tmp_path):
     assert final.seconds.notna().all() and tune.seconds[:6].isna().all()
     assert summary.score[0] == final.score.median() and summary.tuning_trials[0] == len(tune)
     assert set(curves[curves.metric == "test_accuracy"].trial) == set(final.trial)
+
+
+RELAY = """
+    import os, time, torch
+    class Relay(torch.optim.SGD):
+        def step(self):
+            lr, deadline = self.defaults["lr"], time.monotonic() + 60
+            if self.starts_it and lr > 0.002:
+                open("extended", "w").close()
+            while not self.starts_it and lr == 0.001 and not os.path.exists("extended"):
+                assert time.monotonic() < deadline
+                time.sleep(0.01)
+            super().step()
+    class Quick(Relay):
+        starts_it = True
+    class Waits(Relay):
+        starts_it = False
+"""
+
+
+def test_an_idle_worker_starts_on_the_next_round(tmp_path):
+    write(tmp_path / "relay.py", RELAY)
+    write(tmp_path / "suite.yaml", """
+        steps: 5
+        seeds: 1
+        tuning: {seeds: 1}
+        problems: [logistic_regression]
+        optimizers:
+        - {name: "relay.py:Waits", tune: {lr: [0.001, 0.002]}}
+        - {name: "relay.py:Quick", tune: {lr: [0.001, 0.002]}}
+    """)  # fmt: skip
+    done = cli(*RUN[:-1], "2", cwd=tmp_path)
+    trials = load_results(tmp_path / "out").trials()
+    assert set(trials.status) == {"ok"} and list(trials.optimizer.value_counts()) == [7, 7]
+    assert done.stderr.count("extending grids: 2 to run (2 new), 0 stored") == 4
 
 
 FAULTY = """

@@ -95,6 +95,26 @@ def held(contest, tmp_path):
     return held
 
 
+def test_looking_ahead_changes_no_round_and_parts_no_stack(contest):
+    def rounds(order):
+        *_, running = contest("tuning: {budget: 16, repeats: 2}\noptimizers: [adamw, sgd]")
+        outcomes, found, early = {}, [], []
+        for round_ in running.tuning_rounds(outcomes):
+            trials = [trial for _, trial in round_.wanted]
+            found.append([trial.key for trial in trials])
+            assert sorted(trial.key for given in early for _, trial in given) in ([], sorted(found[-1]))
+            early = []
+            for trial in order.sample(trials, len(trials)) if order else trials:
+                outcomes[trial.key] = ended(trial, 1 + miss(trial))
+                early += filter(None, [round_.ahead()] if order else [])
+            sizes.extend(Counter(trial.optimizer for _, trial in given) for given in early)
+        return found
+
+    sizes = []
+    assert rounds(random.Random(0)) == rounds(None)
+    assert sorted(item for size in sizes for item in size.items()) == [("adamw", 8)] * 2 + [("sgd", 8)] * 2
+
+
 def test_a_budget_covers_what_the_suite_leaves_open(held):
     summary, results = held(
         """
