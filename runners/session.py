@@ -54,7 +54,7 @@ class Session:
         self.planner, self._spares = Worker(), [Worker() for _ in range(spares)]
         for worker in [self.planner, *self._spares]:
             cleanup.callback(worker.close)
-        for worker in self._spares:
+        for worker in [self.planner, *self._spares] if spares else []:
             worker.preload(_slow_imports(suite))
         self.plan = self.planner.call(calls.make_plan, suite, device, remote)
         while self.plan.gpus and self._spares:  # A worker must be told its GPU as it starts.

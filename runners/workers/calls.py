@@ -4,7 +4,9 @@ The main process names these functions, and must not import torch. So each impor
 """
 
 import contextlib
+import gc
 import importlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -33,6 +35,15 @@ class HarnessCrash(RuntimeError):
 emit: Emit = lambda event: None  # noqa: E731
 
 
+@contextlib.contextmanager
+def importing() -> Iterator[None]:
+    """Collecting during a large import is a sixth of its time, and finds nothing."""
+    gc.disable()
+    yield
+    gc.freeze()
+    gc.enable()
+
+
 def import_torch() -> None:
     import psgd_bench.runners.training.building  # noqa: F401
     from psgd_bench.runners.provenance import machine
@@ -43,7 +54,7 @@ def import_torch() -> None:
 def preload(modules: list[str]) -> None:
     """It gets no answer. Whatever needs a module that fails here will say so."""
     for module in modules:
-        with contextlib.suppress(Exception):
+        with importing(), contextlib.suppress(Exception):
             importlib.import_module(module)
 
 

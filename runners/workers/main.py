@@ -1,6 +1,5 @@
 """A worker process: it answers its parent's calls, one at a time."""
 
-import gc
 import traceback
 import warnings
 from functools import cache
@@ -14,10 +13,8 @@ from psgd_bench.suites.errors import SuiteError
 
 @cache
 def _start_up() -> None:
-    gc.disable()  # Collecting during the import of torch is a sixth of the start-up time.
-    calls.import_torch()
-    gc.freeze()
-    gc.enable()
+    with calls.importing():
+        calls.import_torch()
     warnings.filterwarnings("ignore", module="psgd")  # Skipped steps are counted in the results instead.
 
 

@@ -22,6 +22,8 @@ _DEFAULT_ENVIRONMENT = {
     # glibc would return a step's activations to the system, and the next step would fault them in again.
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(512 << 20),
+    # Huge pages for the heap, where the system gives them only on request.
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
 }
 
 
