@@ -6,10 +6,14 @@ from torch import Tensor
 from psgd._linalg.numerics import may_read, opaque
 from psgd._torch_private import onednn_linear
 
-# torch's BLAS leaves AVX-512 unused on some processors, where its oneDNN is up to twice as fast. A oneDNN
+# torch's BLAS, MKL, uses AVX-512 only on Intel's processors. On others, oneDNN is up to twice as fast. A oneDNN
 # call has a fixed cost, so it gets only large products. The choice is by rule, not by timing, so that
 # results repeat bit for bit.
-_HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+_HAS_ONEDNN = (
+    torch.backends.mkldnn.is_available()
+    and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    and "Intel" not in torch.cpu.get_capabilities().get("cpu_name", "")
+)
 _ONEDNN_MIN_MULTIPLIES = 2_000_000
 _KERNELS_MIN_MULTIPLIES = 8_000_000  # From a compiled kernel, the call costs more.
 _ONEDNN_MIN_SIDE = 32
