@@ -39,14 +39,16 @@ def _kronecker(factors: Sequence[Tensor]) -> Tensor:
     return result
 
 
-def multiply(factors: Sequence[Tensor], x: Tensor) -> Tensor:
-    """(F₁ ⊗ … ⊗ F_k)·vec(X), as a new tensor in X's shape."""
+def multiply(factors: Sequence[Tensor], x: Tensor, are_hermitian: bool = False) -> Tensor:
+    """(F₁ ⊗ … ⊗ F_k)·vec(X), as a new tensor in X's shape. Hermitian factors spare BLAS a slow transpose."""
     if len(factors) == 1:
         return factors[0] * x if factors[0].ndim == 2 else torch.bmm(x.unsqueeze(1), factors[0].mT).squeeze(1)
     if len(factors) == 2:
         rows, columns = factors
         x = product(rows, x) if rows.ndim == 3 else x * rows.unsqueeze(2)
-        return product(x, columns.mT) if columns.ndim == 3 else x.mul_(columns.unsqueeze(1))
+        if columns.ndim == 2:
+            return x.mul_(columns.unsqueeze(1))
+        return product(x, columns.conj() if are_hermitian else columns.mT)
     shape = x.shape
     # Each product takes the last mode and leaves it first, so a full turn needs no transposed copy.
     for run in reversed(_runs(shape[1:], tuple(factor.ndim == 3 for factor in factors))):

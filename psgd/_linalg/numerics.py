@@ -58,6 +58,11 @@ def shaped_like_first(x: Tensor, *_: Any) -> Tensor:
     return x.new_empty(x.shape)
 
 
+def stored(x: Tensor) -> Tensor:
+    """x, which a compiled kernel then keeps in memory, where it would compute it anew for each use."""
+    return x if may_read() else x.as_strided(x.shape, x.stride())
+
+
 @cache
 def at_least_single(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)

@@ -9,7 +9,18 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from psgd._linalg.norms import unit_norm_bound
-from psgd._linalg.numerics import cast, constant, lifted, may_read, opaque, peak, shaped_like_first, surely_below, tiny
+from psgd._linalg.numerics import (
+    cast,
+    constant,
+    lifted,
+    may_read,
+    opaque,
+    peak,
+    shaped_like_first,
+    stored,
+    surely_below,
+    tiny,
+)
 from psgd._linalg.products import add_product, product
 
 _MATRIX = (1, 2)  # the axes of each member
@@ -18,9 +29,9 @@ _HERMITIAN_TO = 1e-3  # max|Qᴴ − Q| over max|Q|, below which more rotations 
 
 def _asymmetry(q: Tensor) -> tuple[Tensor, Tensor]:
     """R (B, n, n) and s (B, 1, 1)."""
-    r = torch.sub(q.mH, q, out=torch.empty_like(q))
+    r = stored(q - q.mH)  # In this order it is laid out as q is.
     size = (r.abs() if r.is_complex() else r).amax(_MATRIX, keepdim=True).clamp_min_(tiny(q.dtype))
-    return r.div_(size), size
+    return r / -size, size
 
 
 def _slope_and_curvature(q: Tensor, rr: Tensor) -> tuple[Tensor, Tensor]:

@@ -148,11 +148,8 @@ class Kronecker:
 
     def apply(self, xs: Sequence[Tensor]) -> list[Tensor]:
         """P·x for each stack."""
-        return self._applied(self._p_factors(), xs)
-
-    @staticmethod
-    def _applied(p_factors: list[list[Tensor]], xs: Sequence[Tensor]) -> list[Tensor]:
-        return [modes.multiply(factors, x) for factors, x in zip(p_factors, xs)]
+        are_squares = not self.geometry.fits_p
+        return [modes.multiply(factors, x, are_squares) for factors, x in zip(self._p_factors(), xs)]
 
     def _balance(self) -> None:
         for factors in self.factors:
@@ -176,7 +173,7 @@ class Kronecker:
     ) -> None:
         """`probing` is laid out like the banks, and has the factors that h is multiplied by."""
         triangular = self.geometry.probes == "triangular"
-        draws_v = vs is None and triangular
+        draws_v, are_squares = vs is None and triangular, not (triangular or self.geometry.fits_p)
         aa_outs, aa_of = self._empty_grams()
         bb_outs, bb_of = self._empty_grams() if vs is not None or draws_v else ([], None)
         for s, (h, factors) in enumerate(zip(hs, self.by_stack(probing))):
@@ -185,7 +182,7 @@ class Kronecker:
                 v = fit.noise.normal(h)
             if damp:
                 h = fit.damped(h, v if draws_v else None)
-            self._grams(modes.multiply(factors, h), aa_outs[s])
+            self._grams(modes.multiply(factors, h, are_squares), aa_outs[s])
             if v is not None and triangular:
                 self._grams(modes.solve_adjoint(factors, v), bb_outs[s])
             elif v is not None:

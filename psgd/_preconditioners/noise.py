@@ -24,7 +24,10 @@ class Noise(Protocol):
         """Standard Gaussian noise."""
 
     def dither(self, like: Tensor) -> Tensor:
-        """Independent noise of mean 0 and variance 1, of any distribution."""
+        """Noise of mean 0 and variance 1, of any distribution. A member's entries are independent.
+
+        Members may share a draw, which is harmless, as each one's preconditioner is fitted alone.
+        """
 
     def coin(self, probability: float) -> bool: ...
 
@@ -98,7 +101,11 @@ class PrivateNoise:
         return self._draw(like, _gaussian)
 
     def dither(self, like: Tensor) -> Tensor:
-        return _standardised(self._draw(like, self._dither_sampler(like)), like.dtype)
+        count = like.shape[0] // self._trials
+        if count == 1:
+            return _standardised(self._draw(like, self._dither_sampler(like)), like.dtype)
+        shared = self.dither(like[: self._trials])
+        return shared.expand(count, *shared.shape).flatten(0, 1)
 
     def _dither_sampler(self, like: Tensor) -> Sampler:
         worthwhile = like.is_cpu and self._entries(like) >= _BYTES_FROM and not like.is_complex()
@@ -107,7 +114,8 @@ class PrivateNoise:
     def planned(self, likes: Sequence[Tensor], is_normal: bool) -> list[tuple[Tensor, Sampler]]:
         """For `draw_all`: the fewest draws from which `GivenNoise` makes the `normal` or `dither` of each in turn."""
         plan: list[tuple[Tensor, Sampler]] = []
-        for like in likes:
+        for stack in likes:
+            like = stack if is_normal else stack[:1]
             sampler = _gaussian if is_normal else self._dither_sampler(like)
             if plan and plan[-1][1] is sampler and self._may_join(plan[-1][0], like):
                 like = like.new_empty(()).expand(plan.pop()[0].numel() + like.numel())
@@ -123,8 +131,8 @@ class PrivateNoise:
         return [self._draw(like, sampler) for like, sampler in plan]
 
     def _entries(self, like: Tensor) -> int:
-        """How many numbers one stream draws for it."""
-        return like.numel() // self._trials
+        """Those of one member."""
+        return like.numel() // like.shape[0]
 
     def _stream_of_trial(self, device: torch.device) -> Tensor:
         if device not in self._placed_streams:
@@ -152,14 +160,11 @@ class PrivateNoise:
 class ShapeNoise(PrivateNoise):
     """Noise that depends only on the seed, the step and a tensor's size, and so not on its rank or its neighbours.
 
-    Tensors of one size get the same draw. That is harmless to Kronecker factors, as each tensor's are fitted alone.
+    Tensors of one size get the same draw, from `normal` too.
     """
 
     def coin(self, probability: float) -> bool:
         return toss(self._step, 1) < probability
-
-    def _entries(self, like: Tensor) -> int:
-        return like.numel() // like.shape[0]
 
     def _draw(self, like: Tensor, sample: Sampler) -> Tensor:
         if like.device not in self._generators:
@@ -212,7 +217,8 @@ class GivenNoise:
             draw = draw[: like.numel()]
         return _standardised(draw.view(like.shape), like.dtype)
 
-    dither = normal
+    def dither(self, like: Tensor) -> Tensor:
+        return self.normal(like[:1]).expand_as(like)
 
     def coin(self, probability: float) -> bool:
         return self._coin

@@ -76,7 +76,7 @@ def state_of(optimizer):
         ({"block_size": 4, "merge_dims": True, "shapes": SHAPES[2:4]}, 1),
         ({"dtype": torch.bfloat16, "master_weights": True, "preconditioner_dtype": torch.float64}, 1),
         # Noise from bytes and Gaussian noise, of sizes that are drawn together and that aren't.
-        ({"shapes": [(64, 40), (48, 64), (45, 47), (48,), (32,), (16,), (20,)], "damping": 0.1}, 1),
+        ({"shapes": [(64, 40), (64, 40), (48, 64), (45, 47), (48,), (48,), (32,), (16,), (20,)], "damping": 0.1}, 1),
         ({"capturable": True, "preconditioner_update_probability": 0.5}, 1),
     ],
     ids=str,

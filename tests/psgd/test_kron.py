@@ -1,11 +1,14 @@
 """What `Kron` adds to the core: its schedule, its noise and its stability."""
 
+import math
+
 import pytest
 import torch
 from torch import nn
 from variants import bowl, flat, parameters, step
 
 import psgd
+from psgd._preconditioners.noise import PrivateNoise
 
 
 def test_fits_thin_out_and_start_again_for_a_new_parameter(monkeypatch):
@@ -47,3 +50,14 @@ def test_it_stays_converged_for_thousands_of_steps(dtype):
     optimizer = psgd.Kron(model.parameters(), lr=0.01)
     losses = [optimizer.step(lambda: nn.functional.cross_entropy(model(x).float(), y)).item() for _ in range(4000)]
     assert max(losses[500:]) < 0.05 and optimizer.skipped_steps == 0
+
+
+@pytest.mark.parametrize("shape", [(5, 3), (64, 40)], ids=["gaussian", "bytes"])
+def test_a_trials_tensors_share_the_damping_noise_that_it_would_draw_alone(shape):
+    seeds, tensors = [3, 4, 3], 2
+    stacked = PrivateNoise(seeds).dither(torch.empty(tensors * len(seeds), *shape)).view(tensors, len(seeds), *shape)
+    for trial, seed in enumerate(seeds):
+        alone = PrivateNoise([seed]).dither(torch.empty(1, *shape))
+        assert torch.equal(stacked[:, trial], alone.expand(tensors, *shape))
+    assert not torch.equal(stacked[0, 0], stacked[0, 1])
+    assert stacked.square().mean() == pytest.approx(1, abs=3 / math.prod(shape) ** 0.5)
