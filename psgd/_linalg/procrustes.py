@@ -31,7 +31,7 @@ def _asymmetry(q: Tensor) -> tuple[Tensor, Tensor]:
     """R (B, n, n) and s (B, 1, 1)."""
     r = stored(q - q.mH)  # In this order it is laid out as q is.
     size = (r.abs() if r.is_complex() else r).amax(_MATRIX, keepdim=True).clamp_min_(tiny(q.dtype))
-    return r / -size, size
+    return (r.div_(-size) if may_read() else r / -size), size  # In a kernel, writing to `stored` would copy it.
 
 
 def _slope_and_curvature(q: Tensor, rr: Tensor) -> tuple[Tensor, Tensor]:
