@@ -47,6 +47,17 @@ def test_examples_run(name, tmp_path):
 
 
 @pytest.mark.slow
+def test_the_readmes_commands_run_and_its_gate_catches_a_fault(tmp_path):
+    unpack(ROOT / "README.md", tmp_path)
+    commands = re.findall(r"(?m)^psgd-bench ((?!run quickstart)[^#\n]+)", (ROOT / "README.md").read_text("utf-8"))
+    printed = [cli(*command.split(), cwd=tmp_path).stdout for command in commands]
+    assert len(printed) == 4 and "psgd.Kron(" in printed[1]
+    source = tmp_path / "signsgd.py"
+    source.write_text(source.read_text().replace("p -= ", "p -= 0.1 * "))
+    assert "SignSGD" in cli(*commands[-1].split(), cwd=tmp_path, code=1).stdout
+
+
+@pytest.mark.slow
 def test_five_optimizers_on_a_users_model_in_forty_lines(tmp_path):
     unpack(ROOT / "docs/problems.md", tmp_path)
     assert sum(len((tmp_path / f"digits.{kind}").read_text().splitlines()) for kind in ("py", "yaml")) <= 40
