@@ -120,7 +120,10 @@ def find_cpp_compiler() -> None:
     with suppress(ImportError):
         from torch._inductor.cpp_builder import get_cpp_compiler
 
-        get_cpp_compiler()
+        try:
+            get_cpp_compiler()
+        except RuntimeError as error:
+            raise RuntimeError("no working C++ compiler was found") from error
 
 
 def onednn_linear(x: Tensor, weight: Tensor) -> Tensor:

@@ -34,6 +34,8 @@ class KronWhitening(Whitening):
         self._compile, self._capturable = modes.values()
         if self._capturable and self._lead:
             raise ValueError("a capturable optimizer takes one trial at a time")
+        if self._capturable and arguments.get("shard"):
+            raise ValueError("capturable=True can't be combined with shard=True")
         super().__init__({name: value for name, value in arguments.items() if name not in modes}, default_lr)
 
     def __getstate__(self) -> dict[str, Any]:

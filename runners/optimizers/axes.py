@@ -38,6 +38,8 @@ class Axis:
     origin: float = 0.0
     # Besides 0, the values past which there is nothing to try.
     limits: tuple[float, ...] = ()
+    # Another setting, where 0 leaves this one no choice but its first value.
+    needs: str = ""
 
     @classmethod
     def spanning(cls, low: Any, high: Any, points: int, scale: str, whole: bool = False) -> "Axis":

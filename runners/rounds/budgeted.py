@@ -86,7 +86,8 @@ class BudgetSearch(Search):
         return [round(axis.position(setting[name]), 6) for name, axis in self.axes.items()]
 
     def _setting(self, point: Iterable[float]) -> Setting:
-        return {name: axis.near(u) for (name, axis), u in zip(self.axes.items(), point)}
+        setting = {name: axis.near(u) for (name, axis), u in zip(self.axes.items(), point)}
+        return setting | {name: axis.values[0] for name, axis in self.axes.items() if setting.get(axis.needs) == 0}
 
     def _preset(self) -> Setting:
         """The preset's values as far as the axes allow, and the middle of the others and of the learning rate's."""

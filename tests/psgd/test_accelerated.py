@@ -243,6 +243,8 @@ def test_a_tensor_lr_stays_the_callers_through_a_load():
 def test_what_cannot_be_captured_is_refused():
     with pytest.raises(AttributeError):
         make().capturable = True
+    with pytest.raises(ValueError, match="shard=True"):
+        make(capturable=True, shard=True)
     with pytest.raises(ValueError, match="can't call a function"):
         train(make(capturable=True, preconditioner_update_probability=lambda step: 1.0), [0])
     with pytest.raises(ValueError, match="can't be set in a group"):

@@ -93,6 +93,16 @@ def test_invalid_points_cost_nothing_of_the_budget():
     assert spent(search) == 12 and search.best()["lr"] <= 0.05 and "invalid points were left out" in search.notes()[0]
 
 
+def test_a_search_never_whitens_a_momentum_of_zero():
+    def to_no_momentum(question):
+        return [[(len(question.told) + i) / 20, 0.0, 0.9] for i in range(4)]
+
+    axes = {"lr": RATES} | {name: OPTIMIZERS["kron"].space[name] for name in ("momentum", "whiten_grad")}
+    search = searched(BudgetSearch(axes, 1, None, 12, {}, seed=0), lambda lr, **_: lr, sampler=to_no_momentum)
+    last = [tried.setting for tried in search.tried.values()][-4:]
+    assert [(setting["momentum"], setting["whiten_grad"]) for setting in last] == [(0, True)] * 4
+
+
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_every_space_holds_its_preset_and_its_ends_are_valid(entry, name):
     planned = entry("logistic_regression", name, top="tuning: {budget: 8}")
