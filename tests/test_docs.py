@@ -49,7 +49,8 @@ def test_examples_run(name, tmp_path):
 @pytest.mark.slow
 def test_the_readmes_commands_run_and_its_gate_catches_a_fault(tmp_path):
     unpack(ROOT / "README.md", tmp_path)
-    commands = re.findall(r"(?m)^psgd-bench ((?!run quickstart)[^#\n]+)", (ROOT / "README.md").read_text("utf-8"))
+    shell = "".join(re.findall(r"(?s)```sh\n(.*?)```", (ROOT / "README.md").read_text("utf-8")))
+    commands = re.findall(r"(?m)^psgd-bench ((?!run quickstart)[^#\n]+)", shell)
     printed = [cli(*command.split(), cwd=tmp_path).stdout for command in commands]
     assert len(printed) == 4 and "psgd.Kron(" in printed[1]
     source = tmp_path / "signsgd.py"
