@@ -23,6 +23,7 @@ from psgd_bench.results.storage.store import Store
 from psgd_bench.results.wandb.runs import study_uploads
 from psgd_bench.runners.optimizers.registry import OPTIMIZERS
 from psgd_bench.runners.planning.options import optimizer_options
+from psgd_bench.runners.regression import checks
 from psgd_bench.runners.training import checkpoints
 from psgd_bench.runners.training.building import make_problem
 from psgd_bench.runners.training.loop import Training
@@ -92,6 +93,16 @@ def test_a_rerun_says_why_loses_nothing_and_scores_the_same(tmp_path):
 def test_a_baseline_still_checks(tmp_path, fixtures):
     arguments = ("--baseline", fixtures / "baseline.json", "--workers", "1")
     assert "No regression in" in cli("check", fixtures / "suite.yaml", *arguments, cwd=tmp_path).stdout
+
+
+def test_a_baseline_of_a_shipped_suite_that_has_changed_still_checks(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(checks, "SHIPPED", tmp_path)
+    shutil.copy(FIXTURES / "suite.yaml", tmp_path / "fixture_v1.yaml")
+    shutil.copy(schema.SHIPPED / "smoke.yaml", tmp_path / "fixture.yaml")
+    suite = schema.load_suite(tmp_path / "fixture.yaml")
+    findings = checks.check(suite, FIXTURES / "baseline.json", tmp_path / "out", 1, "cpu", None)
+    assert len(findings) == 3 and not any(finding.regressions for finding in findings)
+    assert "fixture_v1 is checked in its place" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("label", ["kron_whiten", "kron_newton", "adamw", "Descent"])

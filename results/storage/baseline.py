@@ -62,6 +62,10 @@ class Baseline(BaseModel):
     # By problem, the warning that its score may be upside down.
     doubts: dict[str, str] = {}
 
+    @property
+    def is_of_first_release(self) -> bool:
+        return not all(entry.twins for entry in self.entries)
+
 
 def _text(baseline: Baseline) -> str:
     """A line for each seed and each group of settings, which makes for short diffs."""

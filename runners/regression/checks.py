@@ -1,5 +1,6 @@
 """Checking the code as it is now against a baseline."""
 
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -26,7 +27,7 @@ from psgd_bench.runners.rounds.contest import Wanted
 from psgd_bench.runners.session import Session, planned
 from psgd_bench.runners.tracking import Mirror, wandb_settings
 from psgd_bench.runners.workers.local import Pool
-from psgd_bench.suites.format.schema import SHIPPED, Suite
+from psgd_bench.suites.format.schema import FIRST_RELEASE, SHIPPED, Suite, load_suite
 
 # The twins that a second look runs of each timed seed, and of each seed that looks harmed.
 _RETIMING_TWINS, _SUSPECTS_TWINS = range(1, 3), range(3, 9)
@@ -107,11 +108,22 @@ def measure_against(
     return findings
 
 
+def _as_baselined(suite: Suite, baseline: Baseline) -> Suite:
+    """A shipped suite as the release that made the baseline had it."""
+    earlier = suite.path.with_stem(suite.path.stem + FIRST_RELEASE)
+    if suite.path.parent != SHIPPED or not baseline.is_of_first_release or not earlier.is_file():
+        return suite
+    say(f"note: the shipped {suite.name} has changed since this baseline, so {earlier.stem} is checked in its place")
+    return replace(load_suite(earlier), name=suite.name)
+
+
 def check(
     suite: Suite, path: Path, folder: Path, workers: int | None, device: str, wandb: str | None, thorough: bool = False
 ) -> list[Finding]:
     """Run the baseline's settings afresh, judge them, and record the check in the folder's store."""
-    baseline, tracking = read_baseline(path), wandb_settings(suite, wandb)
+    baseline = read_baseline(path)
+    suite = _as_baselined(suite, baseline)
+    tracking = wandb_settings(suite, wandb)
     with planned(suite, device) as session:
         matched = matched_entries(session, baseline, path)
         store = session.cleanup.enter_context(exclusive_store(folder))
@@ -119,7 +131,7 @@ def check(
         for name in ("torch", "device", "processor"):
             if baseline.environment.get(name) != environment[name]:
                 say(f"note: the baseline's {name} was {baseline.environment.get(name)}; here it is {environment[name]}")
-        if not all(entry.twins for entry in baseline.entries):
+        if baseline.is_of_first_release:
             say(f"note: {path} is from an earlier release. Renew it to judge the mean step, and single seeds closely")
         for problem in session.plan.problems:  # A gate that faces the wrong way calls a collapse an improvement.
             if problem.maximize is None and problem.label in baseline.doubts:

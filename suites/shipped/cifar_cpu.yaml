@@ -1,17 +1,16 @@
-# The cifar suite for a CPU: a half-width ResNet-8 on CIFAR-10 (downloaded), for 300 steps.
-seeds: 5
+# The cifar suite for a CPU: a half-width ResNet-8 on CIFAR-10 (downloaded), with the default geometry alone.
 schedule: cosine
-warmup: 20
+warmup: 5%
+recipe: {clip: 1.0, groups: [{params: [norm, bias], weight_decay: 0}]}
+tuning: {budget: 32, repeats: 2}  # two independent searches over each contestant's main settings
+seeds: {min: 8, max: 24}
+reference: adamw
+speedup: [0.5, 1, 2, 4]
 problems:
-  - {name: cifar_resnet, dataset: cifar10, depth: 8, width: 8, batch_size: 64, augment: false, steps: 300}
+  - {name: cifar_resnet, dataset: cifar10, depth: 8, width: 8, batch_size: 32, augment: false, steps: 300}
 optimizers:
-  - {name: kron_whiten, sweep: {dQ: all}, tune: {lr: [0.016, 0.032, 0.064]}}
-  - {name: kron_newton, preconditioner_update_probability: 0.25, tune: {lr: [1, 2, 4]}}
-  - {name: adamw, tune: {lr: [0.008, 0.016, 0.032]}}
-  - {name: muon, tune: {lr: [0.032, 0.064, 0.128]}}
-  - {name: sgd, tune: {lr: [0.0625, 0.125, 0.25]}}
-  - {name: apollo, tune: {lr: [1, 2, 4]}}
-  - {name: accsgd, tune: {lr: [0.5, 1, 2]}}
-  # With the baselines extra:
-  # - {name: soap, tune: {lr: [0.008, 0.016, 0.032]}}
-tuning: {seeds: 1}
+  - adamw
+  - muon
+  # - soap  # with the baselines extra
+  - kron
+  - {name: kron_newton, preconditioner_update_probability: 0.25}

@@ -1,9 +1,14 @@
-# An 11M-parameter GPT on Shakespeare (downloaded), the seven geometries against baselines: hours on one GPU.
-seeds: 5
+# An 11M-parameter GPT on Shakespeare (downloaded), the seven geometries against baselines: 640 tuning trials, for a GPU.
 schedule: cosine
-warmup: 100
+warmup: 5%
+recipe: {clip: 1.0, groups: [{params: [norm, bias], weight_decay: 0}]}
+tuning: {budget: 32, repeats: 2}  # two independent searches over each contestant's main settings
+seeds: {min: 8, max: 24}
+reference: adamw
+speedup: [0.5, 1, 1.5, 2]
 problems:
-  # 16 passes over the text. Much longer, and the final loss would rank overfitting instead of optimization.
+  # 8 passes over the text, and 16 for the reference's longest run. Much longer, and the final loss would rank
+  # overfitting instead of optimization.
   - name: gpt
     dataset: tiny_shakespeare
     layers: 6
@@ -13,15 +18,10 @@ problems:
     batch_size: 64
     dropout: 0.2
     eval_windows: 256
-    steps: 1000
+    steps: 500
 optimizers:
-  - {name: kron_whiten, sweep: {dQ: all}, tune: {lr: [0.001, 0.002, 0.004, 0.008]}}
-  - {name: kron_newton, preconditioner_update_probability: 0.25, tune: {lr: [0.25, 0.5, 1, 2]}}
-  - {name: adamw, tune: {lr: [0.0005, 0.001, 0.002, 0.004]}}
-  - {name: muon, tune: {lr: [0.001, 0.002, 0.004, 0.008]}}
-  - {name: sgd, tune: {lr: [0.05, 0.1, 0.2, 0.4]}}
-  - {name: apollo, tune: {lr: [0.25, 0.5, 1, 2]}}
-  - {name: accsgd, tune: {lr: [0.05, 0.1, 0.2, 0.4]}}
-  # With the baselines extra:
-  # - {name: soap, tune: {lr: [0.0005, 0.001, 0.002, 0.004]}}
-tuning: {seeds: 1}
+  - adamw
+  - muon
+  # - soap  # with the baselines extra
+  - {name: kron, sweep: {dQ: all}}
+  - {name: kron_newton, preconditioner_update_probability: 0.25}

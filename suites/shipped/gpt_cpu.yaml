@@ -1,17 +1,16 @@
-# The gpt suite for a CPU: two layers of width 64 on Shakespeare (downloaded), for 500 steps.
-seeds: 5
+# The gpt suite for a CPU: two layers of width 64 on Shakespeare (downloaded), with the default geometry alone.
 schedule: cosine
-warmup: 20
+warmup: 5%
+recipe: {clip: 1.0, groups: [{params: [norm, bias], weight_decay: 0}]}
+tuning: {budget: 32, repeats: 2}  # two independent searches over each contestant's main settings
+seeds: {min: 8, max: 24}
+reference: adamw
+speedup: [0.5, 1, 2, 4]
 problems:
-  - {name: gpt, dataset: tiny_shakespeare, layers: 2, width: 64, context: 64, batch_size: 16, steps: 500}
+  - {name: gpt, dataset: tiny_shakespeare, layers: 2, width: 64, context: 64, batch_size: 16, steps: 300}
 optimizers:
-  - {name: kron_whiten, sweep: {dQ: all}, tune: {lr: [0.008, 0.016, 0.032]}}
-  - {name: kron_newton, preconditioner_update_probability: 0.25, tune: {lr: [1, 2, 4]}}
-  - {name: adamw, tune: {lr: [0.004, 0.008, 0.016]}}
-  - {name: muon, tune: {lr: [0.008, 0.016, 0.032]}}
-  - {name: sgd, tune: {lr: [0.125, 0.25, 0.5]}}
-  - {name: apollo, tune: {lr: [2, 4, 8]}}
-  - {name: accsgd, tune: {lr: [0.25, 0.5, 1]}}
-  # With the baselines extra:
-  # - {name: soap, tune: {lr: [0.008, 0.016, 0.032]}}
-tuning: {seeds: 1}
+  - adamw
+  - muon
+  # - soap  # with the baselines extra
+  - kron
+  - {name: kron_newton, preconditioner_update_probability: 0.25}

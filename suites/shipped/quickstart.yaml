@@ -1,22 +1,12 @@
-# PSGD geometries against baselines on four small problems: under 3 minutes on 2 cores, with no download.
-steps: 200
-seeds: 5
-schedule: cosine
-warmup: 10
+# Is Kron worth it against AdamW and Muon on a tiny GPT? Under 3 minutes on 2 cores, with no download.
 problems:
-  - name: rosenbrock
-    steps: 300
-    # By default Kron is diagonal on a vector, where the geometries coincide.
-    optimizers: {kron_whiten: {preconditioner_max_skew: inf}, kron_newton: {preconditioner_max_skew: inf}}
-  - logistic_regression
-  - {name: cifar_resnet, label: resnet, dataset: digits, depth: 8, width: 8, batch_size: 32, steps: 60, eval_every: 6}
-  - {name: gpt, dataset: python_docs, layers: 1, width: 32, context: 32, batch_size: 8, steps: 120, eval_windows: 64}
-optimizers:
-  - {name: kron_whiten, sweep: {dQ: [Q0.5EQ1.5, QEQ, QUAD]}}
-  - kron_newton
-  - adamw
-  - sgd
-  - apollo
-  - accsgd
-tuning: {seeds: 2}
+  - {name: gpt, dataset: python_docs, layers: 1, width: 32, context: 32, batch_size: 8, eval_windows: 64}
+optimizers: [adamw, muon, kron]
+steps: 150
+schedule: cosine
+warmup: 5%
+tuning: {budget: 32}       # each optimizer gets 32 trials to tune all its main settings
+seeds: {min: 6, max: 20}   # the best settings run on fresh seeds, and on more while a verdict is open
+reference: adamw           # the others are judged against this one
+speedup: [0.5, 1, 2, 3]    # it also trains for these multiples of the steps, to see how long it needs to catch up
 wandb: {project: psgd-bench, mode: offline}
