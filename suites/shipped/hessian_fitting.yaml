@@ -1,11 +1,11 @@
 # Fitting the inverse of a 50 × 50 Hessian to pairs (v, Hv), after Li (arXiv:2402.11858): PSGD against BFGS and
-# the closed form. Nothing is tuned. It needs no download.
-seeds: 3
+# the closed form. Nothing is tuned. Under 15 minutes on 2 cores, with no download.
+seeds: 2
 timed: false
 problems:
-  - {name: known_hessian, label: no noise, steps: 150_000}
-  - {name: known_hessian, label: noise 0.01, noise: 0.01, steps: 50_000}
-  - {name: known_hessian, label: growing, growing: true, steps: 20_000, optimizers: {closed form: {window: 1000}}}
+  - {name: known_hessian, label: no noise, steps: 100_000}
+  - {name: known_hessian, label: noise 0.01, noise: 0.01, steps: 80_000}
+  - {name: known_hessian, label: growing, growing: true, steps: 5000, optimizers: {closed form: {window: 1000}}}
 optimizers:
   - name: dense_newton
     label: PSGD
