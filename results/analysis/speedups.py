@@ -12,6 +12,7 @@ from psgd_bench.results.analysis.study import ScoredEntry, Study
 from psgd_bench.results.storage.store import StoredTrial
 
 _RESAMPLES = 1000
+_JOINING_POINTS = 13
 # By seed, with the worst infinity for a divergence. Seeds that crashed are left out.
 Scores = dict[int, float]
 
@@ -137,6 +138,18 @@ class Scaling:
     middle: list[float]
     high: list[float]
     rivals: dict[str, float]
+    # The curve that joins the means, as steps and scores.
+    joined: tuple[list[float], list[float]]
+
+
+def _joined(log_lengths: np.ndarray, centres: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Points along the monotone cubic of `_matching`. No cubic passes through a divergence."""
+    from scipy.interpolate import PchipInterpolator
+
+    if not np.isfinite(centres).all():
+        return log_lengths, centres
+    between = np.unique(np.linspace(log_lengths[:-1], log_lengths[1:], _JOINING_POINTS))
+    return between, PchipInterpolator(log_lengths, centres)(between)
 
 
 def scaling(study: Study, problem: str, faster: dict[str, Speedup]) -> Scaling | None:
@@ -149,9 +162,11 @@ def scaling(study: Study, problem: str, faster: dict[str, Speedup]) -> Scaling |
     flat, is_log = _on_their_scale(np.concatenate(columns), reference.maximize, _floor(reference))
     parts = np.split(flat, np.cumsum(list(map(len, columns)))[:-1])
     centres = np.array([_resampled_centres(part[None])[0, 0] for part in parts])
-    means = (np.exp(centres) if is_log else sign(reference.maximize) * centres).tolist()
+    log_lengths, along = _joined(np.log(list(curve)), centres[: len(curve)])
+    means, line = ((np.exp(x) if is_log else sign(reference.maximize) * x).tolist() for x in (centres, along))
     low, high = ([end(scores.values()) for scores in curve.values()] for end in (min, max))
-    return Scaling(reference, list(curve), low, means[: len(curve)], high, dict(zip(rivals, means[len(curve) :])))
+    of_rivals, joined = dict(zip(rivals, means[len(curve) :])), (np.exp(log_lengths).tolist(), line)
+    return Scaling(reference, list(curve), low, means[: len(curve)], high, of_rivals, joined)
 
 
 def speedups(study: Study, problem: str) -> dict[str, Speedup]:

@@ -125,6 +125,7 @@ def _scaling(contents: Contents, problem: str, places: dict[str, int]) -> Json |
         if (found := faster.get(entry.label))
     ]
     lines = {"low": _numbers(curve.low), "middle": _numbers(curve.middle), "high": _numbers(curve.high)}
+    lines |= {"between": _numbers(curve.joined[0]), "joined": _numbers(curve.joined[1])}
     label = curve.reference.label
     reference = {"label": label, "who": places.get(label), **for_page(contents.shown.styles.line[label])}
     return {"reference": reference, "steps": curve.steps, "rivals": rivals} | lines

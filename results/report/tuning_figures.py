@@ -171,9 +171,10 @@ def scaling(shown: Selection, sheet: Sheet, problem: str, faster: dict[str, Spee
         return None
     reference, lengths, means = found_curve.reference, found_curve.steps, found_curve.rivals
     rivals = {entry.label: entry for entry in shown.ranked(problem) if entry.label in faster}
-    key = f"Mean and range of {reference.label} at each length; | where it matches a rival's mean"
+    key = f"Mean and range of {reference.label} at each length; | where it matches a rival on their shared seeds"
     figure, rows = sheet.panels(problem, [key, note(study, problem)], [*rivals, reference.label], shown.styles)
     low, middle, high = map(np.array, (found_curve.low, found_curve.middle, found_curve.high))
+    between, joined = found_curve.joined
     values, first = [*low, *high, *(means[label] for label in rivals)], rows[0][1][0]
     start = reference.final[0].outcome.initial_score or 0
     floor = fit_rising_scores(first.yaxis, values, start) if maximize else fit_scores(first.yaxis, values)
@@ -183,7 +184,8 @@ def scaling(shown: Selection, sheet: Sheet, problem: str, faster: dict[str, Spee
         axes.fill_between(
             lengths, low.clip(floor, top), high.clip(floor, top), color=own["color"], alpha=0.12, linewidth=0
         )
-        axes.plot(lengths, middle.clip(floor, top), **own)
+        axes.plot(between, np.clip(joined, floor, top), **(own | {"marker": ""}))
+        axes.plot(lengths, middle.clip(floor, top), **(own | {"linestyle": ""}))
         for entry in (rivals[label] for label in members if label in rivals):
             found, style, y = (
                 faster[entry.label],

@@ -69,12 +69,13 @@ function tuning(chart, problem) {
 
 function scaling(chart, problem) {
   if (!problem.scaling) return { xaxis: {}, yaxis: {} };
-  const { reference, steps, low, middle, high } = problem.scaling, rivals = visible(problem.scaling.rivals), [metric] = problem.metrics;
+  const { reference, steps, low, middle, high, between, joined } = problem.scaling, rivals = visible(problem.scaling.rivals), [metric] = problem.metrics;
   chart.showing();
   const scale = chart.scale([...low, ...high, ...rivals.flatMap((rival) => rival.score)], startsOf(problem.entries, metric), metric.rises);
   addRange(chart, undefined, reference.colour, steps, low, high, scale);
-  const own = { x: steps, y: middle.map((value) => scale.place(value)), mode: "lines+markers", ...styled(reference) };
+  const own = { x: steps, y: middle.map((value) => scale.place(value)), mode: "markers", ...styled(reference) };
   chart.add(undefined, own, (i) => ({ lines: [reference.label, `Mean ${metric.name} after ${steps[i]} steps: ${inWords(middle[i])}`] }));
+  chart.add(undefined, { x: between, y: joined.map((value) => scale.place(value)), mode: "lines", ...styled(reference) });
   if (reference.who !== null) chart.drawn.add(reference.who);
   for (const { who, steps: x, score, end, words } of rivals) {
     const { line, marker } = styled(contestants[who], 1.5), ends = { symbol: [marker.symbol, end], size: 10, line: { width: [0, 2], color: marker.color } };
@@ -85,6 +86,6 @@ function scaling(chart, problem) {
     xaxis: { type: "log", autorange: true, tickvals: steps, title: { text: "steps" } },
     yaxis: scale.axis(metric.title),
     caption: `The final score of ${reference.label} at each length, with a whole schedule: range and mean, which is geometric for a positive loss. ` +
-      "A level line runs from each rival to the length that matches it. An arrow means that no measured length does.",
+      "A level line runs from each rival to the length that matches it on their shared seeds. An arrow means that no measured length does.",
   };
 }

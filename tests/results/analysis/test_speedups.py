@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from psgd_bench.results.analysis.speedups import Speedup, speedup
+from psgd_bench.results.analysis.speedups import Speedup, _joined, speedup
 from psgd_bench.results.text.verdicts import speedup_text
 
 LENGTHS = (50, 100, 200, 400)
@@ -46,3 +46,10 @@ def test_divergences_count_and_a_curve_may_turn():
     curve = {50: {0: 3.0, 1: 3.0, 2: 3.0}, 100: {0: 2.0, 1: 2.0, 2: math.inf}, 200: {0: 2.5, 1: 2.5, 2: 2.5}}
     assert 0.5 < speedup(curve, {0: 2.4, 1: 2.4, 2: 2.4}, 100, False, 0).value < 1
     assert speedup(curve, {0: 0.1, 1: math.inf, 2: math.inf}, 100, False, 0) is None
+
+
+def test_a_match_lies_on_the_line_that_joins_a_bent_curve():
+    scores = {100: 2.53, 200: 2.38, 300: 2.21}
+    found = speedup({steps: {0: score} for steps, score in scores.items()}, {0: 2.48}, 100, False, 0)
+    line = _joined(np.log(list(scores)), np.log(list(scores.values())))
+    assert np.exp(np.interp(np.log(100 * found.value), *line)) == pytest.approx(2.48, abs=2e-4)
