@@ -61,11 +61,10 @@ def tables() -> Iterator[str]:
         # A contestant has more seeds in the family where its verdict stayed open for longer.
         fullest = _read(name).sort_values("seeds").groupby("optimizer").last().sort_values("score")
         header = [title, "Loss", "Seeds", "Against `adamw`", "Against `kron`", "Speed-up by steps", "By seconds"]
-        rows = (
-            [f"`{label}`", f"{row.score:.3f}", str(row.seeds)]
-            + [_verdict(adamw.loc[label]), _verdict(kron.loc[label]), *_speedups(adamw.loc[label])]
-            for label, row in fullest.iterrows()
-        )
+        rows = []
+        for label, row in fullest.iterrows():
+            verdicts = [_verdict(family.loc[label]) for family in (adamw, kron)]
+            rows.append([f"`{label}`", f"{row.score:.3f}", str(row.seeds), *verdicts, *_speedups(adamw.loc[label])])
         yield _markdown(header, rows)
     pieces = {title: _geometries(name).dropna(subset="verdict") for name, title in _recorded(GEOMETRIES).items()}
     if pieces:
@@ -107,9 +106,9 @@ def rivals_figure() -> Figure:
     top, bottom = figure.subplots(2, len(pieces), sharey="row", squeeze=False)
     for losses, gains, (name, title) in zip(top, bottom, pieces.items()):
         losses.set_title(title)
+        gains.sharex(bottom[0])
         _losses(losses, name)
         _gains(gains, name)
-        gains.sharex(bottom[0])
     handles = [handle for axes in (top[0], bottom[0]) for handle in axes.get_legend_handles_labels()[0]]
     figure.legend(handles=handles, loc="outside lower center", ncols=4, frameon=False)
     return figure

@@ -178,7 +178,7 @@ def test_an_entry_that_cannot_run_is_skipped_with_the_reason(plan):
     assert allowed is None and "GB" in refused
 
 
-STUDY = sorted((ROOT / "study").glob("*.yaml"))
+STUDY = sorted((ROOT / "study").rglob("*.yaml"))
 
 
 @pytest.mark.parametrize("path", [TEMPLATE, *shipped_suites().values(), *STUDY], ids=lambda path: path.stem)

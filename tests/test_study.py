@@ -1,0 +1,45 @@
+import io
+import math
+
+import pandas
+import pytest
+from harness_tools import ROOT, write
+
+from psgd_bench.runners import run_suite
+from study import record
+
+
+@pytest.mark.parametrize(
+    ("verdict", "differences", "confirmed"),
+    [
+        ("better", [-0.1, -0.001], True),
+        ("better", [-0.1, 0.001], False),
+        ("worse", [0.1, math.inf], True),
+        ("worse", [0.1, -0.1], False),
+        ("equivalent", [0.019, -0.019], True),
+        ("equivalent", [0.021, -0.019], False),
+        ("inconclusive", [-0.1, -0.1], False),
+    ],
+)
+def test_a_verdict_is_confirmed_by_both_searches_or_not_at_all(verdict, differences, confirmed):
+    assert record.is_confirmed(verdict, differences, loss=2.0) == confirmed
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("study/results/*-seeds.csv")), ids=lambda path: path.stem)
+def test_the_recorded_verdicts_agree_with_the_recorded_seeds(path):
+    seeds = pandas.read_csv(path).query("steps == 300").pivot(index="seed", columns="optimizer", values="score")
+    for row in pandas.read_csv(str(path).replace("-seeds", "")).dropna(subset="verdict").itertuples():
+        differences = (seeds[row.optimizer] - seeds[row.reference])[: int(row.verdict_seeds)]
+        expected = [differences.mean(), differences[0::2].mean(), differences[1::2].mean()]
+        assert [row.difference, row.first_search, row.second_search] == pytest.approx(expected, abs=2e-5)
+
+
+@pytest.mark.slow
+def test_each_searchs_winner_is_recorded_with_the_seeds_that_ran_it(tmp_path):
+    suite = "{steps: 9, seeds: 4, tuning: {budget: 8, repeats: 2}, reference: sgd, optimizers: [sgd, adamw],"
+    results = run_suite(write(tmp_path / "s.yaml", suite + " problems: [logistic_regression]}"), tmp_path, report=False)
+    winners = pandas.read_json(io.StringIO(record.verdict_table(results).set_index("optimizer").winners["adamw"]))
+    trials = results.trials().query("optimizer == 'adamw'")
+    tuning = trials[trials.phase == "tune"]
+    best = tuning.loc[tuning.groupby("seed").score.idxmin()].params
+    assert winners.lr.tolist() == pytest.approx([params["lr"] for params in best])
