@@ -184,7 +184,7 @@ STUDY = sorted((ROOT / "study").rglob("*.yaml"))
 @pytest.mark.parametrize("path", [TEMPLATE, *shipped_suites().values(), *STUDY], ids=lambda path: path.stem)
 def test_shipped_suites_are_valid(plan, path):
     # Stand-ins that need no download leave the rest of the suite to be checked.
-    text = re.sub(r"dataset: cifar10[\w.-]*", "dataset: digits", path.read_text("utf-8"))
+    text = re.sub(r"dataset: [./]*cifar10[\w.-]*", "dataset: digits", path.read_text("utf-8"))
     assert plan(text.replace("tiny_shakespeare", "python_docs")).entries
 
 
