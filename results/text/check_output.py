@@ -13,7 +13,7 @@ from psgd_bench.results.storage.records import finite_or_none
 
 HEADER = ["problem", "optimizer", "result", "baseline", "now", "change", "p", "seeds", *SPEEDS.values()]
 CAPTION = (
-    "Means over the seeds that both sides finished, geometric for a positive loss. "
+    "Means over the seeds that both sides finished, geometric for a positive loss; medians if there are none. "
     "p is for a change in that direction, where a seed moved. Steps are times over the baseline's."
 )
 _SEEDS_NAMED = 8

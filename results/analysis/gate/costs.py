@@ -45,6 +45,8 @@ def judge_counts(finding: Finding, tolerances: Mapping[str, float]) -> None:
             finding.regressions.append(f"{word} worse: {_change(before, now, tolerance, show)}")
             rises = {b.seed: (getattr(b, name) or 0) - (1 + tolerance) * (getattr(a, name) or 0) for a, b in sound}
             finding.culprits += sorted((seed for seed in rises if rises[seed] > 0), key=lambda seed: -rises[seed])
+        elif before and not now:  # Far likelier a fault than a saving, so it mustn't be frozen unseen.
+            finding.notes.append(f"{word} fell from {show(before)} to nothing; is that meant?")
         elif now * (1 + tolerance) < before:
             finding.improvements.append(f"{word} better: {_change(before, now, tolerance, show)}")
 

@@ -57,6 +57,13 @@ def test_tolerances_improvements_and_few_seeds():
     assert judged([(seeds([1.0, 0.1]), seeds([4.0, 4.9]))])[0].regressions
 
 
+@pytest.mark.parametrize(("before", "now", "result"), [(800, 0, "in doubt"), (800, 400, "improved"), (0, 0, "ok")])
+def test_state_that_vanishes_is_no_improvement(before, now, result):
+    (finding,) = judged([(seeds(SCORES, state_bytes=before), seeds(SCORES, state_bytes=now))])
+    assert check_output.row(finding)[2] == result
+    assert ("renew" in check_output.headline([finding])) == (result == "improved")
+
+
 def checked(before, now, results=1, count=8, reserve=24):
     """A whole check, with its second look. `before` and `now` give the score of a seed and twin."""
 
