@@ -9,7 +9,7 @@ from psgd_bench.results.analysis.comparison import planned_verdicts
 from psgd_bench.results.analysis.direction import direction_doubt, sign
 from psgd_bench.results.analysis.speedups import scaling_curve
 from psgd_bench.results.analysis.study import ScoredEntry, Study
-from psgd_bench.results.analysis.targets import Race, races
+from psgd_bench.results.analysis.targets import Race, learned_nothing, races
 from psgd_bench.results.formatting import listed, number
 from psgd_bench.results.storage.records import Outcome, blew_up
 
@@ -162,6 +162,8 @@ def _shared_warnings(study: Study, entries: list[ScoredEntry], race: Race | None
     yield from filter(None, (_other_machines(entries), _other_loads(entries)))
     yield from filter(None, [_other_budgets(entries, is_format_1=study.store.version == 1)])
     yield from _lucky_searches(study, problem)
+    if learned_nothing(study, problem):
+        yield "an untrained model meets every contestant's score, so verdicts say little; check the loss and the steps"
     if design.reference and not study.reference(problem) and study.manifest.complete:
         yield f"the reference, {design.reference}, has no results here, so all pairs are compared"
     if (seeds := design.looks[-1] if len(design.looks) > 1 else min(len(e.final) for e in entries)) < ENOUGH_SEEDS:

@@ -64,6 +64,11 @@ def _attainments(study: Study, problem: str) -> dict[str, float]:
     return scores
 
 
+def learned_nothing(study: Study, problem: str) -> bool:
+    """Whether there are scores, and an untrained model meets them all."""
+    return any(math.isfinite(entry.median) for entry in study.ranked[problem]) and not _attainments(study, problem)
+
+
 def _derived_target(study: Study, problem: str) -> float | None:
     """The reference's final score, or else the middle contestant's."""
     scores, reference = _attainments(study, problem), study.reference(problem)
@@ -74,10 +79,9 @@ def _derived_target(study: Study, problem: str) -> float | None:
 
 def target_remark(study: Study, problem: str, race: Race | None) -> str:
     """Why a derived target isn't the usual one, or nothing."""
-    entries, reference = study.ranked[problem], study.reference(problem)
+    reference = study.reference(problem)
     if race is None:
-        has_scores = any(math.isfinite(entry.median) for entry in entries)
-        return "There is no target, as an untrained model meets every contestant's score." * has_scores
+        return "There is no target, as no score beats an untrained model's." * learned_nothing(study, problem)
     if race.derived and reference and reference.label not in _attainments(study, problem):
         cause = (
             "an untrained model meets the reference's" if math.isfinite(reference.median) else "the reference has none"

@@ -2,6 +2,7 @@
 
 import math
 import time
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,6 +35,8 @@ _DRAWS = ((0, 5), (1, 2), (0, 5), (0, 5))
 _SAMPLED_EXAMPLES = {"train": 20_000, "validation": 500, "test": 500}
 _SAMPLING_SECONDS = 1.0  # for each split
 _MAX_TOLERANCE = 0.1
+# From the warning of torch's regression losses, as for a prediction of shape (n, 1) and a target of shape (n,).
+_BROADCAST = "incorrect results due to broadcasting"
 
 
 def _digest(value: Any) -> str:
@@ -144,7 +147,11 @@ class _Examination:
         if not any(module.training for module in solo.model.modules()) and _has_modes(solo.model):
             self._warn("`model` is all in eval mode, so it trains without dropout or batch statistics; call train()")
         weights = _digest([x for x in solo.model.state_dict().values() if not nn.parameter.is_lazy(x)])
-        (trace,) = _traces(solo)
+        with warnings.catch_warnings(record=True) as caught:  # Its trials will show the other warnings.
+            warnings.simplefilter("always")
+            (trace,) = _traces(solo)
+        if shapes := next((each.message for each in caught if _BROADCAST in str(each.message)), None):
+            self._warn(f"a loss broadcasts its target, so the scores are likely wrong. torch says: {shapes}")
         if all(p.grad is None for p in solo.params):
             self._warn("`loss` doesn't depend on the parameters of the model that it is given, so nothing trains")
         return weights, trace

@@ -35,6 +35,7 @@ from psgd_bench.suites.problem import Problem
 from psgd_bench.suites.registry import PROBLEMS
 
 MAX_PROBLEMS = 1000
+_METHODS = {"model": [], "batch": ["step", "generator"], "loss": ["model", "batch"], "evaluate": ["model"]}
 
 
 @dataclass
@@ -77,6 +78,16 @@ def _direction(problem: Problem, settings: YieldingProblemSettings) -> bool | No
     return problem.maximize if problem.score is None and by_name(settings.score) is None else None
 
 
+def _check_signatures(problem: Problem) -> None:
+    for name, arguments in _METHODS.items():
+        if inspect.ismethod(method := getattr(problem, name)):
+            try:
+                inspect.signature(method, follow_wrapped=False).bind(*arguments)
+            except (TypeError, ValueError):  # The second is for a method that lacks even `self`.
+                wanted = ", ".join(["self", *arguments])
+                raise ValueError(f"{type(problem).__name__}.{name} must take ({wanted})") from None
+
+
 class ProblemItem:
     """One item of `problems`, and the problems that its sweep makes. Only `arena` loads data."""
 
@@ -113,6 +124,7 @@ class ProblemItem:
             watch(part, folder).observing(),
         ):
             problem = make_problem(problem_reference(name), options, settings.dtype, "cpu", folder)
+            _check_signatures(problem)
             context, maximize = problem_context(problem) | {"device": device}, _direction(problem, inner)
             batches = batches_in_epoch(problem) if "epochs" in design.train_for else None
         if "epochs" in design.train_for and not batches:

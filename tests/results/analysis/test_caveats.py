@@ -30,6 +30,12 @@ def test_seconds_that_are_not_comparable_carry_a_warning(tmp_path, other, warnin
         assert len(warnings) == bool(warning) and all(warning in text for text in warnings)
 
 
+@pytest.mark.parametrize(("best", "warned"), [(9.0, False), (10.0, True), (10.5, True)])
+def test_a_problem_on_which_nobody_learns_carries_a_warning(tmp_path, best, warned):
+    results = load_results(invent_store(tmp_path, {"p": {"a": [best] * 5, "b": [11.0] * 5}}))
+    assert ["an untrained model meets" in "".join(each) for each in results.summary().warnings] == [warned] * 2
+
+
 def test_the_report_names_the_machines_that_ran_the_trials(tmp_path):
     folder = invent_store(tmp_path, {"p": {"a": [1.0]}}, outcomes={"a": {"machine": "Far away, 1 thread"}})
     assert "Far away, 1 thread" in load_results(folder).report().read_text("utf-8").partition("To repeat this")[2]

@@ -109,6 +109,19 @@ PROBLEMS = header("""
             return {"train_loss": 1, "step": 2, "eval_step": 3, "loss": 4}
         def test(self, model):
             return {"loss": 5, "test_loss": 6, "seconds": 7}
+    class Broadcasts(Sound):
+        def loss(self, model, batch):
+            return nn.functional.mse_loss(model(batch[0]), batch[0][:, 0])
+    class ForgetsTheModel(Sound):
+        def loss(self, batch): ...
+    class ForgetsSelf(Sound):
+        def model(): ...
+    class TakesMore(Sound):
+        @staticmethod
+        def model(width=4):
+            return nn.Linear(width, 1)
+        def loss(self, *arguments, scale=1):
+            return super().loss(*arguments)
     class Normalised(WholeBatch):
         def model(self):
             return nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 1))
@@ -137,16 +150,28 @@ def made(entry, tmp_path):
         ("NoisyScore", "`evaluate` gives other values", "repeat"),
         ("Asleep", "all in eval mode", None),
         ("OtherModel", "nothing trains", None),
+        ("TakesMore", None, None),
+        ("Broadcasts", r"broadcasts its target.*\[8\].*\[8, 1\]", None),
         ("Leaks", "same examples for validation as for train", None),
         ("Loose", None, "Linear.shift differs between seeds"),
         ("Closes", None, "`loss` gives other values in a stack"),
         ("Branches", None, "vmap"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:Using a target size")
 def test_what_the_probe_finds(made, tmp_path, name, warning, unstackable):
     found, _ = probe(made(name).problem, tmp_path, [], False)
     assert re.search(warning, found.warnings[0]) if warning else found.warnings == []
     assert unstackable in found.unstackable if unstackable else found.unstackable is None
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("ForgetsTheModel", "loss must take (self, model, batch)"), ("ForgetsSelf", "model must take (self)")],
+)
+def test_a_method_with_the_wrong_arguments_is_refused_before_the_run(made, name, message):
+    with pytest.raises(SuiteError, match=re.escape(f"{name}.{message}")):
+        made(name)
 
 
 def test_an_unknown_score_is_refused_before_the_run(made, entry, tmp_path):
