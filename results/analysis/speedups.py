@@ -166,6 +166,11 @@ def scaling(study: Study, problem: str, faster: dict[str, Speedup]) -> Scaling |
     means, line = ((np.exp(x) if is_log else sign(reference.maximize) * x).tolist() for x in (centres, along))
     low, high = ([end(scores.values()) for scores in curve.values()] for end in (min, max))
     of_rivals, joined = dict(zip(rivals, means[len(curve) :])), (np.exp(log_lengths).tolist(), line)
+    # A speed-up is from shared seeds alone. Where those aren't all, it tells a rival's level without the seeds' luck.
+    for entry in (entry for entry in study.ranked[problem] if entry.label in faster):
+        found, seeds = faster[entry.label], rivals[entry.label].keys()
+        if found.is_measured and np.isfinite(along).all() and any(each.keys() != seeds for each in curve.values()):
+            of_rivals[entry.label] = float(np.interp(math.log(entry.steps * found.value), log_lengths, line))
     return Scaling(reference, list(curve), low, means[: len(curve)], high, of_rivals, joined)
 
 

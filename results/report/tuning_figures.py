@@ -171,7 +171,9 @@ def scaling(shown: Selection, sheet: Sheet, problem: str, faster: dict[str, Spee
         return None
     reference, lengths, means = found_curve.reference, found_curve.steps, found_curve.rivals
     rivals = {entry.label: entry for entry in shown.ranked(problem) if entry.label in faster}
-    key = f"Mean and range of {reference.label} at each length; | where it matches a rival on their shared seeds"
+    key = (
+        f"Mean and range of {reference.label} at each length; | where it matches a rival's mean, adjusted to its seeds"
+    )
     figure, rows = sheet.panels(problem, [key, note(study, problem)], [*rivals, reference.label], shown.styles)
     low, middle, high = map(np.array, (found_curve.low, found_curve.middle, found_curve.high))
     between, joined = found_curve.joined

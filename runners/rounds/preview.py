@@ -36,7 +36,8 @@ def _particulars(entry: RunningEntry) -> Iterator[str]:
 
 def _cost(entries: list[RunningEntry]) -> str:
     least, most = map(sum, zip(*(entry.cost() for entry in entries)))
-    line = f"from start to end, the suite costs at least {least:,} and at most {most:,} trials"
+    count = f"{least:,}" if least == most else f"at least {least:,} and at most {most:,}"
+    line = f"from start to end, the suite costs {count} trial{'s' * (most != 1)}"
     paced = sum(bool(entry.planned.problem.design.train_for.keys() - {"epochs"}) for entry in entries)
     return line + f", and up to {MAX_PILOTS * paced:,} short ones that measure a step" * bool(paced)
 

@@ -34,11 +34,11 @@ class Decision:
 def describe(title: str, decisions: Iterable[Decision]) -> str:
     decisions = list(decisions)
     reasons = Counter(decision.reason for decision in decisions if decision.outcome is None)
-    causes = ", ".join(f"{count}{'' if why == NEW else ':'} {why}" for why, count in reasons.most_common())
+    causes = ", ".join(f"{count:,}{'' if why == NEW else ':'} {why}" for why, count in reasons.most_common())
     to_run = reasons.total()
     borrowed = sum(decision.is_borrowed for decision in decisions)
-    line = f"{title}: {to_run} to run{f' ({causes})' if causes else ''}, {len(decisions) - to_run} stored"
-    return line + f" ({borrowed} from --reuse)" * bool(borrowed)
+    line = f"{title}: {to_run:,} to run{f' ({causes})' if causes else ''}, {len(decisions) - to_run:,} stored"
+    return line + f" ({borrowed:,} from --reuse)" * bool(borrowed)
 
 
 def changed_inputs(decisions: Iterable[Decision], in_full: bool = False) -> list[str]:

@@ -86,6 +86,6 @@ function scaling(chart, problem) {
     xaxis: { type: "log", autorange: true, tickvals: steps, title: { text: "steps" } },
     yaxis: scale.axis(metric.title),
     caption: `The final score of ${reference.label} at each length, with a whole schedule: range and mean, which is geometric for a positive loss. ` +
-      "A level line runs from each rival to the length that matches it on their shared seeds. An arrow means that no measured length does.",
+      "A level line runs from each rival's mean, adjusted to the reference's seeds, to the length that matches it. An arrow means that no measured length does.",
   };
 }

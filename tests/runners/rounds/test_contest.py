@@ -267,6 +267,21 @@ def test_speed_ups_tune_each_length_and_find_the_true_factor(held, tuning):
     assert set(results.trials().phase) == {"tune", "final", "speedup"}
 
 
+def test_a_rival_with_fewer_seeds_is_drawn_where_it_meets_the_curve(held):
+    def outcome_of(trial):
+        if trial.optimizer == "adam":  # Its verdict stays open, so the reference runs all 16 seeds.
+            return ended(trial, 0.1 * (1 + 0.3 * (-1) ** trial.seed))
+        pace, luck = {"adamw": 1, "sgd": 2}[trial.optimizer], 1.1 if trial.seed < 4 else 1
+        return ended(trial, luck * (pace * trial.steps) ** -0.5)
+
+    text = "steps: 100\nreference: adamw\nspeedup: [2, 4]\nseeds: {min: 4, max: 16}\n"
+    summary, results = held(text + "optimizers: [adamw, {name: adam, lr: 1}, {name: sgd, lr: 1}]", outcome_of)
+    assert summary.seeds["sgd"] < summary.seeds["adamw"]
+    lines = [line.get_xydata() for line in results.plot("scaling", only=["sgd", "adamw"]).axes[0].lines]
+    means, level = (next(points for points in lines if len(points) == count) for count in (3, 2))
+    assert level[1] == pytest.approx(means[1])
+
+
 def test_a_finite_blow_up_diverges_and_no_target_is_met_untrained(held):
     scores = {0.1: 3.0, 0.2: 11.0, 0.3: 12.0, 0.4: 101.0}
     text = "optimizers: [{name: sgd, sweep: {lr: [0.1, 0.2, 0.3, 0.4]}}]"
@@ -287,6 +302,8 @@ def test_a_dry_run_gives_the_least_and_the_most(contest):
     """)
     least, most = 2 * (16 + 4) + 2 * (3 + 4), 2 * (16 + 32) + 2 * (7 + 32)
     assert f"at least {least} and at most {most} trials" in "\n".join(preview(running, reuse))
+    _, reuse, running = contest("seeds: 4\noptimizers: [{name: sgd, lr: 1}]")
+    assert "costs 4 trials" in "\n".join(preview(running, reuse))
 
 
 @pytest.mark.parametrize(
