@@ -44,7 +44,8 @@ def _verdict(row: Any) -> str:
     if pandas.isna(row.verdict):
         return "–"
     doubt = "†" if row.verdict != "inconclusive" and not row.confirmed else ""
-    return f"{row.verdict}{doubt}, {row.difference:+.3f} ({row.low:+.3f} to {row.high:+.3f})".replace("-", "−")
+    interval = f"{row.low:+.3f} to {row.high:+.3f}; {row.verdict_seeds:.0f} seeds"
+    return f"{row.verdict}{doubt}, {row.difference:+.3f} ({interval})".replace("-", "−")
 
 
 def _speedups(row: Any) -> list[str]:
@@ -60,11 +61,11 @@ def tables() -> Iterator[str]:
         adamw, kron = _against(name, "adamw"), _against(name, "kron")
         # A contestant has more seeds in the family where its verdict stayed open for longer.
         fullest = _read(name).sort_values("seeds").groupby("optimizer").last().sort_values("score")
-        header = [title, "Loss", "Seeds", "Against `adamw`", "Against `kron`", "Speed-up by steps", "By seconds"]
+        header = [title, "Loss", "Against `adamw`", "Against `kron`", "Speed-up by steps", "By seconds"]
         rows = []
         for label, row in fullest.iterrows():
             verdicts = [_verdict(family.loc[label]) for family in (adamw, kron)]
-            rows.append([f"`{label}`", f"{row.score:.3f}", str(row.seeds), *verdicts, *_speedups(adamw.loc[label])])
+            rows.append([f"`{label}`", f"{row.score:.3f}", *verdicts, *_speedups(adamw.loc[label])])
         yield _markdown(header, rows)
     pieces = {title: _geometries(name).dropna(subset="verdict") for name, title in _recorded(GEOMETRIES).items()}
     if pieces:
