@@ -17,12 +17,18 @@ from psgd_bench.suites.errors import Place
 from psgd_bench.suites.problem import roles_of
 from psgd_bench.suites.roles import ROLES
 
+_SLOW_MUON = "its seconds are unfair to it here: torch's Muon multiplies in bfloat16, which this CPU only emulates"
+
+
+def _orthogonalises(optimizer: LoadedOptimizer, parameters: Parameters, names: list[str]) -> bool:
+    return optimizer.cls is Muon and bool(Muon.matrices(parameters.by_role(Muon, names)))
+
 
 def _idle_optimizer(entry: PlannedEntry, main: LoadedOptimizer, parameters: Parameters, names: list[str]) -> str | None:
     """A contestant that is another optimizer under its name would be a straw man, or a ringer."""
     if not names:
         return f"its groups leave no parameter to {entry.name.rpartition(':')[2]} itself"
-    if main.cls is Muon and not Muon.matrices(parameters.by_role(Muon, names)):
+    if main.cls is Muon and not _orthogonalises(main, parameters, names):
         return "the model has no hidden matrix for Muon, so this is AdamW"
     return None
 
@@ -36,8 +42,8 @@ def _idle_settings(entry: PlannedEntry, groups: list[ResolvedGroup]) -> list[str
 class Membership:
     """Gives each entry its groups' parameters, and remembers the patterns that have named none so far."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, times_emulated_bfloat16: bool) -> None:
+        self._folder, self._times_emulated_bfloat16 = folder, times_emulated_bfloat16
         self._latest: tuple[PlannedProblem, Parameters] | None = None
         self._matched: set[tuple[str, Place]] = set()
         # For each other pattern, what it could have named.
@@ -72,6 +78,9 @@ class Membership:
         entry.remarks += [] if rest else _idle_settings(entry, [group for group, _ in filled])
         rest += [name for group, names in filled if group.optimizer is main for name in names]
         entry.remarks += filter(None, [_idle_optimizer(entry, main, parameters, rest)])
+        shares = [(main, rest), *((group.optimizer, names) for group, names in filled)]
+        if self._times_emulated_bfloat16 and any(_orthogonalises(each, parameters, names) for each, names in shares):
+            entry.remarks.append(_SLOW_MUON)
 
     def refuse_unmatched(self) -> None:
         for (pattern, place), valid in self._unmatched.items():

@@ -58,7 +58,8 @@ def make_plan(suite: Suite, device: str, remote: bool) -> Plan:
     device, memory = choose_device(device, remote, suite, sources)
     problems: list[PlannedProblem] = []
     entries: list[PlannedEntry] = []
-    membership, trials = Membership(sources.folder), 0
+    times_this_cpu = suite.settings.timed and device == "cpu" and not remote
+    membership, trials = Membership(sources.folder, times_this_cpu and not machine.has_bfloat16()), 0
     for problem_item in (ProblemItem(suite, item, sources) for item in suite.problems):
         for arena in (problem_item.arena(*each, device, memory) for each in problem_item.variations()):
             problems.append(arena.problem)

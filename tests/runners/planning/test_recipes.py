@@ -1,4 +1,5 @@
 import pytest
+import torch
 from harness_tools import PROBLEMS, TOKENS, header, write
 
 from psgd_bench.runners.planning.planner import make_plan
@@ -25,6 +26,7 @@ OWN = header("""
 @pytest.fixture
 def plan(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True})
     write(tmp_path / "t.py", TOKENS), write(tmp_path / "o.py", OWN)
 
     def plan(text):
@@ -85,6 +87,18 @@ def test_easy_slips_are_remarked_on(plan):
     up, idle, cold = entries.values()
     assert "climb the loss" in up.remarks[0] and "tuning lr does nothing" in idle.remarks[0]
     assert "the schedule never begins" in cold.warmup_remark() and up.warmup_remark() is None
+
+
+@pytest.mark.parametrize(("native", "timed"), [(False, True), (False, False), (True, True)])
+def test_muon_is_not_timed_in_emulated_bfloat16_in_silence(plan, monkeypatch, native, timed):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx2": True, "amx_bf16": native})
+    entries, _ = plan(f"""
+        timed: {timed}
+        problems: ["t.py:Tokens", logistic_regression]
+        optimizers: [adamw, muon, {{name: sgd, recipe: {{groups: [{{params: hidden, optimizer: muon}}]}}}}]
+    """)
+    warned = [name for name, entry in entries.items() if "only emulates" in "".join(entry.remarks)]
+    assert warned == ["muon on Tokens", "sgd on Tokens"] * (timed and not native)
 
 
 def test_what_is_not_applied_is_said(plan):
