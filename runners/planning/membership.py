@@ -42,7 +42,7 @@ def _idle_settings(entry: PlannedEntry, groups: list[ResolvedGroup]) -> list[str
 class Membership:
     """Gives each entry its groups' parameters, and remembers the patterns that have named none so far."""
 
-    def __init__(self, folder: Path, times_emulated_bfloat16: bool) -> None:
+    def __init__(self, folder: Path, times_emulated_bfloat16: bool = False) -> None:
         self._folder, self._times_emulated_bfloat16 = folder, times_emulated_bfloat16
         self._latest: tuple[PlannedProblem, Parameters] | None = None
         self._matched: set[tuple[str, Place]] = set()
