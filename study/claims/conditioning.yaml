@@ -9,4 +9,8 @@ reference: kron_newton[dQ=Q0.5EQ1.5]
 problems:
   - {name: quadratic, condition: 1e8, sweep: {dtype: [float32, float64]}}
 optimizers:
-  - {name: kron_newton, sweep: {dQ: [Q0.5EQ1.5, PRO4P]}}
+  - name: kron_newton
+    sweep: {dQ: [Q0.5EQ1.5, PRO4P]}
+    weight_decay: 0  # The minimum is at the origin, so decay would find it with no help from the preconditioner.
+    # Wider than the usual ranges, on whose edges the winners lie.
+    tune: {lr: {log: [0.001, 3]}, lr_preconditioner: {log: [0.003, 1]}, grad_clip_max_norm: {log: [0.001, 100]}}
