@@ -39,6 +39,7 @@ __all__ = [
     "later_options",
     "per_trial_options",
     "plain_attention",
+    "spare_bytes",
     "spread",
     "tensor_binder",
     "unsound_trials",
@@ -99,6 +100,13 @@ def intercepted(optimizer: Any, around: Callable[[Closure | None, Take], Derivat
 def unsound_trials(optimizer: BaseOptimizer) -> list[bool] | None:
     """Which trials of a stack took a step that they would have skipped alone, if any did."""
     return None if optimizer._unsound is None else optimizer._unsound.tolist()
+
+
+def spare_bytes(optimizer: Any, trial: int) -> int:
+    """The state that a stack keeps for this trial, and its solo run wouldn't: a momentum whose β is 0."""
+    units = optimizer._arrangement.units if isinstance(optimizer, PSGD) and optimizer._arrangement else []
+    spare = [unit for unit in units if isinstance(beta := unit.group["momentum"], Tensor) and beta[trial] == 0]
+    return sum(b.momentum.nbytes // b.trials for unit in spare for b in unit.blocks if b.momentum is not None)
 
 
 class StackedBaseline(FirstOrder):

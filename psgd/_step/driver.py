@@ -52,7 +52,7 @@ class PSGD(ArrangedOptimizer):
 
     _per_trial = frozenset(
         {"lr", "lr_preconditioner", "betaL", "damping", "momentum", "weight_decay", "preconditioner_init_scale"}
-        | {"grad_clip_max_amp", "grad_clip_max_norm", "seed"}
+        | {"grad_clip_max_amp", "grad_clip_max_norm", "whiten_grad", "seed"}
     )
     _scheduled: ClassVar[tuple[str, ...]] = (
         "momentum",

@@ -15,10 +15,14 @@ Probability = float | Callable[[int], float]
 Rule = tuple[Callable[[Any], bool], str]
 
 
+def _each(value: Any) -> list[Any]:
+    """A tensor has a value for each trial of a stack."""
+    return value.reshape(-1).tolist() if isinstance(value, Tensor) else [value]
+
+
 def _number(test: Callable[[float], bool], wording: str) -> Rule:
     def holds(value: Any) -> bool:
-        values = value.reshape(-1).tolist() if isinstance(value, Tensor) else [value]
-        return all(isinstance(x, Real) and not isinstance(x, bool) and test(float(x)) for x in values)
+        return all(isinstance(x, Real) and not isinstance(x, bool) and test(float(x)) for x in _each(value))
 
     return holds, wording
 
@@ -61,7 +65,7 @@ PSGD_RULES: dict[str, Rule] = {
     "rank_of_approximation": (lambda x: isinstance(x, Integral) and int(x) >= 0, "a whole number ≥ 0"),
     "max_parameters": _LIMIT,
     "dQ": (lambda x: bool(find_geometry(x)), "a geometry"),
-    "whiten_grad": _FLAG,
+    "whiten_grad": (lambda x: all(map(_FLAG[0], _each(x))), _FLAG[1]),
     "exact_hessian_vector_product": _FLAG,
     "update_preconditioner_first": _FLAG,
     "master_weights": _FLAG,

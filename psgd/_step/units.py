@@ -8,7 +8,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from psgd._linalg.numerics import Rate, cast, clamp_, clipping_gain, is_on, norm_, spread
+from psgd._linalg.numerics import Rate, as_tensor, cast, clamp_, clipping_gain, is_on, norm_, spread
 from psgd._preconditioners.kron import Kronecker
 from psgd._preconditioners.moves import Fit
 from psgd._step.blocks import Block
@@ -51,13 +51,19 @@ class Unit:
     def _for_preconditioner(self, stacks: list[Tensor]) -> list[Tensor]:
         return [cast(x, block.preconditioner_dtype) for block, x in zip(self.blocks, stacks)]
 
+    def _whitened(self, gradients: list[Tensor], momenta: list[Tensor]) -> list[Tensor]:
+        choice = self.group["whiten_grad"]
+        if not isinstance(choice, Tensor):
+            return self._for_preconditioner(gradients) if choice else momenta
+        pairs = zip(self._for_preconditioner(gradients), momenta)
+        return [torch.where(as_tensor(choice, g) > 0, g, m) for g, m in pairs]  # Each trial of a stack has its own.
+
     def _fit(self, feed: Feed, fit: Fit, momenta: list[Tensor]) -> None:
         if feed.pairs:
             vs, hs = map(self._for_preconditioner, feed.pairs)
             self.preconditioner.fit(vs, hs, fit)
         else:
-            whitened = self._for_preconditioner(feed.gradients) if self.group["whiten_grad"] else momenta
-            self.preconditioner.fit(None, whitened, fit)
+            self.preconditioner.fit(None, self._whitened(feed.gradients, momenta), fit)
 
     def directions(self, feed: Feed) -> list[Tensor]:
         """Update the momenta and P, and return P times each momentum."""

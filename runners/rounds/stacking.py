@@ -14,22 +14,23 @@ MAX_MEMBERS = 128
 MIN_MEMBERS = 3
 # At 0, these go through the same arithmetic as at any other value. Searches often try that.
 _PLAIN_AT_ZERO = ("weight_decay", "betas")
+_PLAIN_AT_ZERO_IN_PSGD = (*_PLAIN_AT_ZERO, "momentum", "whiten_grad")
 # Both are generous, for second derivatives, evaluation and the optimizers' temporaries.
 _ACTIVATION_COPIES = 4
 _STATE_BYTES = 16  # for each number of state
 
 
-def _role(name: str, value: Any) -> Any:
+def _role(value: Any, is_plain_at_zero: bool) -> Any:
     """Numbers may differ within a stack, unless they switch a feature off."""
     if isinstance(value, list):
-        return [_role(name, item) for item in value]
-    is_number = isinstance(value, int | float) and (value > 0 or name in _PLAIN_AT_ZERO) and value < math.inf
+        return [_role(item, is_plain_at_zero) for item in value]
+    is_number = isinstance(value, int | float) and (value > 0 or is_plain_at_zero) and value < math.inf
     return "number" if is_number else value
 
 
 def _kinship(entry: PlannedEntry, trial: Trial) -> str:
-    free = entry.per_trial or frozenset()
-    options = {name: _role(name, value) if name in free else value for name, value in sorted(trial.options.items())}
+    free, plain = entry.per_trial or frozenset(), _PLAIN_AT_ZERO_IN_PSGD if entry.criterion else _PLAIN_AT_ZERO
+    options = {name: _role(x, name in plain) if name in free else x for name, x in sorted(trial.options.items())}
     course = [trial.phase, trial.steps, trial.schedule, trial.warmup, trial.recipe]
     return repr([entry.problem.label, trial.optimizer, options, *course, trial.context])
 

@@ -130,8 +130,7 @@ class Training:
     def results(self) -> list[Result | None]:
         """None stands for a trial that has to be run again alone."""
         trainee = self.trainee
-        state_bytes = trainee.adapter.state_bytes() // len(trainee.trials)
-        for member in self._members:
+        for member, state_bytes in zip(self._members, trainee.state_bytes()):
             member.outcome.state_bytes = state_bytes
         pairs = zip(trainee.trials, self._members)
         return [None if m.outcome.status == "evicted" else Result(t, m.outcome, m.curve) for t, m in pairs]

@@ -112,6 +112,11 @@ class Stack(Trainee):
         found = [flags for part in self.adapter.parts if (flags := _harness.unsound_trials(part))]
         return [any(flags) for flags in zip(*found)] if found else None
 
+    def state_bytes(self) -> list[int]:
+        count, parts = len(self.trials), self.adapter.parts
+        share = self.adapter.state_bytes() // count
+        return [share - sum(_harness.spare_bytes(part, trial) for part in parts) for trial in range(count)]
+
     def _values(self, method: Metrics) -> dict[str, list[float]]:
         def as_tensors(_: Any) -> dict[str, Tensor]:
             return {name: torch.as_tensor(value).reshape(()) for name, value in method(self.model).items()}

@@ -104,6 +104,9 @@ class Trainee:
         """Which trials have stopped following their solo run, if any have."""
         return None
 
+    def state_bytes(self) -> list[int]:
+        return [self.adapter.state_bytes()]
+
     def finite(self) -> list[bool]:
         if all_finite([p.detach() for p in self.params]):
             return [True] * len(self.trials)
