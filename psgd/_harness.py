@@ -17,7 +17,7 @@ from psgd._step.compiled import check_compiler
 from psgd._step.derivatives import Closure, Derivatives, plain_attention
 from psgd._step.driver import PSGD
 from psgd._step.first_order import FirstOrder
-from psgd._torch_private import tensor_binder
+from psgd._torch_private import as_mapped, tensor_binder, with_mapped_axis
 
 __all__ = [
     "DERIVED_ATTRIBUTES",
@@ -27,6 +27,7 @@ __all__ = [
     "StackedBaseline",
     "Take",
     "all_finite",
+    "as_mapped",
     "check_compiler",
     "criterion",
     "find_geometry",
@@ -43,6 +44,7 @@ __all__ = [
     "spread",
     "tensor_binder",
     "unsound_trials",
+    "with_mapped_axis",
 ]
 
 Take = Callable[[Closure | None], Derivatives]

@@ -14,6 +14,8 @@ HAS_FOREACH = all(hasattr(torch, f"_foreach_{name}_") for name in ("add", "mul",
 HAS_AUTOCAST_FLAG = hasattr(torch._C, "_is_any_autocast_enabled")
 HAS_ONEDNN_LINEAR = hasattr(torch.ops.mkldnn, "_linear_pointwise")
 HAS_TENSOR_TABLES = {"_parameters", "_buffers"} <= vars(nn.Module()).keys()
+_FUNCTORCH: Any = getattr(torch._C, "_functorch", None)
+HAS_MAPPED_AXES = all(hasattr(_FUNCTORCH, name) for name in ("current_level", "_unwrap_batched", "_add_batch_dim"))
 _OPTIMIZERS: Any = sys.modules[torch.optim.Optimizer.__module__]
 HAS_HOOK_TABLES = (
     {"_global_optimizer_pre_hooks", "_global_optimizer_post_hooks"} <= vars(_OPTIMIZERS).keys()
@@ -151,6 +153,19 @@ def without_compiler_import(method: Callable[..., Any]) -> Callable[..., Any]:
     The wrapper imports the compiler, which takes seconds, and has nothing to do unless that is in use.
     """
     return method if "torch._dynamo" in sys.modules else getattr(method, "__wrapped__", method)
+
+
+def with_mapped_axis(x: Tensor) -> Tensor | None:
+    """Within `vmap`, x with the axis that it is mapped over in front. None if it has none."""
+    if not HAS_MAPPED_AXES:
+        return None
+    whole, axis = _FUNCTORCH._unwrap_batched(x, _FUNCTORCH.current_level())
+    return None if axis is None else whole.movedim(axis, 0) if axis else whole
+
+
+def as_mapped(x: Tensor) -> Tensor:
+    """The inverse of `with_mapped_axis`."""
+    return _FUNCTORCH._add_batch_dim(x, 0, _FUNCTORCH.current_level())
 
 
 class _Bound(nn.Module):

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from psgd import _harness
 from psgd_bench.results.storage.records import Trial
 from psgd_bench.runners.optimizers.grouping import Parameters, assemble
-from psgd_bench.runners.training import snapshots
+from psgd_bench.runners.training import mapping, snapshots
 from psgd_bench.runners.training.building import Classes, group_arguments, make_model, optimizer_arguments
 from psgd_bench.runners.training.trainee import Metrics, Trainee
 from psgd_bench.suites.batches import map_tensors, tensors_of
@@ -56,6 +56,7 @@ class Stack(Trainee):
         params, buffers = torch.func.stack_module_state([models[trial.seed] for trial in trials])
         model, self._tensors = models[trials[0].seed], params | buffers
         self._bind = _harness.tensor_binder(model, list(self._tensors))
+        self._has_rules = mapping.gains_from_rules(model)
         self._seed_of_trial = torch.tensor([self.seeds.index(trial.seed) for trial in trials], device=problem.device)
         self.params = [p for p in params.values() if p.requires_grad]
         self._adopt(model, self._optimizer(model, solo_classes, classes), list(buffers.values()), stacked=True)
@@ -83,8 +84,7 @@ class Stack(Trainee):
         def one(*tensors: Tensor) -> Any:
             return self._bind(tensors[:count], lambda: function(tensors[count:]))
 
-        with _harness.plain_attention():
-            return torch.func.vmap(one, randomness=randomness)(*self._tensors.values(), *batch)
+        return mapping.mapped(one, [*self._tensors.values(), *batch], randomness, self._has_rules)
 
     def _loss(self, index: int) -> Callable[[], Tensor]:
         problem = self.problem

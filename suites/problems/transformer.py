@@ -4,21 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from psgd_bench.suites.problems.common import in_stack
-
 # Beside torch's default linear layers, this trains better than 0.02 or 1, with AdamW and with PSGD.
 EMBEDDING_STD = 0.2
-
-
-def _attention(query: Tensor, key: Tensor, value: Tensor, causal: bool) -> Tensor:
-    """softmax(QKᵀ/√d)·V: (N, heads, length, d) each → (N, length, heads·d)."""
-    if not in_stack(query) or query.dtype.itemsize < 4:  # torch's sums half precision in float32.
-        return functional.scaled_dot_product_attention(query, key, value, is_causal=causal).transpose(1, 2).flatten(2)
-    # torch's fused kernels can't be mapped, and its fallback is slower than this.
-    scores = key @ (query * query.shape[-1] ** -0.5).mT
-    if causal:
-        scores.add_(torch.full(scores.shape[-2:], -torch.inf, dtype=key.dtype, device=key.device).tril(-1))
-    return (value.mT @ scores.softmax(-2)).permute(0, 3, 1, 2).flatten(2)
 
 
 class _Layer(nn.Module):
@@ -31,8 +18,9 @@ class _Layer(nn.Module):
         self.mlp = nn.Sequential(nn.LayerNorm(width), *hidden, nn.Dropout(dropout))
 
     def forward(self, x: Tensor) -> Tensor:
-        query, key, value = self.qkv(x).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        x = x + self.mix(_attention(query, key, value, self.causal))
+        query, key, value = (part.transpose(1, 2) for part in self.qkv(x).unflatten(2, (3, self.heads, -1)).unbind(2))
+        attended = functional.scaled_dot_product_attention(query, key, value, is_causal=self.causal)
+        x = x + self.mix(attended.transpose(1, 2).flatten(2))
         return x + self.mlp(x)
 
 
