@@ -1,5 +1,6 @@
 """One run of a suite, from the file to the report."""
 
+import importlib
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -56,6 +57,8 @@ class Session:
             cleanup.callback(worker.close)
         for worker in [self.planner, *self._spares] if spares else []:
             worker.preload(_slow_imports(suite))
+        if spares:  # This process needs it for a search's first points, and would otherwise keep the workers waiting.
+            importlib.import_module("scipy.stats")
         self.plan = self.planner.call(calls.make_plan, suite, device, remote)
         while self.plan.gpus and self._spares:  # A worker must be told its GPU as it starts.
             self._spares.pop().close()

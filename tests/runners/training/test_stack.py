@@ -33,7 +33,9 @@ def test_members_with_their_own_settings_match_their_solo_runs(entry, run, optim
     )
 
 
-@pytest.mark.parametrize("optimizer", ["kron, block_size: 3", "kron_whiten", "lra_whiten", "kron_newton", "dense_newton"])
+@pytest.mark.parametrize(
+    "optimizer", ["kron, block_size: 3", "kron_whiten", "lra_whiten", "kron_newton", "dense_newton"]
+)
 def test_members_choose_their_own_momentum_and_what_to_whiten(entry, run, optimizer):
     made = entry("tensor_decomposition", optimizer, "dtype: float64", top="steps: 12")
     choices = [{"momentum": beta, "whiten_grad": flag} for beta, flag in [(0.9, False), (0.0, True), (0.8, True)]]
