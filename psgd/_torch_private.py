@@ -155,6 +155,11 @@ def without_compiler_import(method: Callable[..., Any]) -> Callable[..., Any]:
     return method if "torch._dynamo" in sys.modules else getattr(method, "__wrapped__", method)
 
 
+def has_gradient_hooks(x: Tensor) -> bool:
+    """True too if there is no telling."""
+    return any(getattr(x, name, True) for name in ("_backward_hooks", "_post_accumulate_grad_hooks"))
+
+
 def with_mapped_axis(x: Tensor) -> Tensor | None:
     """Within `vmap`, x with the axis that it is mapped over in front. None if it has none."""
     if not HAS_MAPPED_AXES:

@@ -1,4 +1,4 @@
-"""Mapping a model over the trials of a stack, with faster rules than `vmap`'s for the commonest functions.
+"""Mapping a model over the trials of a stack, with rules of our own where `vmap`'s are slow or mislead.
 
 `vmap` splits a fused operation into its parts, and each part is a pass over memory. A rule here merges the axis of T
 trials into the batch instead. It returns None for a call that it doesn't cover, which then goes to `vmap`.
@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from psgd._harness import as_mapped, plain_attention, with_mapped_axis
 
-Rule = Callable[..., Tensor | None]
+Rule = Callable[..., Any]
 
 
 def _by_trial(*tensors: Any) -> list[Tensor] | None:
@@ -87,11 +87,27 @@ def _attention(
     return as_mapped(result.unflatten(0, found[0].shape[:2]))
 
 
+def _requires_grad(x: Tensor) -> bool:
+    """`vmap` says False of every tensor, which would empty a penalty on the trainable parameters."""
+    return x.requires_grad or torch.func.debug_unwrap(x).requires_grad
+
+
+def _refuse_reading(name: str, x: Tensor) -> None:
+    if torch.func.debug_unwrap(x, recurse=False) is not x:
+        raise ValueError(f"it reads a tensor's {name}, which a stack hides")
+
+
+_AUTOGRAD_RULES: dict[Any, Rule] = {
+    getattr(Tensor, name).__get__: _requires_grad if name == "requires_grad" else partial(_refuse_reading, name)
+    for name in ("requires_grad", "grad", "grad_fn", "is_leaf")
+}
+
+
 class _Rules(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         may_fuse = torch.backends.cuda.flash_sdp_enabled()  # Not while a Hessian-vector product is taken.
-        self._rules: dict[Any, Rule] = {
+        self._rules: dict[Any, Rule] = _AUTOGRAD_RULES | {
             functional.linear: _linear,
             functional.cross_entropy: _cross_entropy,
             functional.scaled_dot_product_attention: partial(_attention, may_fuse),

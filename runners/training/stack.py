@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -32,12 +33,27 @@ def _stacked_options(each: Sequence[dict[str, Any]], device: torch.device) -> di
     return {name: values if name == "seed" else _merged(values, device) for name, values in by_name.items()}
 
 
-def _refuse_loose_state(models: Sequence[nn.Module]) -> None:
-    """Only parameters and buffers are stacked. Of all else, every trial would get the first one's."""
-    for alike in zip(*(model.modules() for model in models), strict=True):
-        first, *others = (snapshots.described(module, snapshots.OF_ANY_MODULE) for module in alike)
+def _loose_state(model: nn.Module) -> list[dict[str, str]]:
+    return [snapshots.described(module, snapshots.OF_ANY_MODULE) for module in model.modules()]
+
+
+def _refuse_what_is_not_stacked(models: Sequence[nn.Module]) -> None:
+    """Only the values of parameters and buffers are. Of all else, every trial would get the first one's, or none."""
+    for module, first, *others in zip(models[0].modules(), *map(_loose_state, models), strict=True):
         if path := next((path for other in others for path in first if other.get(path) != first[path]), None):
-            raise ValueError(f"{type(alike[0]).__name__}{path} differs between seeds, but is no parameter or buffer")
+            raise ValueError(f"{type(module).__name__}{path} differs between seeds, but is no parameter or buffer")
+    if name := next((name for name, p in models[0].named_parameters() if _harness.has_gradient_hooks(p)), None):
+        raise ValueError(f"the parameter {name} has a gradient hook")
+
+
+def _without_replacing(model: nn.Module, function: Callable[[], Any]) -> Any:
+    """The next call would get the old tensor again."""
+    before = dict(chain(model.named_parameters(), model.named_buffers()))
+    result = function()
+    for name, x in chain(model.named_parameters(), model.named_buffers()):
+        if before.get(name) is not x:
+            raise ValueError(f"the model assigns a new tensor to {name}; a stack needs it changed in place")
+    return result
 
 
 def _besides_tensors(batch: Batch) -> dict[str, str]:
@@ -52,11 +68,12 @@ class Stack(Trainee):
         super().__init__(problem, trials)
         models = {seed: make_model(problem, seed) for seed in self.seeds}
         if self._is_users:
-            _refuse_loose_state(list(models.values()))
+            _refuse_what_is_not_stacked(list(models.values()))
         params, buffers = torch.func.stack_module_state([models[trial.seed] for trial in trials])
         model, self._tensors = models[trials[0].seed], params | buffers
         self._bind = _harness.tensor_binder(model, list(self._tensors))
-        self._has_rules = mapping.gains_from_rules(model)
+        self._has_rules = self._is_users or mapping.gains_from_rules(model)
+        self._loose_at_start = _loose_state(model) if self._is_users else None
         self._seed_of_trial = torch.tensor([self.seeds.index(trial.seed) for trial in trials], device=problem.device)
         self.params = [p for p in params.values() if p.requires_grad]
         self._adopt(model, self._optimizer(model, solo_classes, classes), list(buffers.values()), stacked=True)
@@ -82,7 +99,10 @@ class Stack(Trainee):
         count = len(self._tensors)
 
         def one(*tensors: Tensor) -> Any:
-            return self._bind(tensors[:count], lambda: function(tensors[count:]))
+            call = partial(function, tensors[count:])
+            return self._bind(
+                tensors[:count], partial(_without_replacing, self.model, call) if self._is_users else call
+            )
 
         return mapping.mapped(one, [*self._tensors.values(), *batch], randomness, self._has_rules)
 
@@ -126,3 +146,12 @@ class Stack(Trainee):
 
     def _model_state(self) -> dict[str, Tensor]:
         return self._tensors
+
+    def state_dict(self) -> dict[str, Any]:
+        has_changed = self._is_users and _loose_state(self.model) != self._loose_at_start
+        return super().state_dict() | {"has loose state": has_changed}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        if saved.get("has loose state"):
+            raise snapshots.NotResumable("its model changes attributes besides its parameters and buffers")
+        super().load_state_dict(saved)
