@@ -21,8 +21,6 @@ from psgd._torch_private import compiled, find_cpp_compiler, traced
 Kernel = Callable[..., Sequence[Tensor]]
 # A kernel's tensors, by what they are for.
 Inputs = dict[str, Sequence[Tensor]]
-# The inputs that are one number, or one for each trial of a stack.
-_RATES = ("weights", "fit", "whiten_grad", "max_rms", "max_element")
 # By all that a kernel rests on, so that layers and optimizers of the same shapes share one.
 _kernels: dict[Hashable, Kernel] = {}
 
@@ -85,11 +83,10 @@ class CompiledUnit(Unit):
         self._plan: list[tuple[Tensor, Sampler]] = []
 
     def _inputs(self, feed: Feed, max_rms: Rate, max_element: Rate) -> Inputs:
-        banks, fit, choice = self.preconditioner.banks, feed.fit, self.group["whiten_grad"]
+        banks, fit = self.preconditioner.banks, feed.fit
         rates = {
             "weights": feed.weights,
             "fit": (fit.lr, fit.beta, fit.damping) if fit else (),
-            "whiten_grad": (choice,) * isinstance(choice, Tensor),
             "max_rms": (max_rms,) * is_on(max_rms, off=math.inf),
             "max_element": (max_element,) * is_on(max_element, off=math.inf),
         }
@@ -125,8 +122,7 @@ class CompiledUnit(Unit):
             bank.keeps_p = True
             bank.keep(p)
         twin = _Traced(kron.geometry, banks, kron.pieces, kron.places)
-        group = self.group | {"whiten_grad": choice for choice in given["whiten_grad"]}
-        return (GatedUnit if given["gates"] else Unit)(group, blocks, twin)
+        return (GatedUnit if given["gates"] else Unit)(self.group, blocks, twin)
 
     def _pure_step(self, counts: dict[str, int], *inputs: Tensor) -> list[Tensor]:
         """It updates the momenta, Q and L in place, and returns the directions, each P that is kept, and the gains."""
@@ -145,10 +141,9 @@ class CompiledUnit(Unit):
 
     def _kernel(self, given: Inputs, inputs: list[Tensor]) -> Kernel:
         kron, group = self.preconditioner, self.group
-        rates = tuple([x.shape for name in _RATES for x in given[name]])
-        choice = None if given["whiten_grad"] else group["whiten_grad"]
+        rates = tuple([x.shape for name in ("weights", "fit", "max_rms", "max_element") for x in given[name]])
         counts = tuple(map(len, given.values()))
-        changing = rates, counts, choice, group["update_preconditioner_first"], torch.get_num_threads()
+        changing = rates, counts, group["whiten_grad"], group["update_preconditioner_first"], torch.get_num_threads()
         if changing not in self._own_kernels:
             layout = tuple((x.shape, x.stride(), x.dtype) for x in inputs)
             key = changing, kron.geometry, str(kron.places), str(kron.pieces), layout, inputs[0].device
