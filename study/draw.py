@@ -134,6 +134,7 @@ def geometries_figure() -> Figure:
         _rows(axes, rows.index)
         axes.set_title(title)
         axes.set_xlabel("loss above Q0.5EQ1.5's")
+        axes.locator_params("x", nbins=4)
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
     return figure
 
