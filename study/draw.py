@@ -61,11 +61,12 @@ def tables() -> Iterator[str]:
         adamw, kron = _against(name, "adamw"), _against(name, "kron")
         # A contestant has more seeds in the family where its verdict stayed open for longer.
         fullest = _read(name).sort_values("seeds").groupby("optimizer").last().sort_values("score")
-        header = [title, "Loss", "Against `adamw`", "Against `kron`", "Speed-up by steps", "By seconds"]
+        header = [title, "Loss", "Against `adamw`", "Against `kron`", "Speed-up by steps", "By seconds", "State"]
         rows = []
         for label, row in fullest.iterrows():
             verdicts = [_verdict(family.loc[label]) for family in (adamw, kron)]
-            rows.append([f"`{label}`", f"{row.score:.3f}", *verdicts, *_speedups(adamw.loc[label])])
+            state = f"{row.state_bytes / 1000:,.0f} kB"
+            rows.append([f"`{label}`", f"{row.score:.3f}", *verdicts, *_speedups(adamw.loc[label]), state])
         yield _markdown(header, rows)
     pieces = {title: _geometries(name).dropna(subset="verdict") for name, title in _recorded(GEOMETRIES).items()}
     if pieces:
