@@ -8,6 +8,8 @@ import pandas
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from psgd_bench.results.formatting import size
+
 HERE = Path(__file__).parent
 MARGIN = 0.01
 PROBLEMS = {"small_gpt": "Small GPT", "larger_gpt": "Larger GPT", "resnet": "ResNet"}
@@ -65,8 +67,8 @@ def tables() -> Iterator[str]:
         rows = []
         for label, row in fullest.iterrows():
             verdicts = [_verdict(family.loc[label]) for family in (adamw, kron)]
-            state = f"{row.state_bytes / 1000:,.0f} kB"
-            rows.append([f"`{label}`", f"{row.score:.3f}", *verdicts, *_speedups(adamw.loc[label]), state])
+            costs = [*_speedups(adamw.loc[label]), size(row.state_bytes)]
+            rows.append([f"`{label}`", f"{row.score:.3f}", *verdicts, *costs])
         yield _markdown(header, rows)
     pieces = {title: _geometries(name).dropna(subset="verdict") for name, title in _recorded(GEOMETRIES).items()}
     if pieces:

@@ -15,6 +15,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from psgd._harness import as_mapped, plain_attention, with_mapped_axis
+from psgd_bench.suites.problems.common import in_stack
 
 Rule = Callable[..., Any]
 
@@ -93,7 +94,7 @@ def _requires_grad(x: Tensor) -> bool:
 
 
 def _refuse_reading(name: str, x: Tensor) -> None:
-    if torch.func.debug_unwrap(x, recurse=False) is not x:
+    if in_stack(x):
         raise ValueError(f"it reads a tensor's {name}, which a stack hides")
 
 
