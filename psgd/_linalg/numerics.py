@@ -98,7 +98,7 @@ def spread(rate: Rate, like: Tensor) -> Rate:
     if not isinstance(rate, Tensor):
         return rate
     if rate.numel() not in (1, like.shape[0]):
-        rate = rate.repeat(like.shape[0] // rate.numel())
+        rate = rate.expand(like.shape[0] // rate.numel(), -1).flatten()  # `repeat` takes twice as long.
     return rate.to(like.device, like.dtype.to_real()).view(-1, *(1,) * (like.ndim - 1))
 
 

@@ -34,7 +34,7 @@ def _linear(input: Any, weight: Any, bias: Any = None) -> Tensor | None:
     x, w, b = found
     if x.ndim < 2 or w.ndim != 3 or b.ndim != 2:
         return None
-    rows = torch.baddbmm(b.unsqueeze(1), x.reshape(len(x), -1, x.shape[-1]), w.mT)
+    rows = torch.bmm(x.reshape(len(x), -1, x.shape[-1]), w.mT).add_(b.unsqueeze(1))
     return as_mapped(rows.view(*x.shape[:-1], -1))
 
 

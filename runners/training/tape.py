@@ -1,9 +1,11 @@
 """Taking a gradient by repeating the kernels of an earlier one, without modules, `vmap` or autograd.
 
-Python runs only while the tape is recorded. So this is for built-in problems, whose loss depends on nothing but tensors.
+The loss's Python runs only at first. So this is for built-in problems, whose loss depends on nothing but tensors.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import compress
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -14,104 +16,109 @@ from psgd._harness import observing_kernels
 
 # A batch's tensors → the loss, or one for each trial.
 BatchLoss = Callable[[Sequence[Tensor]], Tensor]
-_VALUES_REACH_PYTHON = frozenset({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape})
+# Kernels whose values reach Python, or that change the shape of a tensor.
+_UNREPEATABLE = frozenset({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.inplace_view})
 
 
-class _Slot(NamedTuple):
-    """The place of a kernel's result, and the arguments of `as_strided` if it is a view of that."""
-
-    place: int
-    view: tuple[Any, ...] | None
+class _Place(int):
+    """An index into the values that the calls make."""
 
 
 class _Call(NamedTuple):
-    kernel: Any
+    function: Callable[..., Any]
     arguments: list[Any]
-    options: dict[str, Any]
-    # Which arguments are slots, or lists that may have some.
-    open_positions: list[int]
-    result_places: list[int | None]
-    last_used: list[int]
+    # The position among the arguments, and the place, of each one that an earlier call makes.
+    inputs: list[tuple[int, int]]
+    outputs: list[int]
+    # The places that no later call reads.
+    spent: list[int]
 
 
 def _geometry(x: Tensor) -> tuple[Any, ...]:
     return x.shape, x.stride(), x.storage_offset()
 
 
-def _filled(argument: Any, values: list[Any]) -> Any:
-    if type(argument) is _Slot:
-        return values[argument.place].as_strided(*argument.view) if argument.view else values[argument.place]
-    return [_filled(item, values) for item in argument] if type(argument) is list else argument
+def _as_list(*items: Any) -> list[list[Any]]:
+    return [list(items)]
 
 
 class Tape:
-    """The kernels that `function` calls. A tensor that it doesn't make is read in place, so it may be written to.
+    """The kernels that `function` calls. A tensor that it doesn't make is read where it is, with its present values.
 
-    Views cost nothing until a kernel uses them. `is_usable` is False if another call might need other kernels.
+    A chain of views becomes one, and only if a kernel uses it. `is_usable` is False if the tape may not repeat.
     """
 
     def __init__(self, function: Callable[[], Sequence[Tensor | None]]) -> None:
         self.is_usable = True
         self._calls: list[_Call] = []
-        self._made: WeakKeyDictionary[torch.UntypedStorage, int] = WeakKeyDictionary()
-        self._forms: list[tuple[torch.dtype, tuple[Any, ...]]] = []
-        self._last_call: dict[int, int] = {}
+        # For each place, the last call that needs it.
+        self._last_call: list[int] = []
+        # For the memory of each result, its dtype and the places of its views. The first is the result itself.
+        self._made: WeakKeyDictionary[torch.UntypedStorage, tuple[torch.dtype, dict[Any, int]]] = WeakKeyDictionary()
         with observing_kernels(self._record):
             results = function()
-        self._results = self._traced(results)
-        for place, index in self._last_call.items():
-            if index < len(self._calls):
-                self._calls[index].last_used.append(place)
         self.is_usable &= bool(self._calls)
+        (self._result,) = self._add(_as_list, results)
+        for place, index in enumerate(self._last_call[: self._result]):
+            self._calls[index].spent.append(place)
 
-    def _traced(self, value: Any) -> Any:
-        if isinstance(value, list | tuple):
-            return list(map(self._traced, value))
-        if not isinstance(value, Tensor) or (place := self._made.get(value.untyped_storage())) is None:
-            return value
-        dtype, geometry = self._forms[place]
-        self.is_usable &= value.dtype == dtype and not (value.is_conj() or value.is_neg())
-        self._last_call[place] = len(self._calls)
-        return _Slot(place, None if _geometry(value) == geometry else _geometry(value))
+    def _add(self, function: Callable[..., Any], arguments: Sequence[Any], outputs: int = 1) -> list[int]:
+        inputs = {i: place for i, x in enumerate(arguments) if (place := self._place_of(x)) is not None}
+        places = list(range(len(self._last_call), len(self._last_call) + outputs))
+        self._last_call += [len(self._calls)] * outputs
+        for place in inputs.values():
+            self._last_call[place] = len(self._calls)
+        kept = [None if i in inputs else x for i, x in enumerate(arguments)]
+        self._calls.append(_Call(function, kept, list(inputs.items()), places, []))
+        return places
 
-    def _new_place(self, x: Tensor | None, given: list[torch.UntypedStorage]) -> int | None:
-        if x is None or any(x.untyped_storage() is storage for storage in given):
+    def _is_made(self, x: Any) -> bool:
+        return isinstance(x, Tensor) and x.untyped_storage() in self._made
+
+    def _place_of(self, x: Any) -> int | None:
+        """None for an argument that is the same at every play."""
+        if isinstance(x, _Place):
+            return x
+        if isinstance(x, list | tuple) and any(map(self._is_made, x)):
+            return self._add(_as_list, x)[0]
+        if not self._is_made(x):
             return None
-        place = self._made[x.untyped_storage()] = len(self._forms)
-        self._forms.append((x.dtype, _geometry(x)))
-        self._last_call[place] = len(self._calls)
-        return place
+        dtype, views = self._made[x.untyped_storage()]
+        self.is_usable &= x.dtype == dtype and not (x.is_conj() or x.is_neg())
+        if (geometry := _geometry(x)) not in views:
+            whole = _Place(next(iter(views.values())))
+            (views[geometry],) = self._add(torch.as_strided, [whole, *geometry])
+        return views[geometry]
 
-    def _record(
-        self, kernel: Any, arguments: Sequence[Any], options: dict[str, Any], result: Any, writes: bool
-    ) -> None:
+    def _record(self, kernel: Any, arguments: Sequence[Any], options: Any, result: Any, writes: bool) -> None:
         results = result if isinstance(result, list | tuple) else [result]
-        self.is_usable &= _VALUES_REACH_PYTHON.isdisjoint(kernel.tags)
+        self.is_usable &= _UNREPEATABLE.isdisjoint(kernel.tags) and not any(map(self._is_made, options.values()))
         self.is_usable &= all(x is None or (isinstance(x, Tensor) and x.layout is torch.strided) for x in results)
-        self.is_usable &= not any(isinstance(x, Tensor) for x in options.values())
         if not self.is_usable:
             return
-        given = [x.untyped_storage() for x in arguments if isinstance(x, Tensor)]
-        places = [self._new_place(x, given) for x in results]
-        if writes or any(place is not None for place in places):
-            traced = self._traced(arguments)
-            positions = [i for i, x in enumerate(traced) if type(x) in (_Slot, list)]
-            self._calls.append(_Call(kernel, traced, options, positions, places, []))
+        given = {x.untyped_storage() for x in arguments if isinstance(x, Tensor)}
+        are_new = [x is not None and x.untyped_storage() not in given for x in results]
+        if writes or any(are_new):
+            places = self._add(partial(kernel, **options) if options else kernel, arguments, len(results))
+            for x, place in compress(zip(results, places), are_new):
+                self._made[x.untyped_storage()] = x.dtype, {_geometry(x): place}
 
     @torch.inference_mode()
     def play(self) -> list[Any]:
-        values: list[Any] = [None] * len(self._forms)
-        for kernel, arguments, options, open_positions, result_places, last_used in self._calls:
+        values: list[Any] = [None] * len(self._last_call)
+        for function, arguments, inputs, outputs, spent in self._calls:
             filled = arguments.copy()
-            for i in open_positions:
-                filled[i] = _filled(filled[i], values)
-            result = kernel(*filled, **options)
-            for place, x in zip(result_places, result if isinstance(result, list | tuple) else [result]):
-                if place is not None:
+            for position, place in inputs:
+                filled[position] = values[place]
+            result = function(*filled)
+            if type(result) is Tensor:
+                values[outputs[0]] = result
+            else:
+                for place, x in zip(outputs, result or ()):
                     values[place] = x
-            for place in last_used:
+            for place in spent:
                 values[place] = None
-        return _filled(self._results, values)
+        return values[self._result]
 
 
 class TapedGradient:
@@ -148,7 +155,7 @@ class TapedGradient:
         return self._by_autograd(loss, batch)
 
     def backward(self, loss: BatchLoss, batch: Sequence[Tensor]) -> Tensor:
-        """Replaces the parameters' gradients, and returns the loss without a graph. `loss` is the same in every call."""
+        """Replaces the parameters' gradients, and returns the loss without a graph. `loss` must never change."""
         value, *found = self._results(loss, batch)
         # A copy has the parameter's layout, as after `backward`, and may be changed outside inference mode.
         for p, kept, gradient in zip(self._params, self._gradients, found):

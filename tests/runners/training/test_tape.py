@@ -110,6 +110,7 @@ LOSSES = {
     "a constant": (lambda w, x, _: (F.linear(x, w) * torch.tensor([1.0, 2.0, 3.0])).sin().mean(), True),
     "a number that changes": (lambda w, x, step: (x @ w.T).square().sum() * (step + 1), False),
     "a branch": (lambda w, x, _: w.square().sum() if x.sum() > -100 else w.sum(), False),
+    "a shape changed in place": (lambda w, x, _: (x @ w.T).t_()[1].sin().sum(), False),
     "a mask": (lambda w, x, _: w[w > -100].square().sum(), False),
     "another dtype's view": (lambda w, x, _: torch.view_as_complex((w * x[0]).view(6, 2)).abs().sum(), False),
 }
