@@ -104,7 +104,7 @@ def run(
     device: DeviceOption = Device.auto,
     scheduler: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask cluster.")] = None,
     wandb: WandbOption = None,
-    no_stack: Annotated[bool, typer.Option("--no-stack", help="Run every trial alone.")] = False,
+    no_stack: Annotated[bool, typer.Option("--no-stack", help="Run every trial alone, as a plain loop.")] = False,
     no_report: Annotated[bool, typer.Option("--no-report", help="Skip the figures and report.html.")] = False,
     rerun: Annotated[bool, typer.Option("--rerun", help="Run stored trials again.")] = False,
     reuse: Annotated[

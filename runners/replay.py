@@ -219,7 +219,11 @@ def _conclusion(outcome: Outcome, stored: Outcome | None) -> str:
     if (stored.status, stored.score) == (outcome.status, outcome.score):
         return f"{text}, as stored"
     earlier = f"had {stored.score!r}" if stored.status == "ok" else f"is {stored.status}"
-    cause = "it ran in a stack" if stored.seconds is None else "its code, data or machine may differ"
+    cause = (
+        "it ran in a stack, which rounds differently"
+        if stored.seconds is None
+        else "its code, data or machine may differ"
+    )
     return f"{text}. The stored trial {earlier}; {cause}"
 
 

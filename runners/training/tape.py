@@ -126,7 +126,6 @@ class TapedGradient:
 
     def __init__(self, params: list[Tensor]) -> None:
         self._params = params
-        self._gradients = [torch.empty_like(p) for p in params]
         self._batch: list[Tensor] = []
         self._tape: Tape | None = None
         self._recorded_for: list[Any] | None = None
@@ -157,7 +156,7 @@ class TapedGradient:
     def backward(self, loss: BatchLoss, batch: Sequence[Tensor]) -> Tensor:
         """Replaces the parameters' gradients, and returns the loss without a graph. `loss` must never change."""
         value, *found = self._results(loss, batch)
-        # A copy has the parameter's layout, as after `backward`, and may be changed outside inference mode.
-        for p, kept, gradient in zip(self._params, self._gradients, found):
-            p.grad = None if gradient is None else kept.copy_(gradient)
+        # As after `backward`, each is new, has its parameter's layout, and may be changed outside inference mode.
+        for p, gradient in zip(self._params, found):
+            p.grad = None if gradient is None else torch.empty_like(p).copy_(gradient)
         return value

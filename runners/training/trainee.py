@@ -31,7 +31,6 @@ class Trainee:
     model: nn.Module
     params: list[Tensor]
     adapter: Adapter
-    tape: TapedGradient | None = None
     timed = False
 
     def __init__(self, problem: Problem, trials: Sequence[Trial]) -> None:
@@ -44,28 +43,27 @@ class Trainee:
         self._is_users = not is_built_in(problem)
         self._evaluates_with_graph = False
         self._in_eval_mode: list[nn.Module] = []
+        self._tape: TapedGradient | None = None
 
     def _adopt(self, model: nn.Module, optimizer: Any, buffers: list[Tensor], stacked: bool) -> None:
         self.model = model
         self._in_eval_mode = [module for module in model.modules() if not module.training]
         clipper = Clipper(self._recipe["clip"], stacked) if "clip" in self._recipe else None
         self.adapter = Adapter(optimizer, self.params, buffers, clipper, self._accumulate)
-        # Other trials that run alone are timed as a user's own loop.
-        if (stacked or self.trials[0].phase == "tune") and self._may_tape():
-            self.tape, self.adapter.is_taped = TapedGradient(self.params), True
         self._resume_training()
 
-    def _may_tape(self) -> bool:
-        """Where all the code is known, and a step needs only one batch's gradient."""
+    def try_tape(self) -> None:
+        """It takes one where all the code is known, and a step needs only one batch's gradient."""
         problem, adapter = self.problem, self.adapter
         is_known = not self._is_users and all(name in OPTIMIZERS for name in self.trials[0].optimizers)
         is_pure = problem.stackable and not adapter.buffers
         is_first_order = all(criterion(type(part)) != "newton" for part in adapter.parts)
         is_small = sum(p.numel() for p in self.params) <= _MAX_TAPED_PARAMETERS * len(self.trials)
-        return is_known and is_pure and is_first_order and is_small and self._accumulate == 1 and self.params[0].is_cpu
+        if is_known and is_pure and is_first_order and is_small and self._accumulate == 1 and self.params[0].is_cpu:
+            self._tape, adapter.is_taped = TapedGradient(self.params), True
 
     def _loss_on(self, loss: BatchLoss, batch: Batch) -> Tensor:
-        return self.tape.backward(loss, batch) if self.tape else loss(batch)
+        return self._tape.backward(loss, batch) if self._tape else loss(batch)
 
     def _resume_training(self) -> None:
         """What `model()` left in eval mode stays there."""

@@ -13,7 +13,6 @@ from torch.nn import functional as F
 from psgd import _torch_private
 from psgd_bench.runners.optimizers.registry import OPTIMIZERS
 from psgd_bench.runners.training.tape import Tape, TapedGradient
-from psgd_bench.runners.training.trainee import Trainee
 
 NEWTON = {"kron_newton", "dense_newton", "lra_newton"}
 
@@ -29,29 +28,28 @@ def tuning(made, seed=0):
     return replace(slowest(made, seed), phase="tune")
 
 
-def assert_same_without_a_tape(run, trials, monkeypatch):
-    def results():
-        return [(r.outcome.status, r.outcome.state_bytes, without_seconds(r.curve)) for r in run(*trials)]
+def assert_same_without_a_tape(run, trials, plays):
+    def results(**job):
+        return [(r.outcome.status, r.outcome.state_bytes, without_seconds(r.curve)) for r in run(*trials, **job)]
 
-    taped = results()
-    monkeypatch.setattr(Trainee, "_may_tape", lambda _: False)
-    assert taped == results() and taped[0][0] == "ok"
+    plain = results(may_tape=False)
+    assert not plays and plain[0][0] == "ok" and results() == plain
 
 
 @pytest.mark.parametrize("seeds", [(0,), (0, 0, 1)], ids=["solo", "stack"])
 @pytest.mark.parametrize("problem", PROBLEMS)
-def test_a_tape_changes_no_problems_result(entry, run, monkeypatch, plays, problem, seeds):
+def test_a_tape_changes_no_problems_result(entry, run, plays, problem, seeds):
     made = entry(problem, "kron_whiten")
-    assert_same_without_a_tape(run, [tuning(made, seed) for seed in seeds], monkeypatch)
+    assert_same_without_a_tape(run, [tuning(made, seed) for seed in seeds], plays)
     assert not plays if problem == "cifar_resnet" else len(plays) >= 7  # BatchNorm has buffers.
 
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
-def test_a_tape_changes_no_optimizers_result_and_resumes(entry, run, monkeypatch, plays, tmp_path, optimizer):
+def test_a_tape_changes_no_optimizers_result_and_resumes(entry, run, plays, tmp_path, optimizer):
     trial = tuning(entry("gpt", optimizer, top="steps: 12"))
+    assert_same_without_a_tape(run, [trial], plays)
     if optimizer in ("kron", "adamw", "soap", "schedule_free_adamw"):
         assert_resumes_exactly(run, trial, tmp_path, after=4)
-    assert_same_without_a_tape(run, [trial], monkeypatch)
     assert bool(plays) == (optimizer not in NEWTON)
 
 
@@ -63,13 +61,15 @@ def test_a_tape_changes_no_optimizers_result_and_resumes(entry, run, monkeypatch
         ("autocast: bfloat16", True),
         ("clip: 0.01, groups: [{params: [embedding, head], optimizer: adamw}]", True),
         ("groups: [{params: [embedding], optimizer: kron_whiten}]", True),
+        # The others hold the first gradient while it asks for more.
+        ("groups: [{params: [head], optimizer: lbfgs}]", True),
         ("groups: [{params: [embedding], optimizer: kron_newton}]", False),
         ("accumulate: 2", False),
     ],
 )
-def test_a_tape_changes_no_recipes_result(entry, run, monkeypatch, plays, optimizer, recipe, is_taped):
+def test_a_tape_changes_no_recipes_result(entry, run, plays, optimizer, recipe, is_taped):
     made = entry("gpt", optimizer, top=f"steps: 5\nrecipe: {{{recipe}}}")
-    assert_same_without_a_tape(run, [tuning(made)], monkeypatch)
+    assert_same_without_a_tape(run, [tuning(made)], plays)
     assert len(plays) >= 4 if is_taped else not plays
 
 
