@@ -65,7 +65,8 @@ def _third_order(q: Tensor, r: Tensor, size: Tensor, max_angle: float) -> Tensor
     rr_norm = vector_norm(rr, dim=_MATRIX, keepdim=True)
     # t is the positive root of slope/2 + ct − 3‖R²‖²t²/16, in the form that doesn't cancel when c < 0.
     c = curvature.div_(size)
-    t = slope / torch.hypot(c, rr_norm * slope.mul(0.375).sqrt_()).sub_(c).clamp_min_(tiny(q.dtype))
+    root = torch.hypot(c, rr_norm * slope.mul(constant(0.375, slope.dtype)).sqrt_())
+    t = slope / root.sub_(c).clamp_min_(tiny(q.dtype))
     t = _capped(t, r, rr_norm.sqrt_().mul_(t), max_angle)
     rotation = r.addcmul(rr.addcmul(product(r, rr), t, value=0.25), t, value=0.5).mul_(t)
     return add_product(q, rotation, q, 1.0)
@@ -81,15 +82,16 @@ def third_order(q: Tensor, max_angle: float, max_steps: int) -> Tensor:
     wide = _third_order(wide, *_asymmetry(wide), max_angle)
     for _ in range(max_steps - 1):
         r, size = _asymmetry(wide)
-        is_unfinished = size.view(-1) >= _HERMITIAN_TO * peak(wide)
+        is_unfinished = size.view(-1) >= peak(wide) * constant(_HERMITIAN_TO, size.dtype)
         if not may_read():
             wide = torch.where(is_unfinished.view(-1, 1, 1), _third_order(wide, r, size, max_angle), wide)
             continue
-        unfinished = is_unfinished.nonzero().view(-1)
-        if len(unfinished) == 0:
+        flags = is_unfinished.tolist()
+        if not any(flags):
             break
-        if len(unfinished) == len(wide):
+        if all(flags):
             wide = _third_order(wide, r, size, max_angle)
         else:
+            unfinished = is_unfinished.nonzero().view(-1)
             wide[unfinished] = _third_order(wide[unfinished], r[unfinished], size[unfinished], max_angle)
     return cast(wide, q.dtype)
