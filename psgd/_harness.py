@@ -17,7 +17,7 @@ from psgd._step.compiled import check_compiler
 from psgd._step.derivatives import Closure, Derivatives, plain_attention
 from psgd._step.driver import PSGD
 from psgd._step.first_order import FirstOrder
-from psgd._torch_private import as_mapped, has_gradient_hooks, observing_kernels, tensor_binder, with_mapped_axis
+from psgd._torch_private import as_mapped, has_gradient_hooks, tensor_binder, with_mapped_axis
 
 __all__ = [
     "DERIVED_ATTRIBUTES",
@@ -38,8 +38,6 @@ __all__ = [
     "intercepted",
     "is_built_in_geometry",
     "is_on",
-    "later_options",
-    "observing_kernels",
     "per_trial_options",
     "plain_attention",
     "spare_bytes",
@@ -63,11 +61,6 @@ def criterion(cls: Any) -> Criterion | None:
 def hvps(optimizer: Any) -> int:
     """The exact Hessian-vector products that any optimizer has taken."""
     return optimizer._progress.get("hvps", 0) if isinstance(optimizer, BaseOptimizer) else 0
-
-
-def later_options(cls: Any) -> set[str]:
-    """The arguments that one of our classes has gained since the first release."""
-    return {*cls._later_options, "shard", "compile", "capturable"} if criterion(cls) else set()
 
 
 def per_trial_options(cls: type[BaseOptimizer]) -> frozenset[str]:

@@ -16,8 +16,6 @@ HAS_ONEDNN_LINEAR = hasattr(torch.ops.mkldnn, "_linear_pointwise")
 HAS_TENSOR_TABLES = {"_parameters", "_buffers"} <= vars(nn.Module()).keys()
 _FUNCTORCH: Any = getattr(torch._C, "_functorch", None)
 HAS_MAPPED_AXES = all(hasattr(_FUNCTORCH, name) for name in ("current_level", "_unwrap_batched", "_add_batch_dim"))
-_DISPATCH_MODE: Any = getattr(sys.modules.get("torch.utils._python_dispatch"), "TorchDispatchMode", object)
-HAS_DISPATCH_MODES = _DISPATCH_MODE is not object
 _OPTIMIZERS: Any = sys.modules[torch.optim.Optimizer.__module__]
 HAS_HOOK_TABLES = (
     {"_global_optimizer_pre_hooks", "_global_optimizer_post_hooks"} <= vars(_OPTIMIZERS).keys()
@@ -173,26 +171,6 @@ def with_mapped_axis(x: Tensor) -> Tensor | None:
 def as_mapped(x: Tensor) -> Tensor:
     """The inverse of `with_mapped_axis`."""
     return _FUNCTORCH._add_batch_dim(x, 0, _FUNCTORCH.current_level())
-
-
-class _KernelObserver(_DISPATCH_MODE):
-    def __init__(self, observe: Callable[..., None]) -> None:
-        super().__init__()
-        self._observe = observe
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Skipping the compiler would import it.
-
-    def __torch_dispatch__(self, kernel: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        result = kernel(*args, **(kwargs or {}))
-        self._observe(kernel, args, kwargs or {}, result, kernel._schema.is_mutable)
-        return result
-
-
-def observing_kernels(observe: Callable[..., None]) -> AbstractContextManager[Any]:
-    """Within this, `observe(kernel, arguments, options, result, writes)` hears of every kernel, or else of none."""
-    return _KernelObserver(observe) if HAS_DISPATCH_MODES else nullcontext()
 
 
 class _Bound(nn.Module):

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-from psgd._harness import later_options
 from psgd_bench.runners.optimizers.axes import Axis, Setting
 from psgd_bench.runners.optimizers.conventions import constructor_parameters, default_lr, lr_name
 from psgd_bench.runners.planning.options import DEFAULT_POINTS, Known, Nodes, default_options, read_axis, read_option
@@ -76,6 +75,4 @@ def choose(
             raise (fixed | (tune or {}))[name].error(f"{option} has no such element")
         start |= {name: whole[option][int(index)]} if name in axes else {}
     options = {name: value for name, value in with_setting(whole, given).items() if name not in axes}
-    for name in later_options(optimizer.cls) & (options.keys() - named):  # Their defaults must change no old key.
-        del options[name]
     return Choices(options, given, [name for name in options if name not in named], defaults, axes, start)

@@ -40,7 +40,7 @@ class _RunningJob:
 
 @dataclass
 class Dispatcher:
-    """Without a store, nothing is kept. Without `stack_budget`, every trial runs alone, and has no tape."""
+    """Without a store, nothing is kept. Without `stack_budget`, every trial runs alone."""
 
     suite: Suite
     plan: Plan
@@ -100,7 +100,6 @@ class Dispatcher:
             checkpoint_every=self.suite.settings.checkpoint_every,
             yardstick_threads=self.yardstick_threads if timed else None,
             expected=entry.problem.expected | entry.expected,
-            may_tape=self.stack_budget is not None,
         )
 
     def _submit(self, item: _RunningJob) -> None:

@@ -55,7 +55,7 @@ class _Objective:
         for loss in self._losses:
             adapter.gradients += 1
             share = loss() if count == 1 else loss() / count
-            if backward and not adapter.is_taped:  # Batch by batch, so that only one graph is held.
+            if backward:  # Batch by batch, so that only one graph is held.
                 (share.sum() if share.ndim else share).backward()
             mean = share if mean is None else mean + share
         self.first = mean if self.first is None else self.first
@@ -89,10 +89,7 @@ class Adapter:
         self.optimizer, self.params, self.buffers, self.clipper = optimizer, params, buffers, clipper
         self.parts, self._batches = parts_of(optimizer), batches
         self.criterion = _harness.criterion(type(optimizer))
-        self._has_psgd = any(_harness.criterion(type(part)) for part in self.parts)
         self.gradients = 0
-        # Whether a loss leaves its gradient in the parameters itself.
-        self.is_taped = False
         # The part that may get a closure, and the parameters of the others.
         is_combined = isinstance(optimizer, Combined)
         self._leader = optimizer.leader if is_combined else optimizer
@@ -116,9 +113,7 @@ class Adapter:
 
     def _step_on_gradients(self, objective: _Objective) -> None:
         objective.backward()
-        # Inference mode spares small operations some bookkeeping. PSGD enters it for itself.
-        with torch.inference_mode() if self.is_taped and not self._has_psgd else nullcontext():
-            self.optimizer.step()
+        self.optimizer.step()
 
     def _step_with_backward(self, objective: _Objective) -> None:
         self.optimizer.step(objective.backward)

@@ -21,6 +21,7 @@ from psgd_bench.runners.optimizers.grouping import build_optimizer
 from psgd_bench.suites.datasets import DatasetProblem, splits_of
 from psgd_bench.suites.plugins import load
 from psgd_bench.suites.problem import Problem, roles_of
+from psgd_bench.suites.variables import expanded
 
 # By their names in a trial, the classes of its optimizers.
 Classes = dict[str, Any]
@@ -62,8 +63,8 @@ def is_built_in(problem: Problem) -> bool:
 def _arguments(cls: Any, options: dict[str, Any]) -> dict[str, Any]:
     """JSON has neither tuples nor dtypes, so they are restored here."""
     parameters = constructor_parameters(cls)
-    arguments = copy.deepcopy(options)
-    for name, value in options.items():
+    arguments = expanded(options)
+    for name, value in arguments.items():
         if isinstance(value, list) and name in parameters and isinstance(parameters[name].default, tuple):
             arguments[name] = tuple(value)
         elif name.endswith("dtype") and isinstance(getattr(torch, str(value), None), torch.dtype):

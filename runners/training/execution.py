@@ -111,9 +111,6 @@ class _Execution:
         self._emit(jobs.Started())
         with _as_the_trials_fault():
             trainee = self._trainee()
-            # Other trials that run alone are timed as a user's own loop.
-            if self._job.may_tape and (self._is_stack or self._trial.phase == "tune"):
-                trainee.try_tape()
         revision = names.revision(self._inputs(None))
         machine = describe_machine(self._problem.device.type)
         training = Training(trainee, self._schedule, self._on_point, machine, revision)

@@ -25,7 +25,6 @@ class Job:
     yardstick_threads: int | None = None
     # The stamps of the user's code and data as the run was planned. A worker that finds others refuses the job.
     expected: dict[str, str] = field(default_factory=dict)
-    may_tape: bool = True
 
     @property
     def key(self) -> str:

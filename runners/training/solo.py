@@ -62,7 +62,7 @@ class Solo(Trainee):
     def _seeded_loss(self, index: int, batch: Batch) -> Tensor:
         if self._draws:
             self._reseed(self._dropout_seed + index)
-        value = self._loss_on(partial(self.loss, self.model), batch)
+        value = self.loss(self.model, batch)
         if self._shares_streams:  # Odd seeds are for after a loss, and even ones for before a step.
             self._reseed(self._noise_seed + 2 * self.adapter.gradients + 1)
         return value

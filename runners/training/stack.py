@@ -123,7 +123,7 @@ class Stack(Trainee):
             left = iter(own)
             return problem.loss(self.model, own if is_flat else map_tensors(lambda _: next(left), nest))
 
-        return partial(self._loss_on, partial(self._mapped, one, randomness="error"), tensors)
+        return partial(self._mapped, one, tensors, "error")
 
     def step(self, index: int) -> list[float]:
         return self.adapter.step([self._loss(number) for number in self._batch_indices(index)]).tolist()

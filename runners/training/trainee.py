@@ -7,22 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from psgd._harness import all_finite, criterion
+from psgd._harness import all_finite
 from psgd_bench.results.storage.records import Trial
 from psgd_bench.runners.optimizers.fitters import Fitter
-from psgd_bench.runners.optimizers.registry import OPTIMIZERS
 from psgd_bench.runners.training import snapshots
 from psgd_bench.runners.training.adapter import Adapter
 from psgd_bench.runners.training.building import Stream, is_built_in, seed_batch, seed_everything, stream_seed
 from psgd_bench.runners.training.clipping import Clipper
 from psgd_bench.runners.training.metrics import RESERVED, recorded_names, score_name
-from psgd_bench.runners.training.tape import BatchLoss, TapedGradient
 from psgd_bench.suites.problem import Batch, Problem
 
 # A problem's `evaluate` or `test`.
 Metrics = Callable[[nn.Module], dict[str, Any]]
-# Past this, a tape saves too little to repay its two extra passes.
-_MAX_TAPED_PARAMETERS = 250_000
 
 
 class Trainee:
@@ -43,7 +39,6 @@ class Trainee:
         self._is_users = not is_built_in(problem)
         self._evaluates_with_graph = False
         self._in_eval_mode: list[nn.Module] = []
-        self._tape: TapedGradient | None = None
 
     def _adopt(self, model: nn.Module, optimizer: Any, buffers: list[Tensor], stacked: bool) -> None:
         self.model = model
@@ -51,19 +46,6 @@ class Trainee:
         clipper = Clipper(self._recipe["clip"], stacked) if "clip" in self._recipe else None
         self.adapter = Adapter(optimizer, self.params, buffers, clipper, self._accumulate)
         self._resume_training()
-
-    def try_tape(self) -> None:
-        """It takes one where all the code is known, and a step needs only one batch's gradient."""
-        problem, adapter = self.problem, self.adapter
-        is_known = not self._is_users and all(name in OPTIMIZERS for name in self.trials[0].optimizers)
-        is_pure = problem.stackable and not adapter.buffers
-        is_first_order = all(criterion(type(part)) != "newton" for part in adapter.parts)
-        is_small = sum(p.numel() for p in self.params) <= _MAX_TAPED_PARAMETERS * len(self.trials)
-        if is_known and is_pure and is_first_order and is_small and self._accumulate == 1 and self.params[0].is_cpu:
-            self._tape, adapter.is_taped = TapedGradient(self.params), True
-
-    def _loss_on(self, loss: BatchLoss, batch: Batch) -> Tensor:
-        return self._tape.backward(loss, batch) if self._tape else loss(batch)
 
     def _resume_training(self) -> None:
         """What `model()` left in eval mode stays there."""
