@@ -17,7 +17,7 @@ from psgd._step.compiled import check_compiler
 from psgd._step.derivatives import Closure, Derivatives, plain_attention
 from psgd._step.driver import PSGD
 from psgd._step.first_order import FirstOrder
-from psgd._torch_private import as_mapped, has_gradient_hooks, tensor_binder, with_mapped_axis
+from psgd._torch_private import as_mapped, has_gradient_hooks, tensor_binder, uncompiled, with_mapped_axis
 
 __all__ = [
     "DERIVED_ATTRIBUTES",
@@ -43,6 +43,7 @@ __all__ = [
     "spare_bytes",
     "spread",
     "tensor_binder",
+    "uncompiled",
     "unsound_trials",
     "with_mapped_axis",
 ]

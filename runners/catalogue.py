@@ -11,7 +11,6 @@ from psgd_bench.suites import plugins
 from psgd_bench.suites.errors import SuiteError, needs_extra
 from psgd_bench.suites.format.options import as_json, constructor_options
 from psgd_bench.suites.format.schema import (
-    FIRST_RELEASE,
     ProblemSettings,
     Settings,
     YieldingProblemSettings,
@@ -84,6 +83,5 @@ def optimizers(name: str | None) -> str:
 def suites(name: str | None) -> str:
     texts = {key: path.read_text("utf-8") for key, path in shipped_suites().items()}
     if name is None:
-        current = {key: text for key, text in texts.items() if not key.endswith(FIRST_RELEASE)}
-        return _columns({key: text.splitlines()[0].lstrip("# ") for key, text in current.items()})
+        return _columns({key: text.splitlines()[0].lstrip("# ") for key, text in texts.items()})
     return texts[_named("suite", name, texts)].rstrip()

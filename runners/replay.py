@@ -10,7 +10,7 @@ import torch
 
 from psgd_bench.common.files import replacing
 from psgd_bench.common.names import chosen_label, match, unknown
-from psgd_bench.results.analysis.direction import is_maximised
+from psgd_bench.results.analysis.direction import by_name
 from psgd_bench.results.analysis.study import Study
 from psgd_bench.results.formatting import number, size
 from psgd_bench.results.storage.errors import NoStore, StoreError, WriteError
@@ -242,7 +242,8 @@ def train(replay: Replay, show: Callable[[str], None]) -> Solo:
     for _ in training.steps():
         pass
     for result in filter(None, training.results()):
-        maximize = is_maximised(replay.entry.problem.maximize, [result.outcome])
+        planned = replay.entry.problem
+        maximize = planned.maximize if planned.has_direction else by_name(result.outcome.metric or "") is not False
         show(_costs(result.outcome))
         show(_conclusion(result.outcome.judged(maximize), replay.stored))
     return solo

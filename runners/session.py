@@ -162,9 +162,8 @@ def preview_suite(
     with stores_to_reuse(others, folder, rerun) as stores, planned(suite, device, remote, stores) as session:
         store = session.existing_store(folder)
         reuse = session.reuse(store, rerun)
-        contest = session.contest(reuse)
         session.probes.examine(None if rerun else store, only_if_quick=True)
-        return preview(contest, reuse)
+        return preview(session.contest(reuse), reuse)
 
 
 def _manifest(session: Session, contest: Contest, reuse: Reuse, folder: Path, wandb: dict[str, Any]) -> Manifest:
@@ -229,8 +228,8 @@ def run_suite(
         spares = (workers or default_workers()) - 1 if suite.tuning.budget and not (is_used or scheduler) else 0
         session = held.enter_context(planned(suite, device, scheduler is not None, stores, spares))
         earlier = session.existing_store(folder)
-        contest, pool = session.contest(session.reuse(earlier, rerun)), session.pool(workers, scheduler)
         session.probes.examine(None if rerun else earlier)
+        contest, pool = session.contest(session.reuse(earlier, rerun)), session.pool(workers, scheduler)
         if not is_used:
             claim()
         store = session.store_for_trials(folder)

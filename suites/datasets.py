@@ -7,15 +7,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset, default_collate
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, Subset, TensorDataset, default_collate
 
 from psgd_bench.common.names import unknown
-from psgd_bench.suites.batches import map_tensors
+from psgd_bench.suites.batches import map_tensors, tensors_of
 from psgd_bench.suites.problem import Batch, Problem, epoch_indices, placed_items, whole_batches
 
 SPLITS = ("train", "validation", "test")
 _HELD_OUT_SHARE, _MAX_HELD_OUT = 0.1, 5000
 _KEPT_SPLITS = "_psgd_bench_splits"
+_IGNORED_LABEL = -100  # as in torch's cross_entropy
 
 
 def _checked(split: str, dataset: Any) -> Any:
@@ -41,6 +42,8 @@ class DatasetProblem(Problem):
     batch_size: int = 32
     # As a DataLoader's: from a list of examples to a batch.
     collate_fn: Any = None
+    # Whether its splits are meant to share examples, as when only the training loss is of interest.
+    splits_overlap: bool = False
 
     def __init__(self, batch_size: int | None = None) -> None:
         if batch_size is not None:
@@ -57,6 +60,11 @@ class DatasetProblem(Problem):
         """Means over one batch. `evaluate` and `test` average them over their split, as val_NAME and test_NAME."""
         return {"loss": self.loss(model, batch)}
 
+    def weight(self, batch: Batch) -> Any:
+        """How much a batch's means count, in evaluation and accumulation: its labels that aren't −100, or examples."""
+        labels = _label_count(batch)
+        return len(tensors_of(batch)[0]) if labels is None else labels
+
     def batches(self, split: str) -> Iterator[Batch]:
         """All of a split, in order, on the trial's device."""
         if split not in SPLITS:
@@ -65,13 +73,43 @@ class DatasetProblem(Problem):
 
     def batch(self, step: int, generator: torch.Generator) -> Batch:
         train = splits_of(self)["train"]
-        return _collated(self, train, epoch_indices(len(train), self.batch_size, step, generator).tolist())
+        return collated(self, train, epoch_indices(len(train), self.batch_size, step, generator).tolist())
 
     def evaluate(self, model: nn.Module) -> dict[str, Any]:
         return _means(self, model, "validation", "val_")
 
     def test(self, model: nn.Module) -> dict[str, Any]:
         return _means(self, model, "test", "test_")
+
+
+def _label_count(batch: Batch) -> int | None:
+    """The labels are a dict's `labels`, or else a tensor of integers that has a −100 or ends a tuple."""
+    fields = batch if isinstance(batch, Mapping) else getattr(batch, "__dict__", {})
+    integers = [x for x in tensors_of(fields.get("labels", batch)) if x.dtype in (torch.int64, torch.int32)]
+    labels = next((x for x in integers if (x == _IGNORED_LABEL).any()), None)
+    if labels is None and integers and ("labels" in fields or (not fields and integers[-1] is tensors_of(batch)[-1])):
+        labels = integers[-1]
+    if labels is None:
+        return None
+    counts, inputs = labels != _IGNORED_LABEL, fields.get("input_ids")
+    # A causal language model is given its inputs as labels, and has no prediction for the first.
+    is_shifted = isinstance(inputs, Tensor) and inputs.shape == labels.shape and (inputs == labels)[counts].all()
+    return int((counts[..., 1:] if is_shifted else counts).sum())
+
+
+def has_own_weight(problem: DatasetProblem) -> bool:
+    """`weight` may as well be a tensor of the classes' weights."""
+    return inspect.isfunction(weight := type(problem).weight) and weight is not DatasetProblem.weight
+
+
+def weight_of(problem: Problem, batch: Batch, examples: int = 1) -> float:
+    """For a batch of any problem. Those of training have equally many examples."""
+    if not isinstance(problem, DatasetProblem):
+        return 1.0
+    weight = float(type(problem).weight(problem, batch)) if has_own_weight(problem) else _label_count(batch)
+    if weight is not None and not 0 <= weight < math.inf:
+        raise ValueError(f"weight() must be a number of 0 or more, got {weight}")
+    return examples if weight is None else weight
 
 
 def placed(problem: Problem, batch: Batch) -> Batch:
@@ -92,6 +130,26 @@ def _loaded(problem: DatasetProblem, split: str) -> Any:
     return None if dataset is None and split != "train" else _checked(split, dataset)
 
 
+def _class_numbers(dataset: Any) -> Iterator[tuple[str, int]]:
+    """As an ImageFolder has them, however it is wrapped."""
+    yield from getattr(dataset, "class_to_idx", {}).items()
+    for inner in getattr(dataset, "__dict__", {}).values():
+        for part in inner if isinstance(dataset, ConcatDataset) and isinstance(inner, list) else [inner]:
+            yield from _class_numbers(part) if isinstance(part, Dataset) else ()
+
+
+def _refuse_other_numbering(splits: dict[str, Any]) -> None:
+    numbers: dict[str, tuple[int, str]] = {}
+    for split, dataset in splits.items():
+        for name, number in _class_numbers(dataset):
+            first, first_split = numbers.setdefault(name, (number, split))
+            if first != number:
+                raise ValueError(
+                    f"the class {name!r} is number {first} in {first_split} and {number} in {split}. Give every split "
+                    "a folder for each class, with allow_empty=True if need be"
+                )
+
+
 def _load_splits(problem: DatasetProblem, seed_everything: Callable[[int], None]) -> dict[str, Any]:
     if not isinstance(problem.batch_size, int) or problem.batch_size < 1:
         raise ValueError(f"batch_size must be a whole number of at least 1, got {problem.batch_size!r}")
@@ -99,6 +157,7 @@ def _load_splits(problem: DatasetProblem, seed_everything: Callable[[int], None]
     for seed, split in enumerate(SPLITS, 1):
         seed_everything(seed)  # Data that is drawn must be the same in every worker, and other in each split.
         splits[split] = _loaded(problem, split)
+    _refuse_other_numbering(splits)
     if splits["validation"] is None:
         whole = splits["train"]
         rows = torch.randperm(len(whole), generator=torch.Generator().manual_seed(0)).tolist()
@@ -134,7 +193,7 @@ def _collate_function(problem: DatasetProblem) -> Callable[[list[Any]], Batch]:
     return collate or default_collate
 
 
-def _collated(problem: DatasetProblem, dataset: Any, rows: list[int]) -> Batch:
+def collated(problem: DatasetProblem, dataset: Any, rows: list[int]) -> Batch:
     while type(dataset) is Subset:
         dataset, rows = dataset.dataset, [dataset.indices[row] for row in rows]
     if type(dataset) is TensorDataset and problem.collate_fn is None:  # The same batch, without a call for each row.
@@ -150,13 +209,15 @@ def _in_order(problem: DatasetProblem, split: str) -> Iterator[tuple[int, Batch]
     size = 0 if dataset is None else len(dataset)
     for start in range(0, size, problem.batch_size):
         rows = list(range(start, min(start + problem.batch_size, size)))
-        yield len(rows), placed(problem, _collated(problem, dataset, rows))
+        yield len(rows), placed(problem, collated(problem, dataset, rows))
 
 
 def _means(problem: DatasetProblem, model: nn.Module, split: str, prefix: str) -> dict[str, Tensor]:
     totals: dict[str, Any] = {}
-    counts: dict[str, int] = {}
-    for count, batch in _in_order(problem, split):
+    counts: dict[str, float] = {}
+    for examples, batch in _in_order(problem, split):
+        if not (count := weight_of(problem, batch, examples)):
+            continue
         metrics = problem.metrics(model, batch)
         if not isinstance(metrics, Mapping):
             raise TypeError(f"metrics() must return a dict, such as {{'loss': 0.3}}, not a {type(metrics).__name__}")

@@ -12,6 +12,8 @@ from psgd_bench.suites.roles import default_roles
 
 # Tensors in a tuple, or in any nest of tuples, lists and dicts.
 Batch = Any
+# Under this name, the harness gives a problem what it has seen in a forward pass.
+USAGE = "_psgd_bench_usage"
 
 
 class Problem:
@@ -29,7 +31,7 @@ class Problem:
     evaluations: int = 20
     # The metric that ranks trials. By default, the first that `evaluate` returns.
     score: str | None = None
-    # Whether a higher score is better. None goes by the metric's name.
+    # Whether a higher score is better. None will do for a plainly named loss, error or accuracy.
     maximize: bool | None = None
     # How many batches make an epoch, for a suite that trains for epochs.
     batches_per_epoch: float | None = None
@@ -56,7 +58,7 @@ class Problem:
 
     def roles(self, model: nn.Module) -> dict[str, str]:
         """Each parameter's role, by its name: embedding, head, norm, bias or hidden."""
-        roles = default_roles(model)
+        roles = default_roles(model, vars(self).get(USAGE))
         return {name: roles[name] for name, _ in model.named_parameters()}
 
     def fingerprint(self) -> str:
@@ -66,6 +68,8 @@ class Problem:
     def place(self, x: Tensor) -> Tensor:
         """x on the trial's device and, if it is floating-point, in its dtype. Batches pass through here."""
         dtype = self.dtype if x.is_floating_point() else x.dtype
+        if dtype.is_complex and self.dtype is torch.float64:
+            dtype = torch.complex128
         return x if x.dtype is dtype and x.device == self.device else x.to(self.device, dtype)
 
 
@@ -79,10 +83,6 @@ def placed_items(problem: Problem, batch: Batch) -> Batch:
     if type(problem).place is not Problem.place:  # A subclass's own may expect any kind of item.
         return tuple(map(problem.place, batch))
     return tuple([problem.place(x) if isinstance(x, Tensor) else map_tensors(problem.place, x) for x in batch])
-
-
-def roles_of(problem: Problem, model: nn.Module) -> dict[str, str]:
-    return type(problem).roles(problem, model)
 
 
 def _shuffled(size: int, batch_size: int, seed: int, epoch: int) -> tuple[Tensor, ...]:

@@ -1,6 +1,8 @@
 """What each parameter of a model is for."""
 
 import re
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from torch import Tensor, nn
 
@@ -8,17 +10,37 @@ ROLES = ("embedding", "head", "norm", "bias", "hidden")
 # Positions and class tokens are often bare parameters, so only their names tell.
 _BARE_EMBEDDING = re.compile(r"(^|_)(pos|positions?|positional|emb|embed\w*|tokens?|cls|wpe|wte)($|_)", re.IGNORECASE)
 _HEAD_NAMES = ("head", "heads", "lm_head", "classifier")
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
 
-def _head(model: nn.Module) -> nn.Module | None:
-    """The last linear layer. One that is called the head wins, as a model may define it before its body."""
-    linear = [(name, module) for name, module in model.named_modules() if isinstance(module, nn.Linear)]
-    named = [(name, module) for name, module in linear if name.partition(".")[0] in _HEAD_NAMES]
-    return (named or linear)[-1][1] if linear else None
+@dataclass
+class Usage:
+    """The names of the parameters that give a model's output, that are looked up by index, and that are convolved.
+
+    The kernels are in the order of their use.
+    """
+
+    heads: list[str]
+    tables: list[str]
+    kernels: list[str]
+
+    @classmethod
+    def declared(cls, model: nn.Module) -> "Usage":
+        """For a model that there is no batch to run: by the types, names and order of its layers."""
+
+        def weights(layers: Sequence[tuple[str, nn.Module]]) -> list[str]:
+            names = (name for path, layer in layers for name, _ in layer.named_parameters(path))
+            return [name for name in names if not name.endswith("bias")]
+
+        layers = list(model.named_modules())
+        linear = [(path, layer) for path, layer in layers if isinstance(layer, nn.Linear)]
+        named = [(path, layer) for path, layer in linear if path.partition(".")[0] in _HEAD_NAMES]
+        convolutions = [(path, layer) for path, layer in layers if isinstance(layer, _CONVOLUTIONS)]
+        return cls(weights((named or linear)[-1:]), [], weights(convolutions))
 
 
-def _role(path: str, name: str, owner: nn.Module, is_head: bool, param: Tensor) -> str:
-    is_vector = nn.parameter.is_lazy(param) or param.ndim <= 1
+def _role(path: str, name: str, owner: nn.Module, param: Tensor, is_head: bool, is_table: bool) -> str:
+    is_vector = nn.parameter.is_lazy(param) or param.squeeze().ndim <= 1
     if isinstance(owner, nn.Embedding | nn.EmbeddingBag):
         return "embedding"
     if isinstance(owner, nn.LayerNorm | nn.RMSNorm) or (is_vector and "Norm" in type(owner).__name__):
@@ -28,14 +50,19 @@ def _role(path: str, name: str, owner: nn.Module, is_head: bool, param: Tensor) 
     if is_head:
         return "head"
     # A vision transformer embeds its patches with a linear layer or a convolution.
-    return "embedding" if _BARE_EMBEDDING.search(name) or "embed" in path.lower() else "hidden"
+    return "embedding" if is_table or _BARE_EMBEDDING.search(name) or "embed" in path.lower() else "hidden"
 
 
-def default_roles(model: nn.Module) -> dict[str, str]:
-    """By the modules' types. A tied parameter has a role under each of its names."""
-    head, modules, roles = _head(model), dict(model.named_modules(remove_duplicate=False)), {}
-    for full_name, param in model.named_parameters(remove_duplicate=False):
+def default_roles(model: nn.Module, usage: Usage | None = None) -> dict[str, str]:
+    """A tied parameter has a role under each of its names."""
+    usage, roles = usage or Usage.declared(model), {}
+    modules, params = (
+        dict(model.named_modules(remove_duplicate=False)),
+        dict(model.named_parameters(remove_duplicate=False)),
+    )
+    heads, tables = ({id(params.get(name)) for name in names} for names in (usage.heads, usage.tables))
+    for full_name, param in params.items():
         # Weight normalisation and its kin move `x.weight` to `x.parametrizations.weight.original`.
         path, _, name = re.sub(r"parametrizations\.(\w+)\.original\d*$", r"\1", full_name).rpartition(".")
-        roles[full_name] = _role(path, name, modules[path], modules[path] is head, param)
+        roles[full_name] = _role(path, name, modules[path], param, id(param) in heads, id(param) in tables)
     return roles

@@ -6,12 +6,12 @@ from collections.abc import Container, Iterator
 from dataclasses import dataclass
 
 from psgd_bench.results.analysis.comparison import planned_verdicts
-from psgd_bench.results.analysis.direction import direction_doubt, sign
+from psgd_bench.results.analysis.direction import sign
 from psgd_bench.results.analysis.speedups import scaling_curve
 from psgd_bench.results.analysis.study import ScoredEntry, Study
 from psgd_bench.results.analysis.targets import Race, learned_nothing, races
 from psgd_bench.results.formatting import listed, number
-from psgd_bench.results.storage.records import Outcome, blew_up
+from psgd_bench.results.storage.records import Outcome
 
 ENOUGH_SEEDS = 5
 # Loads differ when the shares of their seconds that two contestants spent waiting for a core differ by this much.
@@ -43,9 +43,6 @@ def _own_warnings(entry: ScoredEntry) -> Iterator[str]:
         yield f"{count} of {len(entry.tune)} tuning trials failed or timed out"
     if count := sum(not run.outcome.finished for run in entry.speedup):
         yield f"{count} of {len(entry.speedup)} trials at other lengths failed or timed out"
-    outcomes = [run.outcome for run in entry.final]
-    if count := sum(blew_up(each.status, each.score, each.initial_score, entry.maximize) for each in outcomes):
-        yield f"{count} seeds blew up, which an earlier release didn't count as diverging; run it again"
     if count := sum(run.outcome.skipped_steps for run in entry.final if run.outcome.status == "ok"):
         yield f"{count} steps were skipped for non-finite gradients"
 
@@ -86,11 +83,9 @@ def _lucky_searches(study: Study, problem: str) -> Iterator[str]:
             yield f"the luck of the search matters: in {lost} of {count} repeats, {second.label} leads {first.label}"
 
 
-def _other_budgets(entries: list[ScoredEntry], is_format_1: bool) -> str | None:
-    """Format 1 allowed a factor of two, and its tables stay as they were."""
+def _other_budgets(entries: list[ScoredEntry]) -> str | None:
     fewest, most = (end(len(entry.tune) for entry in entries) for end in (min, max))
-    differ = most > 2 * max(1, fewest) if is_format_1 else most > fewest
-    return f"unequal tuning budgets: from {fewest} to {most} trials" if differ else None
+    return f"unequal tuning budgets: from {fewest} to {most} trials" if most > fewest else None
 
 
 def _timed(entry: ScoredEntry) -> list[Outcome]:
@@ -129,17 +124,6 @@ def _other_loads(entries: list[ScoredEntry]) -> str | None:
     )
 
 
-def _wrong_way(study: Study, problem: str) -> str | None:
-    if (
-        problem not in study.manifest.maximize
-        and study.maximize[problem]
-        and any(e.tune for e in study.ranked[problem])
-    ):
-        return f"an earlier release tuned for the lowest {study.metric(problem)}, where higher is better; run it again"
-    declared = study.manifest.maximize.get(problem)
-    return direction_doubt(declared, list(study.outcomes(problem))) if declared is None else None
-
-
 def _other_lengths(entries: list[ScoredEntry]) -> str | None:
     labels: dict[tuple[int, int], list[str]] = {}
     for entry in entries:
@@ -158,9 +142,8 @@ def _shared_warnings(study: Study, entries: list[ScoredEntry], race: Race | None
     problem = entries[0].problem
     yield from study.manifest.warnings.get(problem, [])
     design = study.design(problem)
-    yield from filter(None, (_wrong_way(study, problem), None if design.train_for else _other_lengths(entries)))
-    yield from filter(None, (_other_machines(entries), _other_loads(entries)))
-    yield from filter(None, [_other_budgets(entries, is_format_1=study.store.version == 1)])
+    yield from filter(None, [None if design.train_for else _other_lengths(entries)])
+    yield from filter(None, (_other_machines(entries), _other_loads(entries), _other_budgets(entries)))
     yield from _lucky_searches(study, problem)
     if learned_nothing(study, problem):
         yield "an untrained model meets every contestant's score, so verdicts say little; check the loss and the steps"

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from psgd_bench.results.analysis.direction import is_maximised, sign
+from psgd_bench.results.analysis.direction import sign
 from psgd_bench.results.analysis.study import in_leagues
 from psgd_bench.results.storage.records import Outcome, Trial
 from psgd_bench.results.storage.status import Failure, Leader, Status
@@ -16,12 +16,12 @@ _MAX_ERROR = 300  # characters
 
 @dataclass
 class Standing:
-    """One contestant on one problem. `maximize` is as the problem declares it."""
+    """One contestant on one problem."""
 
     problem: str
     label: str
     criterion: str | None
-    maximize: bool | None
+    maximize: bool
     ended: list[tuple[Trial, Outcome]]
 
     def scores(self, phase: str, maximize: bool) -> list[float]:
@@ -49,7 +49,7 @@ def add_standings(status: Status, standings: list[Standing]) -> None:
     failures: dict[tuple[str, str], Failure] = {}
     for members in problems.values():
         outcomes = [outcome for each in members for _, outcome in each.ended]
-        maximize = is_maximised(members[0].maximize, outcomes)
+        maximize = members[0].maximize
         metric = next((outcome.metric for outcome in outcomes if outcome.metric), "score")
         status.leaders += (
             found for league in in_leagues(members, metric) for found in _leaders(league, metric, maximize)

@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Protocol, TypeVar
 
-from psgd_bench.results.analysis.direction import is_maximised, sign
+from psgd_bench.results.analysis.direction import by_name, sign
 from psgd_bench.results.storage.errors import StoreError
+from psgd_bench.results.storage.migrations import add_directions
 from psgd_bench.results.storage.records import AXES, Design, Entry, Outcome, Point
 from psgd_bench.results.storage.store import Store, StoredTrial
 
@@ -123,7 +124,8 @@ class Study:
         outcomes: dict[str, list[Outcome]] = {entry.problem: [] for entry in self.entries}
         for entry in self.entries:
             outcomes[entry.problem] += (run.outcome for run in entry.final + entry.tune)
-        self.maximize = {name: is_maximised(manifest.maximize.get(name), found) for name, found in outcomes.items()}
+        add_directions(manifest, outcomes, by_name)
+        self.maximize = {name: bool(manifest.maximize[name]) for name in outcomes}
         for entry in self.entries:
             entry.maximize = self.maximize[entry.problem]
             for runs in (entry.tune, entry.final, entry.speedup):

@@ -59,8 +59,6 @@ class Baseline(BaseModel):
     suite: str
     environment: dict[str, Any]
     entries: list[BaselineEntry] = Field(min_length=1)
-    # By problem, the warning that its score may be upside down.
-    doubts: dict[str, str] = {}
 
     @property
     def is_of_first_release(self) -> bool:
@@ -80,7 +78,6 @@ def _text(baseline: Baseline) -> str:
         return f'  {{{head},\n   "seeds": [\n{seeds}]}}'
 
     header = {"format": FORMAT, "version": VERSION, "suite": baseline.suite, "environment": baseline.environment}
-    header |= {"doubts": baseline.doubts} if baseline.doubts else {}
     lines = [f" {json.dumps(key)}: {json.dumps(value)}," for key, value in header.items()]
     return "\n".join(["{", *lines, ' "entries": [', ",\n".join(map(block, baseline.entries)), " ]", "}", ""])
 

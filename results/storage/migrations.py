@@ -3,7 +3,11 @@
 An older store is read as it is, and is migrated only when a run has to add to it.
 """
 
+import re
+from collections.abc import Callable
 from typing import Any
+
+from psgd_bench.results.storage.records import Manifest, Outcome
 
 VERSION = 2
 APPLICATION_ID = int.from_bytes(b"PSGD")
@@ -49,3 +53,42 @@ def current_manifest(fields: dict[str, Any]) -> dict[str, Any]:
     if "pairings" in fields:
         return fields | {"entries": [_entry_from_format_1(old) for old in fields["pairings"]]}
     return fields
+
+
+# Format 2 left a direction open, and went by these words whenever the store was read.
+_NEVER_NEGATIVE = (
+    "accuracy|acc|auc|auroc|auprc|aupr|f [12]|fscore|precision|recall|iou|miou|dice|jaccard|bleu|rouge|ndcg|mrr|ap"
+    "|top (1|3|5|10)|match|sensitivity|specificity"
+)
+_SIGNED = "r 2|reward|psnr|ssim|mcc|kappa|pearson|spearman|correlation"
+_QUALIFIERS = "val|valid|validation|eval|test|train|dev|mean|avg|macro|micro|weighted|score|at|k|l|pct|percent|roc|pr"
+_LOWER = (
+    "loss|losses|error|err|cost|nll|perplexity|ppl|bpc|mse|rmse|mae|wer|cer|neg|negative|negated|minus|inv|inverse|not"
+)
+
+
+def _was_maximised(name: str, outcomes: list[Outcome]) -> bool:
+    parts = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[0-9]+", name.replace("IoU", "_iou").replace("nDCG", "_ndcg"))
+    words, is_negative = (
+        " ".join(parts).lower(),
+        any((x or 0) < 0 for o in outcomes for x in (o.score, o.initial_score)),
+    )
+    if re.search(rf"\b({_LOWER})\b", words) or re.match(r"1\s*-", name):
+        return False
+    measures = _SIGNED if is_negative else f"{_SIGNED}|{_NEVER_NEGATIVE}"
+    return bool(re.search(rf"\b({measures})( ({_QUALIFIERS}|[0-9]+))*$", words))
+
+
+def add_directions(manifest: Manifest, outcomes: dict[str, list[Outcome]], plain: Callable[[str], bool | None]) -> None:
+    """Give each problem the direction that an earlier release showed it in. `plain` is what a name surely means."""
+    for problem in (problem for problem in outcomes if manifest.maximize.get(problem) is None):
+        name = next((outcome.metric for outcome in outcomes[problem] if outcome.metric), "loss")
+        maximize, warning = _was_maximised(name, outcomes[problem]), None
+        if maximize and problem not in manifest.maximize:  # Format 1 minimised every score.
+            warning = f"an earlier release tuned for the lowest {name}, where higher is better; run it again"
+        elif not maximize and plain(name) is None:
+            warning = (
+                f"an earlier release took a lower {name} for better; if not, set `maximize: true` and run it again"
+            )
+        manifest.maximize[problem] = maximize
+        manifest.warnings.setdefault(problem, []).extend(filter(None, [warning]))

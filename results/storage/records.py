@@ -17,6 +17,9 @@ _SEEDS_BETWEEN_TWINS = 100_003
 # A minimised, positive score that ends over this many times its first value has diverged.
 BLOW_UP = 10
 
+# In the context of a trial whose problem changes as it is used.
+MADE_ANEW = {"problem instance": "new for each trial"}
+
 # Raise this only to make every stored trial run again.
 KEY_VERSION = 2
 # The fields of a trial that its key is made from. One with a default counts only where it has another value,
@@ -234,6 +237,8 @@ class Entry:
     speedup_ids: list[str] = field(default_factory=list)
     # Whether its search has ended without a setting, as no trial finished.
     failed: bool = False
+    # Where its parameters are shared out, the names that each optimizer or role has.
+    routing: dict[str, list[str]] = field(default_factory=dict)
 
 
 @dataclass
@@ -265,6 +270,10 @@ class Probe:
     # Why its trials must run alone, though it says that it is stackable.
     unstackable: str | None = None
     complete: bool = True
+    needs_new_instances: bool = False
+    # The score's name, and its direction if the class or that name tells.
+    metric: str | None = None
+    maximize: bool | None = None
 
     def cut_short(self, cause: str) -> "Probe":
         self.warnings.append(f"the problem couldn't be checked before the run: {cause}")
@@ -285,7 +294,7 @@ class Manifest:
     notes: dict[str, str] = field(default_factory=dict)
     wandb: dict[str, Any] = field(default_factory=dict)
     complete: bool = False
-    # By problem, whether a higher score is better, or None to go by its name. Format 1 has none, and minimised all.
+    # By problem, whether a higher score is better. Earlier releases may have left it open: see `add_directions`.
     maximize: dict[str, bool | None] = field(default_factory=dict)
     # By problem, the warnings of its probe.
     warnings: dict[str, list[str]] = field(default_factory=dict)

@@ -36,8 +36,8 @@ class StoredTrial:
     _outcome: "str | Outcome"
 
     def judge(self, maximize: bool) -> "StoredTrial":
-        """A copy in which a finite blow-up is a divergence. Format 1 had no such rule, and stays as it was."""
-        judged = self.outcome.judged(maximize) if self.inputs_digest else self.outcome
+        """A copy in which a finite blow-up is a divergence."""
+        judged = self.outcome.judged(maximize)
         return self if judged is self.outcome else replace(self, _outcome=judged)
 
     @property

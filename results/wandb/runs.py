@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from psgd_bench.results.analysis.direction import is_maximised
 from psgd_bench.results.analysis.study import Study
 from psgd_bench.results.analysis.tables import COLUMNS, summary_rows, trial_rows
 from psgd_bench.results.storage.folder import FIGURES, REPORT
@@ -59,7 +58,7 @@ def trial_upload(
     config |= {"steps": trial.steps, "dtype": trial.dtype, "schedule": trial.schedule, "schedule_warmup": trial.warmup}
     config |= {"recipe": trial.recipe} if trial.recipe else {}
     # `maximize` is an option of torch's optimizers.
-    config["score_maximize"] = maximize = is_maximised(manifest.maximize.get(entry.problem), [outcome])
+    config["score_maximize"] = maximize = bool(manifest.maximize[entry.problem])
     outcome = outcome.judged(maximize)
     name = f"{entry.label} on {entry.problem}, seed {trial.seed}"
     tags = [suite, entry.problem, trial.optimizer, trial.options.get("dQ")]

@@ -6,18 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from psgd_bench.runners.optimizers.conventions import needs_closure
+from psgd_bench.runners.optimizers.calling import Call
+from psgd_bench.runners.optimizers.conventions import convention
 
 
 class Combined(torch.optim.Optimizer):
     """Its `param_groups` are those of its parts, so a scheduler reaches them all.
 
-    At most one part, the `leader`, needs a closure. The others step on the gradient of the closure's first call.
+    At most one part, the `leader`, needs a closure. The others step on the step's first gradient.
     """
 
     def __init__(self, parts: Sequence[tuple[Any, list[Tensor]]]) -> None:
         self.parts = [part for part, _ in parts]
-        leaders = [part for part in self.parts if needs_closure(part)]
+        leaders = [part for part in self.parts if convention(part).call is not Call.GRADIENT]
         if len(leaders) > 1:
             names = " and ".join(type(part).__name__ for part in leaders[:2])
             raise ValueError(f"its groups would need both {names}, and only one optimizer of a trial can use a closure")
@@ -32,7 +33,8 @@ class Combined(torch.optim.Optimizer):
 
     def _also_for_followers(self, closure: Callable[[], Any]) -> Callable[[], Any]:
         params = self.followers_params
-        first: list[Tensor | None] = []
+        has_gradient = convention(self.leader).call is Call.GRADIENT_AND_CLOSURE
+        first = [p.grad for p in params] if has_gradient else []
 
         def evaluate() -> Any:
             for p in params:
@@ -48,13 +50,14 @@ class Combined(torch.optim.Optimizer):
                 p.grad = gradient
             return returned
 
-        self.zero_grad()
+        if not has_gradient:
+            self.zero_grad()
         return evaluate
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+    def step(self, closure: Callable[[], Any] | None = None, **given: Any) -> Any:
         returned = None
         if self.leader is not None:
-            returned = self.leader.step(closure and self._also_for_followers(closure))
+            returned = self.leader.step(self._also_for_followers(closure)) if closure else self.leader.step(**given)
         elif closure is not None:
             with torch.enable_grad():
                 returned = closure()

@@ -1,14 +1,20 @@
 """What an optimizer's class expects of its caller."""
 
+import copy
 import inspect
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 
-from psgd._harness import BaseOptimizer, criterion
+from psgd._harness import BaseOptimizer
+from psgd_bench.runners.optimizers.calling import Convention, find_convention
 from psgd_bench.suites.roles import ROLES
+
+_origins: WeakKeyDictionary[Any, tuple[Any, dict[str, Any]]] = WeakKeyDictionary()
+_conventions: dict[tuple[Any, str], Convention] = {}
 
 
 @lru_cache(maxsize=256)
@@ -40,16 +46,35 @@ def takes_roles(cls: Any) -> bool:
     return False
 
 
-def is_like_original(optimizer: Any) -> bool:
-    """The classes of the original psgd.py are not torch's, and differentiate their closure's loss themselves."""
-    return not isinstance(optimizer, torch.optim.Optimizer) and hasattr(optimizer, "lr_params")
+def takes_model(cls: Any) -> bool:
+    """Whether its first argument is the model, and not the parameters."""
+    return next(iter(constructor_parameters(cls)), None) == "model"
 
 
-def needs_closure(optimizer: Any) -> bool:
-    """Whether the gradients in `p.grad` are not enough for its step."""
-    closure = inspect.signature(optimizer.step).parameters.get("closure")
-    is_required = closure is not None and closure.default is closure.empty
-    return is_required or is_like_original(optimizer) or criterion(type(optimizer)) == "newton"
+def _with_hidden(cls: Any, params: list[torch.Tensor], options: Mapping[str, Any]) -> dict[str, Any]:
+    roles = {role: params if role == "hidden" else [] for role in ROLES}
+    return {**options, "parameter_roles": roles} if takes_roles(cls) else dict(options)
+
+
+def construct(cls: Any, params: Any, options: Mapping[str, Any]) -> Any:
+    """`cls(params, **options)`, noted so that `convention` can make others like it."""
+    optimizer = cls(params, **options)
+    # A rate changes no convention, but a tiny one would hide whether the weights move.
+    plain = {name: 0.01 if name == lr_name(cls) else x for name, x in options.items() if name != "parameter_roles"}
+    _origins[optimizer] = cls, plain
+    return optimizer
+
+
+def convention(optimizer: Any) -> Convention:
+    cls, options = _origins.get(optimizer, (type(optimizer), {}))
+
+    def build(model: torch.nn.Module) -> Any:
+        params: list[torch.Tensor] = list(model.parameters())
+        return cls(model if takes_model(cls) else params, **_with_hidden(cls, params, copy.deepcopy(options)))
+
+    if (key := (cls, repr(options))) not in _conventions:
+        _conventions[key] = find_convention(optimizer, build)
+    return _conventions[key]
 
 
 def _on_matrices(
@@ -57,8 +82,8 @@ def _on_matrices(
 ) -> tuple[Any, list[torch.Tensor]]:
     """The optimizer for one small matrix in each group."""
     params = [torch.tensor([[1.0, 2.0], [-3.0, 5.0]], requires_grad=True) for _ in groups]
-    roles = {"parameter_roles": {role: params * (role == "hidden") for role in ROLES}} if takes_roles(cls) else {}
-    return cls([{"params": [p], **own} for p, own in zip(params, groups)], **(roles | dict(options))), params
+    given = [{"params": [p], **own} for p, own in zip(params, groups)]
+    return construct(cls, given, _with_hidden(cls, params, options)), params
 
 
 def _after_steps(optimizer: Any, params: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -74,7 +99,7 @@ def _reads_from_group(cls: Any, options: Mapping[str, Any], name: str, value: An
     optimizer, params = _on_matrices(cls, options, [{"is_kept": True}, {name: value}])
     if not (optimizer.param_groups[0]["is_kept"] and name in optimizer.defaults):
         return False
-    if needs_closure(optimizer):
+    if convention(optimizer) != Convention():
         return True
     start = params[0].detach().clone()
     plain, grouped = _after_steps(optimizer, params)

@@ -9,33 +9,46 @@ from torch import Tensor, nn
 
 from psgd_bench.common.names import unknown
 from psgd_bench.runners.optimizers.combined import Combined
-from psgd_bench.runners.optimizers.conventions import reads_from_groups, takes_roles
-from psgd_bench.suites.roles import ROLES, default_roles
+from psgd_bench.runners.optimizers.conventions import construct, reads_from_groups, takes_model, takes_roles
+from psgd_bench.suites.roles import ROLES, Usage, default_roles
 
-_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+# Two kinds of hidden parameter that Muon must tell from the rest: the first convolution, and any other.
+STEM, KERNEL = "stem", "kernel"
 Options = Mapping[str, Any]
 # From a class, its parameters or groups of them, and its options, to an optimizer.
 Construct = Callable[[Any, list[Any], dict[str, Any]], Any]
+
+
+def _plain(kind: str) -> str:
+    return "hidden" if kind in (STEM, KERNEL) else kind
+
+
+def with_kernels(roles: Mapping[str, str], usage: Usage) -> dict[str, str]:
+    """The roles, with the hidden convolutions told apart."""
+    kinds = dict.fromkeys(usage.kernels, KERNEL)
+    kinds |= dict.fromkeys(usage.kernels[:1], STEM)
+    return {name: kinds.get(name, role) if role == "hidden" else role for name, role in roles.items()}
 
 
 class Parameters:
     """A model's parameters, by name and role. A tied one is known by its first name, and answers to all."""
 
     def __init__(self, model: nn.Module, roles: Mapping[str, str] | None = None) -> None:
-        """`roles` corrects the default ones."""
-        self.roles = default_roles(model)
-        for name, role in (roles or {}).items():
-            if name not in self.roles:
-                raise ValueError(f"roles(): {unknown('parameter', name, self.roles)}")
-            if role not in ROLES:
+        """`roles` corrects the default ones, which go by the model's declaration."""
+        declared, roles = with_kernels(default_roles(model), Usage.declared(model)), roles or {}
+        for name, role in roles.items():
+            if name not in declared:
+                raise ValueError(f"roles(): {unknown('parameter', name, declared)}")
+            if role not in (*ROLES, STEM, KERNEL):
                 raise ValueError(f"roles(): {unknown('role', str(role), ROLES)}")
-        self.corrections = {name: role for name, role in (roles or {}).items() if role != self.roles[name]}
-        self.roles |= self.corrections
+        self.corrections = {
+            name: role for name, role in roles.items() if declared[name] != role and _plain(declared[name]) != role
+        }
+        self._kinds = declared | self.corrections
+        self.roles = {name: _plain(kind) for name, kind in self._kinds.items()}
         self.trainable: dict[str, Tensor] = {name: p for name, p in model.named_parameters() if p.requires_grad}
         first_names = {id(p): name for name, p in model.named_parameters()}
         self._first_name = {name: first_names[id(p)] for name, p in model.named_parameters(remove_duplicate=False)}
-        convolutions = (name for name, module in model.named_modules() if isinstance(module, _CONVOLUTIONS))
-        self._first_convolution = next(convolutions, None)
 
     def named_by(self, pattern: str) -> set[str]:
         """A pattern is a role, a glob, or the name of a parameter."""
@@ -54,11 +67,10 @@ class Parameters:
 
     def by_role(self, cls: Any, names: Sequence[str]) -> dict[str, list[Tensor]]:
         """The `parameter_roles` of an optimizer that has these parameters."""
-        stem = self._first_convolution if getattr(cls, "_embeds_first_convolution", False) else None
-        found: dict[str, list[Tensor]] = {role: [] for role in ROLES}
+        tells_kernels = getattr(cls, "_tells_kernels", False)
+        found: dict[str, list[Tensor]] = {role: [] for role in ((*ROLES, STEM, KERNEL) if tells_kernels else ROLES)}
         for name in names:
-            is_stem = stem is not None and name.startswith(f"{stem}.".lstrip(".")) and self.roles[name] == "hidden"
-            found["embedding" if is_stem else self.roles[name]].append(self.trainable[name])
+            found[self._kinds[name] if tells_kernels else self.roles[name]].append(self.trainable[name])
         return found
 
 
@@ -89,15 +101,13 @@ def _shares(parameters: Parameters, cls: Any, options: Options, groups: Sequence
     return [main, *others] if main.groups else others
 
 
-def _construct(cls: Any, params: list[Any], options: dict[str, Any]) -> Any:
-    return cls(params, **options)
-
-
 def assemble(
-    parameters: Parameters, cls: Any, options: Options, groups: Sequence[Options], construct: Construct = _construct
+    parameters: Parameters, cls: Any, options: Options, groups: Sequence[Options], construct: Construct = construct
 ) -> Any:
     parts = []
     for share in _shares(parameters, cls, options, groups):
+        if takes_model(share.cls):
+            raise ValueError(f"{share.cls.__name__} takes the whole model, so it can't have a recipe's groups")
         names = [name for members, _ in share.groups for name in members]
         tensors = [parameters.trainable[name] for name in names]
         given = [{"params": [parameters.trainable[name] for name in members], **own} for members, own in share.groups]

@@ -7,14 +7,19 @@ import torch
 from torch import Tensor
 
 
+def _matrices(x: Tensor, is_kernel: bool) -> Tensor:
+    """(count, rows, columns). A kernel is one matrix. Any other tensor is a stack of them, as packed experts are."""
+    return x.reshape(1, len(x), -1) if is_kernel else x.reshape(-1, *x.shape[-2:])
+
+
 class Muon(torch.optim.Optimizer):
     """Muon on hidden matrices and on convolutions flattened to matrices, and AdamW on the rest.
 
     Muon's update is scaled to AdamW's RMS, so that one learning rate serves both. `build_optimizer` supplies
-    `parameter_roles`, with the first convolution among the embeddings.
+    `parameter_roles`, where the first convolution and the other kernels stand apart from the hidden parameters.
     """
 
-    _embeds_first_convolution = True
+    _tells_kernels = True
 
     def __init__(
         self,
@@ -31,32 +36,45 @@ class Muon(torch.optim.Optimizer):
     ) -> None:
         of_muon = {"momentum": momentum, "nesterov": nesterov, "ns_steps": ns_steps, "adjust_lr_fn": adjust_lr_fn}
         super().__init__(params, {"lr": lr, "weight_decay": weight_decay, "betas": betas, **of_muon})
-        matrices = {id(p) for p in self.matrices(parameter_roles)}
-        self._views: list[tuple[Tensor, Tensor]] = []
+        are_kernels = self.orthogonalised(parameter_roles)
+        # Each such parameter, the same as a stack of matrices, and the members of that.
+        self._stacks: list[tuple[Tensor, Tensor, tuple[Tensor, ...]]] = []
         self.parts: list[torch.optim.Optimizer] = []
         self._group_of_part: list[int] = []
         for index, group in enumerate(self.param_groups):
             shared = {"lr": group["lr"], "weight_decay": group["weight_decay"]}
-            if views := [(p, p.detach().view(len(p), -1)) for p in group["params"] if id(p) in matrices]:
+            stacks = [(p, _matrices(p.detach(), are_kernels[p])) for p in group["params"] if p in are_kernels]
+            if members := [(p, stack, stack.unbind()) for p, stack in stacks]:
                 own = {name: group[name] for name in of_muon}
-                self.parts.append(torch.optim.Muon([view for _, view in views], **shared, **own))
-                self._views += views
-            if rest := [p for p in group["params"] if id(p) not in matrices]:
+                self.parts.append(torch.optim.Muon([x for *_, matrices in members for x in matrices], **shared, **own))
+                self._stacks += members
+            if rest := [p for p in group["params"] if p not in are_kernels]:
                 self.parts.append(torch.optim.AdamW(rest, betas=group["betas"], **shared))
-            self._group_of_part += [index] * (bool(views) + bool(rest))
+            self._group_of_part += [index] * (bool(members) + bool(rest))
 
     @staticmethod
-    def matrices(parameter_roles: dict[str, list[Tensor]]) -> list[Tensor]:
-        """The parameters that are orthogonalised."""
-        return [p for p in parameter_roles["hidden"] if p.ndim >= 2]
+    def orthogonalised(parameter_roles: dict[str, list[Tensor]]) -> dict[Tensor, bool]:
+        """Those parameters, and whether each is a kernel. A gain of shape (C, 1, 1) is no matrix."""
+        found = {p: p.ndim == 4 for p in parameter_roles["hidden"] if p.ndim >= 2}
+        found |= dict.fromkeys(parameter_roles.get("kernel", []), True)
+        return {p: is_kernel for p, is_kernel in found.items() if min(_matrices(p, is_kernel).shape[1:]) > 1}
 
+    @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         returned = torch.enable_grad()(closure)() if closure else None
-        for param, view in self._views:
-            view.grad = None if param.grad is None else param.grad.reshape(view.shape)
+        # Some layouts, such as channels_last, have no view of that shape.
+        copies = [(p, stack.view(p.shape)) for p, stack, _ in self._stacks if stack.data_ptr() != p.data_ptr()]
+        for param, copy in copies:
+            copy.copy_(param)
+        for param, stack, matrices in self._stacks:
+            gradients = [None] * len(stack) if param.grad is None else param.grad.reshape(stack.shape)
+            for matrix, gradient in zip(matrices, gradients):
+                matrix.grad = gradient
         for part, index in zip(self.parts, self._group_of_part):
             part.param_groups[0]["lr"] = self.param_groups[index]["lr"]
             part.step()
+        for param, copy in copies:
+            param.copy_(copy)
         return returned
 
     def state_dict(self) -> dict[str, Any]:

@@ -13,22 +13,35 @@ from psgd_bench.runners.planning.models import model_to_inspect, watching
 from psgd_bench.runners.planning.plan import PlannedEntry, PlannedProblem
 from psgd_bench.runners.planning.recipes import ResolvedGroup
 from psgd_bench.runners.planning.sources import LoadedOptimizer
+from psgd_bench.runners.training.building import roles_of
 from psgd_bench.suites.errors import Place
-from psgd_bench.suites.problem import roles_of
 from psgd_bench.suites.roles import ROLES
 
 _SLOW_MUON = "its seconds are unfair to it here: torch's Muon multiplies in bfloat16, which this CPU only emulates"
 
 
-def _orthogonalises(optimizer: LoadedOptimizer, parameters: Parameters, names: list[str]) -> bool:
-    return optimizer.cls is Muon and bool(Muon.matrices(parameters.by_role(Muon, names)))
+def _orthogonalised(optimizer: LoadedOptimizer, parameters: Parameters, names: list[str]) -> list[str]:
+    matrices = Muon.orthogonalised(parameters.by_role(Muon, names)) if optimizer.cls is Muon else {}
+    return [name for name in names if parameters.trainable[name] in matrices]
+
+
+def _routing(shares: list[tuple[LoadedOptimizer, list[str]]], parameters: Parameters) -> dict[str, list[str]]:
+    """The head, and who trains what if there are several who do."""
+    trainers: dict[str, list[str]] = {}
+    for optimizer, names in shares:
+        matrices = set(_orthogonalised(optimizer, parameters, names))
+        for name in names:
+            trainer = optimizer.name if optimizer.cls is not Muon or name in matrices else "adamw"
+            trainers.setdefault(f"{trainer.rpartition(':')[2]} trains", []).append(name)
+    heads = [name for name, role in parameters.roles.items() if role == "head"]
+    return ({"the head": heads} if heads else {}) | (trainers if len(trainers) > 1 else {})
 
 
 def _idle_optimizer(entry: PlannedEntry, main: LoadedOptimizer, parameters: Parameters, names: list[str]) -> str | None:
     """A contestant that is another optimizer under its name would be a straw man, or a ringer."""
     if not names:
         return f"its groups leave no parameter to {entry.name.rpartition(':')[2]} itself"
-    if main.cls is Muon and not _orthogonalises(main, parameters, names):
+    if main.cls is Muon and not _orthogonalised(main, parameters, names):
         return "the model has no hidden matrix for Muon, so this is AdamW"
     return None
 
@@ -79,7 +92,8 @@ class Membership:
         rest += [name for group, names in filled if group.optimizer is main for name in names]
         entry.remarks += filter(None, [_idle_optimizer(entry, main, parameters, rest)])
         shares = [(main, rest), *((group.optimizer, names) for group, names in filled)]
-        if self._times_emulated_bfloat16 and any(_orthogonalises(each, parameters, names) for each, names in shares):
+        entry.routing = _routing([(main, rest), *(share for share in shares[1:] if share[0] is not main)], parameters)
+        if self._times_emulated_bfloat16 and any(_orthogonalised(each, parameters, names) for each, names in shares):
             entry.remarks.append(_SLOW_MUON)
 
     def refuse_unmatched(self) -> None:

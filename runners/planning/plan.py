@@ -36,9 +36,13 @@ class PlannedProblem:
     evaluations: int
     design: Design
     tuning: Tuning
-    # The metric that the suite chooses, if it does; and the score's direction, or None to go by its name.
+    # The metric that the suite chooses, if it does.
     score: str | None
-    maximize: bool | None
+    # Until `has_direction`, the probe has yet to settle `maximize`.
+    maximize: bool
+    has_direction: bool
+    # Whether the suite gives the dtype.
+    has_dtype: bool
     built_in: bool
     # The bytes that training may take where it runs.
     memory: float
@@ -93,6 +97,8 @@ class PlannedEntry:
     remarks: list[str] = field(default_factory=list)
     # For each group of its recipe, the parameters that it has on this problem.
     members: list[list[str]] = field(default_factory=list)
+    # Where its parameters are shared out, the names that each optimizer or role has.
+    routing: dict[str, list[str]] = field(default_factory=dict)
     # The preset's values of the tuned settings, where it has any.
     start: Setting = field(default_factory=dict)
     # The cost that its steps must come to, for as long as they haven't been measured.

@@ -1,30 +1,41 @@
 """Trying a user's problem briefly, to see whether it keeps the promises that the verdicts rest on."""
 
+import contextlib
 import math
-import time
 import warnings
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 import psgd
-from psgd_bench.results.storage.records import Inputs, Probe, Trial, digest
+from psgd_bench.results.analysis.direction import by_name
+from psgd_bench.results.storage.records import MADE_ANEW, Inputs, Probe, Trial, digest
+from psgd_bench.runners.planning import mistakes
+from psgd_bench.runners.planning.blame import blaming
 from psgd_bench.runners.planning.models import load_problem, model_to_inspect
 from psgd_bench.runners.planning.plan import PlannedProblem
 from psgd_bench.runners.planning.preflight import stack_budget
 from psgd_bench.runners.provenance.watch import Watch, loop_inputs
 from psgd_bench.runners.training import snapshots
-from psgd_bench.runners.training.building import Stream, forget_problems, seed_batch, seed_everything, stream_seed
-from psgd_bench.runners.training.metrics import UnknownScore
+from psgd_bench.runners.training.building import (
+    Stream,
+    for_trial,
+    forget_problems,
+    main_dtype,
+    make_model,
+    new_model,
+    seed_batch,
+    seed_everything,
+    stream_seed,
+)
 from psgd_bench.runners.training.parts import import_parts, load_imports, problem_part
 from psgd_bench.runners.training.solo import Solo
 from psgd_bench.runners.training.stack import Stack
 from psgd_bench.runners.training.trainee import Trainee
-from psgd_bench.suites.datasets import DatasetProblem, placed, splits_of
+from psgd_bench.suites.datasets import DatasetProblem, placed
 from psgd_bench.suites.problem import Problem
 
 # Any optimizer that stacks would do. This one doesn't import torch's compiler.
@@ -32,11 +43,13 @@ _CLASSES = {"accsgd": psgd.AccSGD}
 _STEPS = 2
 # The seeds that batches are drawn for, and how many. Seed 0 comes back after 7 and 12, so no cycle fits both.
 _DRAWS = ((0, 5), (1, 2), (0, 5), (0, 5))
-_SAMPLED_EXAMPLES = {"train": 20_000, "validation": 500, "test": 500}
-_SAMPLING_SECONDS = 1.0  # for each split
 _MAX_TOLERANCE = 0.1
 # From the warning of torch's regression losses, as for a prediction of shape (n, 1) and a target of shape (n,).
 _BROADCAST = "incorrect results due to broadcasting"
+
+
+class _Unrepeatable(Exception):
+    pass
 
 
 def _digest(value: Any) -> str:
@@ -49,46 +62,6 @@ def _batches(problem: Problem, seed: int, count: int) -> list[str]:
         seed_batch(seed, index)
         found.append(_digest(placed(problem, problem.batch(index, generator))))
     return found
-
-
-_UNREPEATABLE_BATCHES = (
-    "`batch` gives other data when it is asked again, as an iterator or DataLoader does, so contestants don't "
-    "train on the same batches and verdicts can't be trusted. Use DatasetProblem, or draw from the given generator"
-)
-
-
-def _batch_warning(problem: Problem) -> str | None:
-    try:
-        first, other, *again = [_batches(problem, *draw) for draw in _DRAWS]
-    except StopIteration:
-        return _UNREPEATABLE_BATCHES
-    if any(batches != first for batches in again):
-        return _UNREPEATABLE_BATCHES
-    if other == first[: len(other)] and len(set(first)) > 1 and _batches(problem, 1, len(first)) == first:
-        return "`batch` gives every seed the same batches, so intervals leave out their luck; use the given generator"
-    return None
-
-
-def _examples(dataset: Any, limit: int) -> list[str]:
-    deadline, found = time.monotonic() + _SAMPLING_SECONDS, []
-    for index in range(min(limit, len(dataset))):
-        seed_everything(0)  # An example is then augmented alike wherever it stands.
-        found.append(_digest(dataset[index]))
-        if time.monotonic() > deadline:
-            break
-    return found
-
-
-def _leaks(problem: DatasetProblem) -> Iterator[str]:
-    """Judged from the first examples of each split."""
-    splits = {name: dataset for name, dataset in splits_of(problem).items() if dataset is not None}
-    seen = {name: _examples(dataset, _SAMPLED_EXAMPLES[name]) for name, dataset in splits.items()}
-    for held_out, other in (("validation", "train"), ("test", "train"), ("test", "validation")):
-        distinct = set(seen.get(held_out, []))
-        shared, sampled_share = len(distinct & set(seen[other])), len(seen[other]) / len(splits[other])
-        # Where examples repeat within a split, there are few possible ones, and overlap is no mistake.
-        if shared >= 3 and 4 * shared > len(distinct) * sampled_share and len(distinct) > 0.9 * len(seen[held_out]):
-            yield f"`dataset` gives many of the same examples for {held_out} as for {other}, so it isn't held out"
 
 
 @dataclass
@@ -122,63 +95,115 @@ def _difference(a: _Trace, b: _Trace, tolerance: float) -> str | None:
     return None if _agree(a.metrics, b.metrics, tolerance) else "evaluate"
 
 
-def _has_modes(model: nn.Module) -> bool:
-    return any(
-        hasattr(module, "track_running_stats") or "Dropout" in type(module).__name__ for module in model.modules()
-    )
+def _direction(problem: Problem, metrics: dict[str, list[float]], name: str) -> bool | None:
+    """What the class declares is about its own score, and not about another that the suite chooses."""
+    own = problem.score or next(iter(metrics))
+    if problem.maximize is not None and name in (own, f"eval_{own}"):
+        return problem.maximize
+    if name == "objective" and not type(problem).evaluate.__module__.startswith("psgd_bench."):
+        return None  # Ours is the loss.
+    is_negated = metrics[name][0] < 0 and not name.lower().endswith(("r2", "reward"))
+    return by_name(name) and not is_negated
 
 
 class _Examination:
     def __init__(self, planned: PlannedProblem, problem: Problem) -> None:
         self._planned, self._problem = planned, problem
         self.probe = Probe()
-        # Kernels may sum in any order on a GPU, and in a stack.
+        # Kernels may sum in any order on a GPU, on several threads, and in a stack.
         self._rounding = min(_MAX_TOLERANCE, 10 * torch.finfo(problem.dtype).eps ** 0.5)
-        self._exactly = 0.0 if problem.device.type == "cpu" else self._rounding
+        self._exactly = 0.0 if problem.device.type == "cpu" and torch.get_num_threads() == 1 else self._rounding
 
     def _trial(self, seed: int) -> Trial:
         planned, options = self._planned, {"lr": 1e-4}
-        settings = (_STEPS, planned.dtype, _STEPS, "constant", 0, planned.context, {"clip": 1.0}, planned.score)
+        context = planned.context | (MADE_ANEW if self.probe.needs_new_instances else {})
+        settings = (_STEPS, planned.dtype, _STEPS, "constant", 0, context, {"clip": 1.0}, planned.score)
         return Trial(planned.name, planned.options, "accsgd", options, seed, "tune", *settings)
+
+    def _check_score(self) -> None:
+        solo = Solo(self._problem, self._trial(0), _CLASSES)
+        name, metrics = solo.evaluate(0, test=not self._planned.built_in)
+        if not math.isfinite(metrics[name][0]):
+            raise ValueError(
+                f"{name} is {metrics[name][0]} before the first step, so every trial would seem to diverge"
+            )
+        self.probe.metric, self.probe.maximize = name, _direction(self._problem, metrics, name)
+
+    def _check_model(self) -> None:
+        problem = for_trial(self._problem, self._trial(0))
+        own = str(main_dtype(new_model(problem, 0))).removeprefix("torch.")
+        if own != "float32" and not self._planned.has_dtype:
+            raise ValueError(
+                f"its model is in {own}. Add `dtype: {own}` to the problem, or `dtype: float32` to convert it"
+            )
+        model = make_model(problem, 0)
+        mistakes.refuse_sleeping_layers(model)
+        with warnings.catch_warnings(record=True) as caught:  # Its trials will show the other warnings.
+            warnings.simplefilter("always")
+            mistakes.refuse_stray_parameters(problem, model)
+        if shapes := next((each.message for each in caught if _BROADCAST in str(each.message)), None):
+            raise ValueError(
+                f"a loss broadcasts its target; squeeze one, or expand it if this is meant. torch: {shapes}"
+            )
 
     def _solo(self, seed: int) -> tuple[str, _Trace]:
         """The initial weights, and the trace."""
         solo = Solo(self._problem, self._trial(seed), _CLASSES)
-        if not any(module.training for module in solo.model.modules()) and _has_modes(solo.model):
-            self._warn("`model` is all in eval mode, so it trains without dropout or batch statistics; call train()")
-        weights = _digest([x for x in solo.model.state_dict().values() if not nn.parameter.is_lazy(x)])
-        with warnings.catch_warnings(record=True) as caught:  # Its trials will show the other warnings.
-            warnings.simplefilter("always")
-            (trace,) = _traces(solo)
-        if shapes := next((each.message for each in caught if _BROADCAST in str(each.message)), None):
-            self._warn(f"a loss broadcasts its target, so the scores are likely wrong. torch says: {shapes}")
-        if all(p.grad is None for p in solo.params):
-            self._warn("`loss` doesn't depend on the parameters of the model that it is given, so nothing trains")
+        weights = _digest(list(solo.model.state_dict().values()))
+        (trace,) = _traces(solo)
+        if solo.adapter.gradients and all(p.grad is None for p in solo.params):
+            raise ValueError("`loss` doesn't depend on the parameters of the model that it is given, so nothing trains")
         return weights, trace
-
-    def _warn(self, warning: str, unstackable: str | None = None) -> None:
-        if warning not in self.probe.warnings:
-            self.probe.warnings.append(warning)
-        self.probe.unstackable = self.probe.unstackable or unstackable
 
     def _reseeds(self) -> bool:
         seed_everything(1)
         self._problem.model()
         return torch.initial_seed() != 1
 
-    def _check_trials(self, batches_repeat: bool) -> list[_Trace]:
-        (weights, first), (other_weights, other), (weights_again, again) = (self._solo(seed) for seed in (0, 1, 0))
+    def _drawn(self, seed: int, count: int) -> list[str]:
+        return _batches(for_trial(self._problem, self._trial(seed)), seed, count)
+
+    def _repeated_traces(self) -> list[_Trace]:
+        """Of two seeds. Raises _Unrepeatable if the first gives another trial when it comes again."""
+        try:
+            batches, other_batches, *again = [self._drawn(*draw) for draw in _DRAWS]
+        except StopIteration:
+            raise _Unrepeatable("`batch` runs out of data") from None
+        if any(each != batches for each in again):
+            raise _Unrepeatable("`batch` gives other data")
+        (weights, first), (other_weights, other), (weights_again, repeat) = (self._solo(seed) for seed in (0, 1, 0))
         if weights != weights_again:
-            cause = "`model` gives other weights for the same seed, so contestants don't start alike"
-            self._warn(f"{cause}; use the global generators, which are seeded for it", "its models don't repeat")
-        elif batches_repeat and (method := _difference(first, again, self._exactly)):
-            cause = f"`{method}` gives other values when a trial is repeated, so verdicts can't be trusted"
-            self._warn(f"{cause}. Keep no state in the problem, and use the global generators", "it doesn't repeat")
-        elif weights == other_weights and not _difference(first, other, self._exactly):
-            self._warn("every seed gives the same trial, so intervals and verdicts rest on one run")
+            raise _Unrepeatable("`model` gives other weights")
+        if method := _difference(first, repeat, self._exactly):
+            raise _Unrepeatable(f"`{method}` gives other values")
+        warn = self.probe.warnings.append
+        if weights == other_weights and not _difference(first, other, self._exactly):
+            warn("every seed gives the same trial, so intervals and verdicts rest on one run")
         elif weights == other_weights and self._reseeds():
-            self._warn("`model` sets torch's seed itself, so every seed starts from the same weights")
+            warn("`model` sets torch's seed itself, so every seed starts from the same weights")
+        if (
+            other_batches == batches[: len(other_batches)]
+            and len(set(batches)) > 1
+            and self._drawn(1, len(batches)) == batches
+        ):
+            warn(
+                "`batch` gives every seed the same batches, so intervals leave out their luck; use the given generator"
+            )
         return [first, other]
+
+    def _check_trials(self) -> list[_Trace]:
+        """A problem that keeps state, such as an iterator, repeats if each trial has an instance of its own."""
+        with contextlib.suppress(_Unrepeatable):
+            return self._repeated_traces()
+        self.probe.needs_new_instances, self.probe.unstackable = True, "it changes as it is used"
+        try:
+            return self._repeated_traces()
+        except _Unrepeatable as fault:
+            raise ValueError(
+                f"{fault} when a trial is repeated, so contestants wouldn't meet the same problem. Keep no state "
+                "outside the problem, and draw from the global generators, which are seeded. One of your own can be "
+                "made where it is used, as np.random.default_rng(np.random.randint(2**31))"
+            ) from None
 
     def _stack_fault(self, alone: list[_Trace]) -> str | None:
         try:
@@ -189,16 +214,18 @@ class _Examination:
         return method and f"`{method}` gives other values in a stack than alone"
 
     def run(self, would_stack: bool) -> None:
+        problem = self._problem
         if self._planned.built_in:  # Only the name of its score is in doubt.
-            Solo(self._problem, self._trial(0), _CLASSES).evaluate(0, test=False)
+            self._check_score()
             return
-        if hasattr(self._problem, "maximise"):
-            self._warn("its `maximise` is not read; the name is `maximize`")
-        if warning := _batch_warning(self._problem):
-            self._warn(warning, "its batches don't repeat" if warning == _UNREPEATABLE_BATCHES else None)
-        for leak in _leaks(self._problem) if isinstance(self._problem, DatasetProblem) else []:
-            self._warn(leak)
-        alone = self._check_trials(batches_repeat=not self.probe.unstackable)
+        mistakes.refuse_unread_members(problem)
+        self._check_model()
+        self._check_score()
+        if isinstance(problem, DatasetProblem):
+            mistakes.refuse_wrong_weights(problem)
+            if not problem.splits_overlap:
+                mistakes.refuse_leaks(problem)
+        alone = self._check_trials()
         if would_stack and not self.probe.unstackable:
             self.probe.unstackable = self._stack_fault(alone)
 
@@ -208,7 +235,7 @@ def _first_line(error: BaseException) -> str:
 
 
 def probe(planned: PlannedProblem, folder: Path, imports: list[str], only_if_quick: bool) -> tuple[Probe, Inputs]:
-    """Raises SuiteError if the problem has no metric with its score's name."""
+    """Raises SuiteError for a fault that it finds, and for an error of the problem's."""
     load_imports(imports, folder, folder)
     device = planned.context["device"] if torch.cuda.is_available() else "cpu"
     watch = Watch([problem_part(planned.name, planned.options), *import_parts(imports)], folder, folder)
@@ -218,12 +245,13 @@ def probe(planned: PlannedProblem, folder: Path, imports: list[str], only_if_qui
             skipped = Probe(complete=False)
             return skipped if only_if_quick else skipped.cut_short("its model may be too large for this machine"), {}
         examination = _Examination(planned, load_problem(planned, folder, device))
-        try:
-            examination.run(would_stack=stack_budget(planned, folder).limit > 0)
-        except UnknownScore as error:
-            raise planned.place.error(str(error)) from None
-        except (Exception, SystemExit) as error:  # Its trials will show the traceback.
-            examination.probe.cut_short(f"{type(error).__name__}: {_first_line(error)}")
+        with blaming(planned.place):
+            try:
+                examination.run(would_stack=stack_budget(planned, folder).limit > 0)
+            except Exception as error:
+                if device == planned.context["device"]:
+                    raise
+                examination.probe.cut_short(f"it may need a GPU: {_first_line(error)}")
         if examination.probe.unstackable:  # The try may have used up its data.
             forget_problems()
     return examination.probe, watch.inputs() | loop_inputs(__name__)

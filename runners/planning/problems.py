@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from psgd_bench.results.analysis.caveats import COST_GAP
-from psgd_bench.results.analysis.direction import by_name
 from psgd_bench.runners.planning.blame import blaming
 from psgd_bench.runners.planning.designs import read_design, read_tuning
 from psgd_bench.runners.planning.options import (
@@ -72,10 +71,9 @@ def _direction(problem: Problem, settings: YieldingProblemSettings) -> bool | No
         return settings.maximize
     if problem.maximize not in (None, True, False):
         raise ValueError(f"maximize must be True, False or None, got {problem.maximize!r}")
-    if settings.score is None or settings.score == problem.score:
-        return False if is_built_in(problem) else problem.maximize
-    # What the class declares is about its own score. That may still be this one, if it has named none.
-    return problem.maximize if problem.score is None and by_name(settings.score) is None else None
+    if settings.score not in (None, problem.score):
+        return None
+    return False if is_built_in(problem) else problem.maximize
 
 
 def _check_signatures(problem: Problem) -> None:
@@ -143,7 +141,9 @@ class ProblemItem:
             design=design,
             tuning=tuning,
             score=inner.score,
-            maximize=maximize,
+            maximize=bool(maximize),
+            has_direction=maximize is not None,
+            has_dtype="dtype" in settings.model_fields_set,
             built_in=is_built_in(problem),
             memory=memory,
             target=settings.target,

@@ -4,7 +4,6 @@ import statistics
 from pathlib import Path
 
 from psgd_bench.results.analysis.caveats import ENOUGH_SEEDS
-from psgd_bench.results.analysis.direction import direction_doubt, is_maximised
 from psgd_bench.results.analysis.gate.costs import SPEEDS
 from psgd_bench.results.analysis.gate.finding import measured
 from psgd_bench.results.storage.baseline import (
@@ -42,7 +41,7 @@ def _baseline_entry(recorded: tuple[Wanted, Wanted, Wanted], outcomes: Measurer,
     options = {key: value for key, value in first.options.items() if key not in entry.defaulted}
     if "warmup" in entry.axes:
         options["warmup"] = first.setting("warmup")
-    maximize = is_maximised(entry.problem.maximize, (outcomes[trial] for _, trial in recorded[0]))
+    maximize = entry.problem.maximize
     seeds, twins, reserve = (outcomes.seeds(wanted, maximize) for wanted in recorded)
     for seed, twin in zip(seeds, twins):
         for name in SPEEDS:
@@ -70,8 +69,8 @@ def make_baseline(
     check_replaceable(path)
     with planned(suite, device) as session:
         data = data_digests(session)
-        contest, pool = session.contest(session.reuse(None)), session.pool(workers)
         session.probes.examine(session.existing_store(folder))
+        contest, pool = session.contest(session.reuse(None)), session.pool(workers)
         session.cleanup.enter_context(locked(folder))
         tuner = session.dispatcher(pool, session.store_for_trials(folder))
         for round_ in contest.tuning_rounds(tuner.outcomes):
@@ -86,7 +85,7 @@ def make_baseline(
         outcomes.run_timing_the_first(wanted)
         outcomes.run_timing_the_first([item for _, twins, _ in finals for item in twins], "twins")
         outcomes.run("reserve seeds", [item for _, _, spare in finals for item in spare], timed=False)
-    entries, errors, doubts = [_baseline_entry(recorded, outcomes, data) for recorded in finals], [], {}
+    entries, errors = [_baseline_entry(recorded, outcomes, data) for recorded in finals], []
     for recorded, frozen in zip(finals, entries):
         entry, ended = recorded[0][0][0], [outcomes[trial] for items in recorded for _, trial in items]
         errors += [f"{entry}: {outcome.error}" for outcome in ended if not outcome.finished][:1]
@@ -95,14 +94,8 @@ def make_baseline(
     for running in contest.entries:
         for remark in [*running.remarks(), *running.edge_warnings()]:
             say(f"warning: {running.planned}: {remark}")
-    for problem in session.plan.problems:
-        trials = [t for e in contest.entries if e.planned.problem.label == problem.label for t in e.tune]
-        known = [tuner.outcomes[t.key] for t in trials] + [outcomes[t] for e, t in wanted if e.problem is problem]
-        if doubt := direction_doubt(problem.maximize, known):
-            doubts[problem.label] = doubt
-            say(f"warning: {problem.label}: {doubt}")
     if (fewest := min(problem.seeds for problem in session.plan.problems)) < ENOUGH_SEEDS:
         say(f"warning: with {fewest} seed{'s' * (fewest > 1)} a check sees only large changes; 8 or more are advised")
     if not errors:
-        write_baseline(Baseline(suite=suite.name, environment=environment, entries=entries, doubts=doubts), path)
+        write_baseline(Baseline(suite=suite.name, environment=environment, entries=entries), path)
     return errors

@@ -1,11 +1,9 @@
 """Checking the code as it is now against a baseline."""
 
-from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 
 from psgd_bench.common.git import revision
-from psgd_bench.results.analysis.direction import is_maximised
 from psgd_bench.results.analysis.gate import judge, second_looks
 from psgd_bench.results.analysis.gate.finding import Finding
 from psgd_bench.results.storage.baseline import (
@@ -27,20 +25,18 @@ from psgd_bench.runners.rounds.contest import Wanted
 from psgd_bench.runners.session import Session, planned
 from psgd_bench.runners.tracking import Mirror, wandb_settings
 from psgd_bench.runners.workers.local import Pool
-from psgd_bench.suites.format.schema import FIRST_RELEASE, SHIPPED, Suite, load_suite
+from psgd_bench.suites.format.schema import SHIPPED, Suite
 
 # The twins that a second look runs of each timed seed, and of each seed that looks harmed.
 _RETIMING_TWINS, _SUSPECTS_TWINS = range(1, 3), range(3, 9)
 
 
 def _check_direction(frozen: BaselineEntry, maximize: bool) -> None:
-    """A baseline that was tuned the other way guards the worst setting. An earlier release minimised every score."""
+    """A baseline that was tuned the other way guards the worst setting. The first release minimised every score."""
     if maximize != bool(frozen.maximize):
         way = "highest" if frozen.maximize else "lowest"
         cause = f"the baseline tuned {frozen.optimizer} on {frozen.problem} for the {way} score, which is now the worst"
-        if frozen.maximize is not None:
-            raise StoreError(f"{cause}. Renew it with `psgd-bench baseline`")
-        say(f"warning: {cause}; renew it")
+        raise StoreError(f"{cause}. Renew it with `psgd-bench baseline`")
 
 
 def _command(suite: Suite, entry: PlannedEntry, trial: Trial) -> str:
@@ -54,7 +50,7 @@ def _command(suite: Suite, entry: PlannedEntry, trial: Trial) -> str:
 
 def _first_finding(before: BaselineEntry, wanted: Wanted, outcomes: Measurer) -> Finding:
     ended = [outcomes[trial] for _, trial in wanted]
-    maximize = is_maximised(wanted[0][0].problem.maximize, ended)
+    maximize = wanted[0][0].problem.maximize
     if any(outcome.metric for outcome in ended) and before.suite.get("tuned"):
         _check_direction(before, maximize)
     before = before.model_copy(update={"seeds": [seed.judged(maximize) for seed in before.seeds]})
@@ -108,21 +104,11 @@ def measure_against(
     return findings
 
 
-def _as_baselined(suite: Suite, baseline: Baseline) -> Suite:
-    """A shipped suite as the release that made the baseline had it."""
-    earlier = suite.path.with_stem(suite.path.stem + FIRST_RELEASE)
-    if suite.path.parent != SHIPPED or not baseline.is_of_first_release or not earlier.is_file():
-        return suite
-    say(f"note: the shipped {suite.name} has changed since this baseline, so {earlier.stem} is checked in its place")
-    return replace(load_suite(earlier), name=suite.name)
-
-
 def check(
     suite: Suite, path: Path, folder: Path, workers: int | None, device: str, wandb: str | None, thorough: bool = False
 ) -> list[Finding]:
     """Run the baseline's settings afresh, judge them, and record the check in the folder's store."""
     baseline = read_baseline(path)
-    suite = _as_baselined(suite, baseline)
     tracking = wandb_settings(suite, wandb)
     with planned(suite, device) as session:
         matched = matched_entries(session, baseline, path)
@@ -133,9 +119,6 @@ def check(
                 say(f"note: the baseline's {name} was {baseline.environment.get(name)}; here it is {environment[name]}")
         if baseline.is_of_first_release:
             say(f"note: {path} is from an earlier release. Renew it to judge the mean step, and single seeds closely")
-        for problem in session.plan.problems:  # A gate that faces the wrong way calls a collapse an improvement.
-            if problem.maximize is None and problem.label in baseline.doubts:
-                say(f"warning: {problem.label}: {baseline.doubts[problem.label]}")
         session.probes.examine(store)
         session.probes.save(store)
         findings = measure_against(session, session.pool(workers), baseline, matched, thorough)

@@ -57,7 +57,7 @@ class BudgetSearch(Search):
     extent = "range"
 
     def __init__(
-        self, axes: dict[str, Axis], seeds: int, maximize: bool | None, budget: int, start: Setting, seed: int
+        self, axes: dict[str, Axis], seeds: int, maximize: bool, budget: int, start: Setting, seed: int
     ) -> None:
         super().__init__({name: _in_order(axis) for name, axis in axes.items()}, seeds, maximize)
         self._budget, self._start, self._seed = budget, start, seed

@@ -7,7 +7,6 @@ from functools import partial
 from typing import Protocol
 
 from psgd_bench.results.analysis.comparison import Field, Finals
-from psgd_bench.results.analysis.direction import is_maximised
 from psgd_bench.results.storage.records import Entry, Outcome, Trial
 from psgd_bench.runners.planning.plan import Plan, PlannedEntry, Question
 from psgd_bench.runners.progress import say
@@ -141,7 +140,7 @@ class Contest:
         problem, entries = entries[0].planned.problem, [entry for entry in entries if not entry.has_failed]
         if not entries or not all(entry.final and _are_known(entry.final, outcomes) for entry in entries):
             return []
-        maximize = is_maximised(problem.maximize, (outcomes[t.key] for e in entries for t in e.final + e.tune))
+        maximize = problem.maximize
         finals = [
             Finals(e.planned.label, e.planned.criterion, {t.seed: outcomes[t.key].judged(maximize) for t in e.final})
             for e in entries

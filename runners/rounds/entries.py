@@ -164,4 +164,5 @@ class RunningEntry:
             searches=[len(tuner.trials + tuner.waiting()) for tuner in self.tuners] if is_searched else [],
             speedup_ids=[ids[trial.key] for trial in self.speedup],
             failed=self.has_failed,
+            routing=planned.routing,
         )

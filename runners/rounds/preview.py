@@ -30,6 +30,7 @@ def _particulars(entry: RunningEntry) -> Iterator[str]:
         )
     for group, names in zip(planned.recipe.get("groups", []), planned.members):
         yield f"  {', '.join(group['params'])}: {listed(names) or 'no parameters'}"
+    yield from (f"  {owner}: {listed(names)}" for owner, names in planned.routing.items())
     notes = dict.fromkeys(note for tuner in entry.tuners for note in tuner.search.cautions())
     yield from (f"  warning: {remark}" for remark in dict.fromkeys([*entry.remarks(), *notes]))
 

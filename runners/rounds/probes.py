@@ -1,7 +1,7 @@
 """Each problem's probe: from the store if nothing that it used has changed, or else from a worker."""
 
 from psgd_bench.results.storage import parsing
-from psgd_bench.results.storage.records import Inputs, Probe, digest
+from psgd_bench.results.storage.records import MADE_ANEW, Inputs, Probe, digest
 from psgd_bench.results.storage.store import Store
 from psgd_bench.runners.planning.plan import Plan, PlannedProblem
 from psgd_bench.runners.progress import say
@@ -11,6 +11,19 @@ from psgd_bench.runners.workers.worker import Worker
 
 # A trial's timeout leaves out imports and loading, which a probe may have to do.
 _LOADING_SECONDS = 20.0
+
+
+def adopt(problem: PlannedProblem, probe: Probe, is_preview: bool) -> None:
+    """Settle the score's direction, for all that follows. A preview may have left the probe out."""
+    if probe.needs_new_instances:
+        problem.context |= MADE_ANEW
+    if problem.has_direction or (is_preview and not probe.complete):
+        return
+    if probe.maximize is None:
+        raise problem.place.error(
+            f"is a higher {probe.metric or 'score'} better? Add `maximize: true` or `maximize: false` to this problem"
+        )
+    problem.maximize, problem.has_direction = probe.maximize, True
 
 
 class Probes:
@@ -39,10 +52,10 @@ class Probes:
 
     def examine(self, store: Store | None, only_if_quick: bool = False) -> None:
         for problem in (problem for problem in self._plan.problems if problem.score or not problem.built_in):
-            key = digest(
-                [problem.name, problem.options, problem.dtype, problem.score, problem.context, self._plan.imports]
-            )
+            written = [problem.name, problem.options, problem.dtype, problem.has_dtype, problem.score]
+            key = digest([*written, problem.context, self._plan.imports])
             self.found[problem.label] = probe = self._stored(key, store) or self._made(key, problem, only_if_quick)
+            adopt(problem, probe, only_if_quick)
             for warning in probe.warnings:
                 say(f"warning: {problem.label}: {warning}")
 

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from psgd_bench.results.analysis.direction import is_maximised, sign
+from psgd_bench.results.analysis.direction import sign
 from psgd_bench.results.formatting import listed, settings_text
 from psgd_bench.results.storage.records import Outcome, searched_rate
 from psgd_bench.runners.optimizers.axes import Axis, Setting, grid, magnitude, rounded
@@ -31,9 +31,8 @@ def distinct(settings: Iterable[Setting]) -> list[Setting]:
     return list({repr(setting): setting for setting in settings}.values())
 
 
-def merit(outcomes: list[Outcome], declared: bool | None) -> tuple[int, float]:
+def merit(outcomes: list[Outcome], maximize: bool) -> tuple[int, float]:
     """Lower is better: the seeds without a score, and then the mean score of the rest, negated if it is maximised."""
-    maximize = is_maximised(declared, outcomes)
     ranked = (outcome.judged(maximize).rank_score(maximize) for outcome in outcomes)
     scores = [sign(maximize) * score for score in ranked if math.isfinite(score)]
     return len(outcomes) - len(scores), statistics.fmean(scores) if scores else math.inf
@@ -58,7 +57,7 @@ class Search:
     # What its edges are those of.
     extent = "grid"
 
-    def __init__(self, axes: dict[str, Axis], seeds: int, maximize: bool | None) -> None:
+    def __init__(self, axes: dict[str, Axis], seeds: int, maximize: bool) -> None:
         self.axes, self.seeds, self._maximize = axes, seeds, maximize
         self.tried: dict[str, Tried] = {}
         self.left_out: dict[str, tuple[Setting, str]] = {}
@@ -166,7 +165,7 @@ class Search:
 class GridSearch(Search):
     """Every combination of the axes' values, and then one more learning rate while the best is on an edge."""
 
-    def __init__(self, axes: dict[str, Axis], seeds: int, maximize: bool | None, extend: bool) -> None:
+    def __init__(self, axes: dict[str, Axis], seeds: int, maximize: bool, extend: bool) -> None:
         super().__init__(axes, seeds, maximize)
         self._first, self._has_begun, self._extend = distinct(self._points()), False, extend
         can_extend = extend and self._rate and len({setting[self._rate] for setting in self._first}) > 1
@@ -212,7 +211,7 @@ class GridSearch(Search):
 class SobolSearch(GridSearch):
     """Quasi-random points in place of the grid. An extension moves only the best one's learning rate."""
 
-    def __init__(self, axes: dict[str, Axis], seeds: int, maximize: bool | None, extend: bool, count: int) -> None:
+    def __init__(self, axes: dict[str, Axis], seeds: int, maximize: bool, extend: bool, count: int) -> None:
         self._count = count
         super().__init__(axes, seeds, maximize, extend)
 

@@ -52,7 +52,7 @@ class Tuner:
     def for_length(self, planned: PlannedEntry) -> "Tuner":
         """Its winner at another length, where the learning rate is tuned again."""
         best = self.best()
-        search = self.search.around(best["lr"]) if "lr" in best else GridSearch({}, 1, None, extend=False)
+        search = self.search.around(best["lr"]) if "lr" in best else GridSearch({}, 1, False, extend=False)
         return Tuner(planned, search, self._first_seed, "speedup", best)
 
 

@@ -1,42 +1,42 @@
 """One way to drive any optimizer: ours, torch's, or a class written like the original psgd.py."""
 
 import inspect
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from psgd import _harness
-from psgd._harness import Closure, Derivatives, Take
+from psgd._harness import BaseOptimizer, Closure, Derivatives, Take
+from psgd_bench.runners.optimizers.calling import Call, Convention, take_step
 from psgd_bench.runners.optimizers.combined import Combined, parts_of
-from psgd_bench.runners.optimizers.conventions import is_like_original, needs_closure
+from psgd_bench.runners.optimizers.conventions import convention
 from psgd_bench.runners.training import snapshots
 from psgd_bench.runners.training.clipping import Clipper
 
-# The loss on one batch: a scalar, or one for each trial of a stack.
+# A batch's share of the step's loss: a scalar, or one for each trial of a stack.
 Loss = Callable[[], Tensor]
 
 
-def _tensor_bytes(value: Any, seen: set[int]) -> int:
-    """The size of the tensors that can be reached from `value`, leaving out the objects in `seen`."""
-    if id(value) in seen or inspect.isroutine(value) or inspect.isclass(value) or inspect.ismodule(value):
-        return 0
+def _tensors_in(value: Any, seen: set[int]) -> Iterable[Tensor]:
+    """Those that can be reached from an optimizer, however it wraps others."""
+    if id(value) in seen or inspect.isroutine(value) or isinstance(value, type | nn.Module) or inspect.ismodule(value):
+        return []
     seen.add(id(value))
+    children: Iterable[Any]
     if isinstance(value, Tensor):
-        return value.nbytes
-    if isinstance(value, dict):
+        return [value]
+    if isinstance(value, BaseOptimizer):  # Its other attributes are views of its state, and working memory.
+        children = [value.state]
+    elif isinstance(value, dict):
         children = [item for key, item in value.items() if key != "step"]  # torch keeps counters as tensors.
     else:
-        children = list(value if isinstance(value, list | tuple) else getattr(value, "__dict__", {}).values())
-    return sum(_tensor_bytes(child, seen) for child in children)
-
-
-def _states(optimizer: Any) -> list[Any]:
-    if not isinstance(optimizer, torch.optim.Optimizer):
-        return [optimizer]
-    return [optimizer.state, *(state for part in getattr(optimizer, "parts", []) for state in _states(part))]
+        children = value if isinstance(value, list | tuple | deque) else getattr(value, "__dict__", {}).values()
+    return [x for child in children for x in _tensors_in(child, seen)]
 
 
 class _Objective:
@@ -44,56 +44,77 @@ class _Objective:
 
     def __init__(self, adapter: "Adapter", losses: Sequence[Loss]) -> None:
         self._adapter, self._losses = adapter, losses
+        self.batches = len(losses)
         self.first: Tensor | None = None
-        self._buffers: list[Tensor] = []
+        self._buffers: dict[str, Tensor] = {}
 
-    def _evaluate(self, backward: bool) -> Tensor:
-        adapter, count = self._adapter, len(self._losses)
+    @torch.enable_grad()
+    def _evaluate(self, backward: bool, with_graph: bool = False) -> Tensor:
+        adapter = self._adapter
         if self.first is not None and not self._buffers:  # BatchNorm must count a batch once, however often it is seen.
-            self._buffers = [buffer.clone() for buffer in adapter.buffers]
+            self._buffers = {name: buffer.clone() for name, buffer in adapter.buffers().items()}
+        for p in adapter.params:
+            p.grad = None
         mean: Any = None
         for loss in self._losses:
             adapter.gradients += 1
-            share = loss() if count == 1 else loss() / count
+            share = loss()
             if backward:  # Batch by batch, so that only one graph is held.
-                (share.sum() if share.ndim else share).backward()
+                (share.sum() if share.ndim else share).backward(create_graph=with_graph)
             mean = share if mean is None else mean + share
-        self.first = mean if self.first is None else self.first
+        self.first = mean.detach() if self.first is None else self.first
         return mean.sum() if mean.ndim else mean
 
     def loss(self) -> Tensor:
         return self._evaluate(backward=False)
 
+    def unclipped(self, with_graph: bool = False) -> Tensor:
+        """Leaves the gradients in the parameters."""
+        with ExitStack() as modes:
+            if with_graph:
+                modes.enter_context(_harness.plain_attention())
+                modes.enter_context(_harness.uncompiled())
+                modes.enter_context(warnings.catch_warnings())
+                warnings.filterwarnings("ignore", ".*reference cycle")  # The next step's clearing breaks it.
+            return self._evaluate(backward=True, with_graph=with_graph)
+
     def backward(self) -> Tensor:
         """Leaves the gradients in the parameters, clipped."""
         adapter = self._adapter
-        for p in adapter.params:
-            p.grad = None
-        with torch.enable_grad():
-            total = self._evaluate(backward=True)
+        total = self.unclipped(adapter.convention.needs_graph)
         if adapter.clipper:
             adapter.clipper.clip(adapter.params)
+        if adapter.convention.needs_graph:
+            curved = [p.grad for p in adapter.params if p.grad is not None and p.grad.requires_grad]
+            torch.autograd.graph.register_multi_grad_hook(curved, self._count_product, mode="any")
         return total
 
+    def _count_product(self, _: Any) -> None:
+        self._adapter.products += self.batches
+
+    @torch.no_grad()
     def restore_buffers(self) -> None:
-        for buffer, kept in zip(self._adapter.buffers, self._buffers):
-            buffer.copy_(kept)
+        for name, buffer in self._adapter.buffers().items() if self._buffers else []:
+            if name in self._buffers and self._buffers[name].shape == buffer.shape:
+                buffer.copy_(self._buffers[name])
 
 
 class Adapter:
-    """`gradients` counts the evaluations of the loss on a batch."""
+    """`gradients` counts the evaluations of the loss on a batch, and `products` the Hessian-vector products."""
 
     def __init__(
-        self, optimizer: Any, params: list[Tensor], buffers: list[Tensor], clipper: Clipper | None, batches: int
+        self, optimizer: Any, params: list[Tensor], buffers: Callable[[], dict[str, Tensor]], clipper: Clipper | None
     ) -> None:
         self.optimizer, self.params, self.buffers, self.clipper = optimizer, params, buffers, clipper
-        self.parts, self._batches = parts_of(optimizer), batches
+        self.parts = parts_of(optimizer)
         self.criterion = _harness.criterion(type(optimizer))
-        self.gradients = 0
+        self.gradients = self.products = 0
         # The part that may get a closure, and the parameters of the others.
         is_combined = isinstance(optimizer, Combined)
         self._leader = optimizer.leader if is_combined else optimizer
         self._followers_params = optimizer.followers_params if is_combined else []
+        call = Call.GRADIENT if self._leader is None else convention(self._leader).call
+        self.convention = Convention(call, any(convention(part).needs_graph for part in self.parts))
         self._step = self._way_of_stepping()
         self._places = self._rate_places()
         self._unscheduled = [holder[key] for holder, key in self._places]
@@ -102,21 +123,17 @@ class Adapter:
         """Unbound, as a cycle would keep a finished trial's state alive."""
         if self.criterion == "whitening" and _harness.has_own_step(self.optimizer):
             takes_closure = bool(inspect.signature(self.optimizer.step).parameters)
-            return Adapter._step_subclass if takes_closure else Adapter._step_on_gradients
-        if self.criterion == "whitening" and self._batches == 1:
-            return Adapter._step_psgd  # It saves storing the gradients.
-        if self._leader is None or not needs_closure(self._leader):
-            return Adapter._step_on_gradients
-        if is_like_original(self._leader):
+            return Adapter._step_subclass if takes_closure else Adapter._step_plainly
+        if self.convention.call is not Call.LOSS_CLOSURE:
+            return Adapter._step_plainly
+        if not _harness.criterion(type(self._leader)):
             return Adapter._step_original
-        return Adapter._step_psgd if _harness.criterion(type(self._leader)) else Adapter._step_with_backward
+        is_exact = self._leader.param_groups[0]["exact_hessian_vector_product"]
+        is_hooked = any(map(_harness.has_gradient_hooks, self.params))
+        return Adapter._step_psgd if is_exact and not is_hooked else Adapter._step_newton_by_backward
 
-    def _step_on_gradients(self, objective: _Objective) -> None:
-        objective.backward()
-        self.optimizer.step()
-
-    def _step_with_backward(self, objective: _Objective) -> None:
-        self.optimizer.step(objective.backward)
+    def _step_plainly(self, objective: _Objective) -> None:
+        take_step(self.optimizer, self.convention.call, objective.backward, objective.loss)
 
     def _clipped(self, closure: Closure | None, take: Take) -> Derivatives:
         derivatives = take(closure)
@@ -124,10 +141,17 @@ class Adapter:
             derivatives.g = self.clipper.clip(self._followers_params, derivatives.g)
         return derivatives
 
-    def _step_psgd(self, objective: _Objective) -> None:
+    def _step_psgd(self, objective: _Objective, closure: Closure | None = None) -> None:
         """Only the gradient is clipped. The curvature stays that of the loss, by finite differences too."""
+        before = _harness.hvps(self._leader)
         with _harness.intercepted(self._leader, self._clipped) if self.clipper else nullcontext():
-            self.optimizer.step(objective.loss)
+            self.optimizer.step(closure or objective.loss)
+        self.products += objective.batches * (_harness.hvps(self._leader) - before)
+
+    def _step_newton_by_backward(self, objective: _Objective) -> None:
+        """Only `backward` calls the hooks after accumulation, and goes through a reentrant checkpoint."""
+        is_exact = self._leader.param_groups[0]["exact_hessian_vector_product"]
+        self._step_psgd(objective, lambda: objective.unclipped(with_graph=is_exact).detach())
 
     def _step_subclass(self, objective: _Objective) -> None:
         """Its `step` may work on `p.grad`, or on the closure, or move the parameters first. So it gets both."""
@@ -140,15 +164,13 @@ class Adapter:
             are_there = any(p.grad is not None for p in self.params)
             if closure is ours and are_there and all(map(torch.equal, self.params, start)):
                 return take(lambda: total)  # A loss without a graph stands for the stored gradients.
-            self.gradients -= self._batches  # Those went unused.
+            self.gradients -= objective.batches  # Those went unused.
             if closure is not ours:
                 self._step = Adapter._step_psgd
             return self._clipped(closure, take)
 
         with _harness.intercepted(self.optimizer, around):
             self.optimizer.step(ours)
-        for p in self.params:
-            p.grad = None
 
     def _step_original(self, objective: _Objective) -> None:
         """Its gradient is out of reach. Adding (c − 1)·gᵀp to the loss scales that by c, and leaves the Hessian."""
@@ -165,7 +187,7 @@ class Adapter:
         self.optimizer.step(torch.enable_grad()(lambda: clipped(self.clipper) if self.clipper else objective.loss()))
 
     def step(self, losses: Sequence[Loss]) -> Tensor:
-        """Step on the mean of the losses, summed over trials, and return its first evaluation for each trial."""
+        """Step on the sum of the losses, summed over trials, and return its first evaluation for each trial."""
         objective = _Objective(self, losses)
         self._step(self, objective)
         objective.restore_buffers()
@@ -195,13 +217,19 @@ class Adapter:
             switch()
 
     def hvps(self) -> int:
-        return self._batches * sum(map(_harness.hvps, self.parts))
+        return self.products
 
     def skipped_steps(self) -> int:
         return max(getattr(part, "skipped_steps", 0) for part in self.parts)
 
     def state_bytes(self) -> int:
-        return _tensor_bytes([_states(part) for part in self.parts], set(map(id, self.params)))
+        def memory(x: Tensor) -> int:
+            return x.untyped_storage().data_ptr() if x.layout is torch.strided else id(x)
+
+        of_model = {memory(x) for p in self.params for x in (p, p.grad) if x is not None}
+        kept = [x if x.layout is torch.strided else x.coalesce().values() for x in _tensors_in(self.parts, set())]
+        views = {(memory(x), x.storage_offset(), x.numel()): x for x in kept if memory(x) not in of_model}
+        return sum(x.nbytes for x in views.values())
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         with snapshots.exact_optimizer_loading():

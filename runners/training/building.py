@@ -2,9 +2,12 @@
 
 import copy
 import hashlib
+import inspect
 import json
 import random
+import re
 import sys
+from collections import Counter
 from enum import IntEnum
 from functools import lru_cache
 from pathlib import Path
@@ -15,22 +18,31 @@ import torch
 from torch import Tensor, nn
 
 from psgd._harness import criterion
-from psgd_bench.results.storage.records import Trial
-from psgd_bench.runners.optimizers.conventions import constructor_parameters, lr_name, takes_roles
-from psgd_bench.runners.optimizers.grouping import build_optimizer
-from psgd_bench.suites.datasets import DatasetProblem, splits_of
+from psgd_bench.results.storage.records import MADE_ANEW, Trial
+from psgd_bench.runners.optimizers.conventions import (
+    construct,
+    constructor_parameters,
+    lr_name,
+    takes_model,
+    takes_roles,
+)
+from psgd_bench.runners.optimizers.grouping import build_optimizer, with_kernels
+from psgd_bench.runners.training.tracing import traced_usage
+from psgd_bench.suites.datasets import DatasetProblem, placed, splits_of
 from psgd_bench.suites.plugins import load
-from psgd_bench.suites.problem import Problem, roles_of
+from psgd_bench.suites.problem import USAGE, Batch, Problem
+from psgd_bench.suites.roles import Usage
 from psgd_bench.suites.variables import expanded
 
 # By their names in a trial, the classes of its optimizers.
 Classes = dict[str, Any]
-_SHARES = "_psgd_bench_shares_tensors"
+_SHARES, _ARGUMENTS = "_psgd_bench_shares_tensors", "_psgd_bench_arguments"
 
 
 class Stream(IntEnum):
     """What a trial's seed fixes. An optimizer's `seed` option picks a stream above NOISE."""
 
+    LAZY_WEIGHTS = -1
     WEIGHTS = 0
     BATCHES = 1
     DROPOUT = 2
@@ -60,15 +72,40 @@ def is_built_in(problem: Problem) -> bool:
     return type(problem).__module__.startswith("psgd_bench.suites.problems.")
 
 
+def _declared(cls: Any, name: str) -> inspect.Parameter | None:
+    """The argument of that name, also where `**kwargs` hands it to a base."""
+    owners = [base for base in cls.__mro__[:-1] if "__init__" in vars(base)] if inspect.isclass(cls) else [cls]
+    return next((found for owner in owners if (found := constructor_parameters(owner).get(name))), None)
+
+
+def _from_text(parameter: inspect.Parameter, text: str) -> Any:
+    """Text stays text, unless the argument is for a dtype or a class of optimizer."""
+    kind = "" if parameter.annotation is parameter.empty else str(parameter.annotation)
+    if isinstance(parameter.default, str) or (re.search(r"\bstr\b|Literal", kind) and "dtype" not in kind):
+        return text
+    if parameter.name.endswith("optimizer") and ":" in text:
+        return load(text, Path.cwd())
+    dtype = vars(torch).get(text.removeprefix("torch."))
+    if not isinstance(dtype, torch.dtype):
+        return text
+    if "dtype" in kind or isinstance(parameter.default, torch.dtype) or text.startswith("torch."):
+        return dtype
+    if parameter.name.endswith("dtype"):
+        raise ValueError(
+            f"{parameter.name} may take text or a dtype. Write torch.{text} for the dtype, or annotate it as str"
+        )
+    return text
+
+
 def _arguments(cls: Any, options: dict[str, Any]) -> dict[str, Any]:
-    """JSON has neither tuples nor dtypes, so they are restored here."""
-    parameters = constructor_parameters(cls)
+    """JSON has no tuples, dtypes or classes, so they are restored here."""
     arguments = expanded(options)
     for name, value in arguments.items():
-        if isinstance(value, list) and name in parameters and isinstance(parameters[name].default, tuple):
-            arguments[name] = tuple(value)
-        elif name.endswith("dtype") and isinstance(getattr(torch, str(value), None), torch.dtype):
-            arguments[name] = getattr(torch, value)
+        if isinstance(value, list | str) and (parameter := _declared(cls, name)):
+            if isinstance(value, str):
+                arguments[name] = _from_text(parameter, value)
+            elif isinstance(parameter.default, tuple):
+                arguments[name] = tuple(value)
     return arguments
 
 
@@ -85,12 +122,21 @@ def _problem(reference: str, options: str, dtype: str, device: str, code: Path, 
     problem.dtype, problem.device = getattr(torch, dtype), torch.empty(0, device=device).device
     if isinstance(problem, DatasetProblem):
         splits_of(problem, seed_everything)
+    vars(problem)[_ARGUMENTS] = reference, options, dtype, device, code, _folder
     return problem
+
+
+def for_trial(problem: Problem, trial: Trial) -> Problem:
+    """The instance that a trial trains on."""
+    if not MADE_ANEW.items() <= trial.context.items():
+        return problem
+    return _problem.__wrapped__(*vars(problem)[_ARGUMENTS])
 
 
 def forget_problems() -> None:
     """After a use that may have changed them."""
     _problem.cache_clear()
+    _usage.cache_clear()
 
 
 def data_context(fingerprint: str) -> str:
@@ -107,7 +153,7 @@ def problem_context(problem: Problem) -> dict[str, str]:
     }
 
 
-def _new_model(problem: Problem, seed: int) -> nn.Module:
+def new_model(problem: Problem, seed: int) -> nn.Module:
     seed_everything(stream_seed(seed, Stream.WEIGHTS))
     model = problem.model()
     if not isinstance(model, nn.Module):
@@ -126,16 +172,66 @@ def _memory_of(model: nn.Module) -> set[int]:
 def _shares_tensors(problem: Problem) -> bool:
     """Whether its models have tensors in common, such as a backbone, so that one trial would train the next."""
     if _SHARES not in vars(problem):
-        first, second = _new_model(problem, 0), _new_model(problem, 0)
+        first, second = new_model(problem, 0), new_model(problem, 0)
         vars(problem)[_SHARES] = bool(_memory_of(first) & _memory_of(second))
     return vars(problem)[_SHARES]
 
 
+def main_dtype(model: nn.Module) -> torch.dtype:
+    """The real dtype that most of its weights have."""
+    sizes: Counter[torch.dtype] = Counter()
+    for p in (p for p in model.parameters() if p.requires_grad):
+        sizes[p.dtype.to_real()] += 1 if nn.parameter.is_lazy(p) else p.numel()
+    return sizes.most_common(1)[0][0] if sizes else torch.float32
+
+
+def _in_dtype(model: nn.Module, problem: Problem) -> nn.Module:
+    """`model.to(dtype)` would drop imaginary parts. A float32 model keeps the tensors that it has in other dtypes."""
+    if main_dtype(model) is problem.dtype is torch.float32 and not is_built_in(problem):
+        return model
+    for x in (*model.parameters(), *model.buffers()):
+        if x.is_complex():
+            x.data = x.data.to(torch.promote_types(problem.dtype, torch.complex64))
+    casts = {torch.float64: model.double, torch.bfloat16: model.bfloat16, torch.float16: model.half}
+    return casts.get(problem.dtype, model.float)()
+
+
+def first_batch(problem: Problem) -> Batch:
+    seed_batch(0, 0)
+    return placed(problem, problem.batch(0, torch.Generator().manual_seed(0)))
+
+
+def _lazy_names(model: nn.Module) -> list[str]:
+    return [name for name, x in (*model.named_parameters(), *model.named_buffers()) if nn.parameter.is_lazy(x)]
+
+
 def make_model(problem: Problem, seed: int) -> nn.Module:
     needs_copy = not is_built_in(problem) and _shares_tensors(problem)
-    model = copy.deepcopy(_new_model(problem, seed)) if needs_copy else _new_model(problem, seed)
-    is_complex = any(p.is_complex() for p in model.parameters())
-    return model.to(problem.device) if is_complex else model.to(problem.device, problem.dtype)
+    model = copy.deepcopy(new_model(problem, seed)) if needs_copy else new_model(problem, seed)
+    model = _in_dtype(model.to(problem.device), problem)
+    if _lazy_names(model):  # They draw their weights in the first pass, and an optimizer needs their shapes.
+        batch = first_batch(problem)
+        seed_everything(stream_seed(seed, Stream.LAZY_WEIGHTS))
+        with torch.enable_grad():
+            problem.loss(model, batch)
+        if unused := _lazy_names(model):
+            raise ValueError(f"the loss doesn't reach the lazy {unused[0]}; give that layer its size")
+    return model
+
+
+@lru_cache(maxsize=64)
+def _usage(*arguments: Any) -> Usage:
+    """From a model of its own, as a pass may change one."""
+    problem = _problem(*arguments)
+    return traced_usage(make_model(problem, 0), first_batch(problem), problem.loss)
+
+
+def roles_of(problem: Problem, model: nn.Module) -> dict[str, str]:
+    """Our own models declare their layers as they use them. One on the meta device can't be run."""
+    can_run = _ARGUMENTS in vars(problem) and not any(p.is_meta for p in model.parameters())
+    is_traced = can_run and not is_built_in(problem)
+    vars(problem)[USAGE] = usage = _usage(*vars(problem)[_ARGUMENTS]) if is_traced else Usage.declared(model)
+    return with_kernels(type(problem).roles(problem, model), usage)
 
 
 def optimizer_arguments(cls: Any, options: dict[str, Any], seed: int) -> dict[str, Any]:
@@ -167,5 +263,7 @@ def make_optimizer(problem: Problem, model: nn.Module, trial: Trial, classes: Cl
     roles = roles_of(problem, model) if groups or takes_roles(cls) else None
     seed_everything(stream_seed(trial.optimizer_seed, Stream.NOISE))
     if roles is None:
-        return cls([p for p in model.parameters() if p.requires_grad], **options)
+        return construct(
+            cls, model if takes_model(cls) else [p for p in model.parameters() if p.requires_grad], options
+        )
     return build_optimizer(model, cls, options, groups, roles)

@@ -9,10 +9,6 @@ from psgd_bench.results.storage.records import AXES
 RESERVED = (*AXES, "train_loss")
 
 
-class UnknownScore(ValueError):
-    pass
-
-
 def recorded_names(names: Iterable[str], taken: Collection[str], prefix: str) -> dict[str, str]:
     """A name that is taken gets the prefix, until it is free."""
     recorded = {name: name for name in names}
@@ -27,5 +23,5 @@ def score_name(wanted: str | None, names: Collection[str]) -> str:
     if not names:
         raise ValueError("the problem's evaluate() returned no metrics")
     if wanted and wanted not in names:
-        raise UnknownScore(f"score must be one that evaluate() returns: {unknown('metric', wanted, names)}")
+        raise ValueError(f"score must be one that evaluate() returns: {unknown('metric', wanted, names)}")
     return wanted or next(iter(names))

@@ -1,5 +1,6 @@
 """One trial alone, as a user's own loop would run it. Only these are timed."""
 
+import math
 import time
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
@@ -14,7 +15,7 @@ from psgd_bench.results.storage.records import Trial
 from psgd_bench.runners.training import snapshots
 from psgd_bench.runners.training.building import Classes, Stream, make_model, make_optimizer, stream_seed
 from psgd_bench.runners.training.trainee import Metrics, Trainee
-from psgd_bench.suites.datasets import placed
+from psgd_bench.suites.datasets import placed, weight_of
 from psgd_bench.suites.problem import Batch, Problem
 
 # Attributes that a `state_dict` covers.
@@ -28,9 +29,11 @@ class Solo(Trainee):
 
     def __init__(self, problem: Problem, trial: Trial, classes: Classes) -> None:
         super().__init__(problem, [trial])
+        problem, self._last_loss = self.problem, 0.0
         model = make_model(problem, trial.seed)
         self.params = [p for p in model.parameters() if p.requires_grad]
-        self._adopt(model, make_optimizer(problem, model, trial, classes), list(model.buffers()), stacked=False)
+        optimizer = make_optimizer(problem, model, trial, classes)
+        self._adopt(model, optimizer, lambda: dict(model.named_buffers()), stacked=False)
         self._dropout_seed = stream_seed(trial.seed, Stream.DROPOUT)
         self._noise_seed = stream_seed(trial.optimizer_seed, Stream.NOISE)
         self.clock = time.perf_counter
@@ -59,29 +62,42 @@ class Solo(Trainee):
         with torch.autocast(self.problem.device.type, self._autocast):
             return self.problem.loss(model, batch)
 
-    def _seeded_loss(self, index: int, batch: Batch) -> Tensor:
+    def _seeded_loss(self, index: int, batch: Batch, share: float) -> Tensor:
         if self._draws:
             self._reseed(self._dropout_seed + index)
         value = self.loss(self.model, batch)
+        if not isinstance(value, Tensor) or value.numel() != 1:
+            given = f"the shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
+            raise ValueError(f"loss() must return a tensor with one number, such as a batch's mean, not {given}")
         if self._shares_streams:  # Odd seeds are for after a loss, and even ones for before a step.
             self._reseed(self._noise_seed + 2 * self.adapter.gradients + 1)
-        return value
+        return value if share == 1 else value * share
 
     def step(self, index: int) -> list[float]:
-        losses = []
-        for number in self._batch_indices(index):
-            self.batch = placed(self.problem, self._draw(number, self.seeds[0], self.generators[0]))
-            losses.append(partial(self._seeded_loss, number, self.batch))
+        drawn = {number: self._draw(number, self.seeds[0], self.generators[0]) for number in self._batch_indices(index)}
+        weights = {number: weight_of(self.problem, batch) for number, batch in drawn.items()}
+        batches = {number: placed(self.problem, batch) for number, batch in drawn.items() if weights[number]}
+        if not batches:  # There are no labels to learn from.
+            return [self._last_loss]
+        total, self.batch = sum(weights.values()), next(iter(batches.values()))
+        losses = [partial(self._seeded_loss, number, x, weights[number] / total) for number, x in batches.items()]
         if self._shares_streams:
             self._reseed(self._noise_seed + 2 * self.adapter.gradients)
         start = self.now()
         first = self.adapter.step(losses)
         self.seconds += self.now() - start
-        if first.numel() != 1:
+        self._last_loss = first.item()
+        if not math.isfinite(self._last_loss):
+            self._refuse_faulty_batches(index, list(batches.values()))
+        return [self._last_loss]
+
+    def _refuse_untrained_parameters(self) -> None:
+        known = set(self.params)
+        for name in (name for name, p in self.model.named_parameters() if p.requires_grad and p not in known):
             raise ValueError(
-                f"loss() must return one number, such as a batch's mean, not the shape {tuple(first.shape)}"
+                f"{name} was made or unfrozen after model() returned, so no optimizer has it. Make it in model(), and "
+                "call the model once there if it builds itself. One that is to thaw must start with requires_grad"
             )
-        return [first.item()]
 
     def _refresh_statistics(self, norms: list[Any]) -> None:
         """BatchNorm has gathered them at the training weights. The schedule-free authors require them anew."""
@@ -98,15 +114,16 @@ class Solo(Trainee):
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
+        self._refuse_untrained_parameters()
         self.adapter.set_training(False)
         modules = self.model.modules() if self.adapter.switches_weights and self.adapter.gradients else []
         norms = [module for module in modules if module.training and getattr(module, "track_running_stats", False)]
-        kept = [buffer.clone() for buffer in self.adapter.buffers] if norms else []
+        kept = [buffer.clone() for buffer in self.model.buffers()] if norms else []
         if norms:
             self._refresh_statistics(norms)
         with super().evaluating():
             yield
-        for buffer, value in zip(self.adapter.buffers, kept):
+        for buffer, value in zip(self.model.buffers(), kept):
             buffer.copy_(value)
 
     def _values(self, method: Metrics) -> dict[str, list[float]]:

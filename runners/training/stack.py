@@ -1,5 +1,6 @@
 """Several trials as one program, with `vmap` over the model and a leading axis in the optimizer."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import chain
@@ -12,11 +13,11 @@ from psgd import _harness
 from psgd_bench.results.storage.records import Trial
 from psgd_bench.runners.optimizers.grouping import Parameters, assemble
 from psgd_bench.runners.training import mapping, snapshots
-from psgd_bench.runners.training.building import Classes, group_arguments, make_model, optimizer_arguments
+from psgd_bench.runners.training.building import Classes, group_arguments, make_model, optimizer_arguments, roles_of
 from psgd_bench.runners.training.trainee import Metrics, Trainee
 from psgd_bench.suites.batches import map_tensors, tensors_of
-from psgd_bench.suites.datasets import placed
-from psgd_bench.suites.problem import Batch, Problem, roles_of
+from psgd_bench.suites.datasets import placed, weight_of
+from psgd_bench.suites.problem import Batch, Problem
 
 
 def _merged(values: Sequence[Any], device: torch.device) -> Any:
@@ -66,6 +67,7 @@ class Stack(Trainee):
 
     def __init__(self, problem: Problem, trials: Sequence[Trial], solo_classes: Classes, classes: Classes) -> None:
         super().__init__(problem, trials)
+        problem = self.problem
         models = {seed: make_model(problem, seed) for seed in self.seeds}
         if self._is_users:
             _refuse_what_is_not_stacked(list(models.values()))
@@ -75,8 +77,9 @@ class Stack(Trainee):
         self._has_rules = self._is_users or mapping.gains_from_rules(model)
         self._loose_at_start = _loose_state(model) if self._is_users else None
         self._seed_of_trial = torch.tensor([self.seeds.index(trial.seed) for trial in trials], device=problem.device)
+        self._diverged: set[int] = set()
         self.params = [p for p in params.values() if p.requires_grad]
-        self._adopt(model, self._optimizer(model, solo_classes, classes), list(buffers.values()), stacked=True)
+        self._adopt(model, self._optimizer(model, solo_classes, classes), lambda: buffers, stacked=True)
 
     def _optimizer(self, model: nn.Module, solo_classes: Classes, classes: Classes) -> Any:
         first, device = self.trials[0], self.problem.device
@@ -106,10 +109,8 @@ class Stack(Trainee):
 
         return mapping.mapped(one, [*self._tensors.values(), *batch], randomness, self._has_rules)
 
-    def _loss(self, index: int) -> Callable[[], Tensor]:
-        problem = self.problem
-        by_seed = [self._draw(index, *both) for both in zip(self.seeds, self.generators)]
-        nest = by_seed[0]
+    def _loss(self, by_seed: list[Batch], share: Tensor | None) -> Callable[[], Tensor]:
+        problem, nest = self.problem, by_seed[0]
         is_flat = type(nest) is tuple and all(isinstance(x, Tensor) for x in nest)
         if not is_flat:
             by_seed = [placed(problem, batch) for batch in by_seed]
@@ -123,10 +124,29 @@ class Stack(Trainee):
             left = iter(own)
             return problem.loss(self.model, own if is_flat else map_tensors(lambda _: next(left), nest))
 
-        return partial(self._mapped, one, tensors, "error")
+        whole = partial(self._mapped, one, tensors, "error")
+        return whole if share is None else lambda: whole() * share
+
+    def _shares(self, batches: list[list[Batch]]) -> Sequence[Tensor | None]:
+        """For each of a step's batches, how much it counts in each trial."""
+        weights = [[weight_of(self.problem, batch) for batch in by_seed] for by_seed in batches]
+        if not all(map(all, weights)):
+            raise ValueError("a batch has no labels")
+        if len(batches) == 1:
+            return [None]
+        table = torch.tensor(weights, dtype=torch.float64, device=self.problem.device)[:, self._seed_of_trial]
+        return (table / table.sum(0)).to(torch.promote_types(self.problem.dtype, torch.float32)).unbind()
 
     def step(self, index: int) -> list[float]:
-        return self.adapter.step([self._loss(number) for number in self._batch_indices(index)]).tolist()
+        draws = list(zip(self.seeds, self.generators))
+        batches = [[self._draw(number, *draw) for draw in draws] for number in self._batch_indices(index)]
+        losses = self.adapter.step(list(map(self._loss, batches, self._shares(batches)))).tolist()
+        for trial in (trial for trial, loss in enumerate(losses) if not math.isfinite(loss)):
+            if trial not in self._diverged:
+                self._diverged.add(trial)
+                seed = self.seeds.index(self.trials[trial].seed)
+                self._refuse_faulty_batches(index, [placed(self.problem, by_seed[seed]) for by_seed in batches])
+        return losses
 
     def unsound(self) -> list[bool] | None:
         found = [flags for part in self.adapter.parts if (flags := _harness.unsound_trials(part))]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,15 @@ from psgd_bench.results.storage.records import Trial
 from psgd_bench.runners.optimizers.fitters import Fitter
 from psgd_bench.runners.training import snapshots
 from psgd_bench.runners.training.adapter import Adapter
-from psgd_bench.runners.training.building import Stream, is_built_in, seed_batch, seed_everything, stream_seed
+from psgd_bench.runners.training.building import (
+    Stream,
+    for_trial,
+    is_built_in,
+    make_model,
+    seed_batch,
+    seed_everything,
+    stream_seed,
+)
 from psgd_bench.runners.training.clipping import Clipper
 from psgd_bench.runners.training.metrics import RESERVED, recorded_names, score_name
 from psgd_bench.suites.problem import Batch, Problem
@@ -30,7 +39,7 @@ class Trainee:
     timed = False
 
     def __init__(self, problem: Problem, trials: Sequence[Trial]) -> None:
-        self.problem, self.trials = problem, trials
+        self.problem, self.trials = for_trial(problem, trials[0]), trials
         self.seeds = list(dict.fromkeys(trial.seed for trial in trials))
         self.generators = [torch.Generator().manual_seed(stream_seed(seed, Stream.BATCHES)) for seed in self.seeds]
         self.seconds = 0.0
@@ -40,11 +49,11 @@ class Trainee:
         self._evaluates_with_graph = False
         self._in_eval_mode: list[nn.Module] = []
 
-    def _adopt(self, model: nn.Module, optimizer: Any, buffers: list[Tensor], stacked: bool) -> None:
+    def _adopt(self, model: nn.Module, optimizer: Any, buffers: Callable[[], dict[str, Tensor]], stacked: bool) -> None:
         self.model = model
         self._in_eval_mode = [module for module in model.modules() if not module.training]
         clipper = Clipper(self._recipe["clip"], stacked) if "clip" in self._recipe else None
-        self.adapter = Adapter(optimizer, self.params, buffers, clipper, self._accumulate)
+        self.adapter = Adapter(optimizer, self.params, buffers, clipper)
         self._resume_training()
 
     def _resume_training(self) -> None:
@@ -61,6 +70,16 @@ class Trainee:
         if self._is_users:
             seed_batch(seed, index)
         return self.problem.batch(index, generator)
+
+    def _refuse_faulty_batches(self, step: int, batches: Sequence[Batch]) -> None:
+        """After a loss that isn't finite. If an untrained model has that too, the optimizer hasn't diverged."""
+        if self._is_users:
+            model = make_model(self.problem, self.seeds[0])
+            if not all(self._without_graph(partial(self.problem.loss, model, x)).isfinite().all() for x in batches):
+                raise ValueError(
+                    f"the loss on the batch of step {step} is not finite, even for an untrained model. Mend the data "
+                    "or the loss. For a batch without labels, a DatasetProblem's weight(batch) should return 0"
+                )
 
     def _without_graph(self, function: Callable[[], Any]) -> Any:
         """Unless it turns out to differentiate the model, as the loss of a physics-informed network does."""
@@ -148,6 +167,7 @@ class Trainee:
             "optimizer": self.adapter.optimizer.state_dict(),
             "batches": [generator.get_state() for generator in self.generators],
             "counts": (self.adapter.gradients, self.seconds),
+            "products": self.adapter.products,
             "global generators": snapshots.global_generators(self.problem.device),
         }
 
@@ -159,5 +179,6 @@ class Trainee:
         for generator, state in zip(self.generators, saved["batches"]):
             generator.set_state(state)
         self.adapter.gradients, self.seconds = saved["counts"]
+        self.adapter.products = saved["products"]
         if "global generators" in saved:  # Format 1 has none.
             snapshots.restore_global_generators(saved["global generators"])

@@ -17,8 +17,6 @@ from psgd_bench.suites.format.options import read, read_block, read_model
 from psgd_bench.suites.text import decode
 
 SHIPPED = Path(__file__).parents[1] / "shipped"
-# A shipped suite that has changed is kept, as the first release had it, under its name and this.
-FIRST_RELEASE = "_v1"
 TEMPLATE = Path(__file__).parents[1] / "template.yaml"
 MAX_TRIALS = 100_000
 MAX_SEEDS = 10_000

@@ -1,0 +1,143 @@
+"""Mistakes in a user's problem that would give a wrong answer in silence. Each raises ValueError, with its cure."""
+
+import contextlib
+import difflib
+import inspect
+import time
+from collections.abc import Iterator
+from types import CodeType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from psgd_bench.results.storage.records import digest
+from psgd_bench.runners.training import snapshots
+from psgd_bench.runners.training.building import first_batch, make_model, seed_everything
+from psgd_bench.suites.datasets import DatasetProblem, collated, has_own_weight, placed, splits_of, weight_of
+from psgd_bench.suites.problem import Problem
+
+_OPTIONAL_MEMBERS = ("metrics", "evaluate", "test", "roles", "fingerprint", "maximize", "batch_size", "collate_fn")
+_SAMPLED_EXAMPLES = {"train": 20_000, "validation": 500, "test": 500}
+_SAMPLING_SECONDS = 1.0  # for each split
+_WEIGHED_PAIRS = 6
+
+
+def _names_used(code: CodeType) -> set[str]:
+    inner = (name for constant in code.co_consts if isinstance(constant, CodeType) for name in _names_used(constant))
+    return {*code.co_names, *(text for text in code.co_consts if isinstance(text, str)), *inner}
+
+
+def refuse_unread_members(problem: Problem) -> None:
+    """One that nothing reads, and that is named like an optional member, was meant to be that."""
+    classes = [cls for cls in type(problem).__mro__ if not cls.__module__.startswith(("psgd_bench.", "builtins"))]
+    members = {name: value for cls in reversed(classes) for name, value in vars(cls).items()}
+    functions = [inspect.unwrap(getattr(x, "fget", None) or getattr(x, "__func__", x)) for x in members.values()]
+    read = {name for function in filter(inspect.isfunction, functions) for name in _names_used(function.__code__)}
+    read |= set(dir(DatasetProblem if isinstance(problem, DatasetProblem) else Problem))
+    unread = [name for name in members if name not in read and not name.startswith("_")]
+    if "metrics" in unread and callable(members["metrics"]):
+        raise ValueError("only a DatasetProblem's `metrics` is called; give this problem an evaluate(model)")
+    lacking = [name for name in _OPTIONAL_MEMBERS if name not in members and hasattr(problem, name)]
+    for name in [*unread, *vars(problem).keys() & {"maximise"}]:
+        is_method = callable(getattr(problem, name))
+        alike = [x for x in lacking if is_method == (x == "collate_fn" or callable(getattr(problem, x)))]
+        for meant in difflib.get_close_matches(name.lower(), alike, 1, 0.75) or set(alike) & set(name.split("_")):
+            raise ValueError(f"nothing reads its `{name}`. Rename it `{meant}`, or `_{name}` if it is a helper")
+
+
+def refuse_sleeping_layers(model: nn.Module) -> None:
+    """A plain loop calls `model.train()`. We don't, as that would undo the freezing of a layer."""
+
+    def is_asleep(layer: nn.Module) -> bool:
+        drops = "Drop" in type(layer).__name__ and getattr(layer, "p", getattr(layer, "drop_prob", 0))
+        return not layer.training and bool(drops or getattr(layer, "track_running_stats", False))
+
+    for name, module in model.named_modules():
+        inner = list(module.modules())[1:]
+        if not module.training and any(map(is_asleep, inner)) and any(p.requires_grad for p in module.parameters()):
+            part = f"its {name}" if name else "the model"
+            raise ValueError(
+                f"{part} is in eval mode, as after from_pretrained, so it would train without dropout or batch "
+                "statistics. Call .train() on it in model(), and then .eval() on any single layer that is to hold still"
+            )
+
+
+def _leaves(loss: Tensor) -> Iterator[Tensor]:
+    seen, waiting = set(), [loss.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [following for following, _ in node.next_functions]
+            yield from [node.variable] if hasattr(node, "variable") else []
+
+
+def refuse_stray_parameters(problem: Problem, model: nn.Module) -> None:
+    loss = problem.loss(model, first_batch(problem))
+    own = set(model.parameters())
+    for leaf in _leaves(loss) if isinstance(loss, Tensor) else []:
+        if isinstance(leaf, nn.Parameter) and leaf not in own:
+            raise ValueError(
+                f"the loss uses a parameter of shape {tuple(leaf.shape)} that the model doesn't hold, so no optimizer "
+                "would train it. Put it in the model (a list of layers needs nn.ModuleList), or call "
+                "requires_grad_(False) on it"
+            )
+
+
+def _examples(dataset: Any, limit: int) -> list[str]:
+    deadline, found = time.monotonic() + _SAMPLING_SECONDS, []
+    for index in range(min(limit, len(dataset))):
+        seed_everything(0)  # An example is then augmented alike wherever it stands.
+        found.append(digest(snapshots.contents(dataset[index])))
+        if time.monotonic() > deadline:
+            break
+    return found
+
+
+def refuse_leaks(problem: DatasetProblem) -> None:
+    """Judged from the first examples of each split."""
+    splits = {name: dataset for name, dataset in splits_of(problem).items() if dataset is not None}
+    seen = {name: _examples(dataset, _SAMPLED_EXAMPLES[name]) for name, dataset in splits.items()}
+    for held_out, other in (("validation", "train"), ("test", "train"), ("test", "validation")):
+        distinct = set(seen.get(held_out, []))
+        shared, sampled_share = len(distinct & set(seen[other])), len(seen[other]) / len(splits[other])
+        # Where examples repeat within a split, there are few possible ones, and overlap is no mistake.
+        if shared >= 3 and 4 * shared > len(distinct) * sampled_share and len(distinct) > 0.9 * len(seen[held_out]):
+            raise ValueError(
+                f"`dataset` gives many of the same examples for {held_out} as for {other}, so it isn't held out. "
+                f"Return others or None for {held_out!r}; or if this is meant, add `splits_overlap = True` to the class"
+            )
+
+
+def _first_share(problem: DatasetProblem, model: nn.Module, batches: list[Any]) -> float:
+    """The s for which loss(A and B) = s·loss(A) + (1 − s)·loss(B)."""
+    first, second, both = (float(problem.loss(model, placed(problem, batch))) for batch in batches)
+    if not abs(first - second) > 1e4 * torch.finfo(problem.dtype).eps * abs(both):
+        raise ValueError("rounding would decide it")
+    return (both - second) / (first - second)
+
+
+@torch.no_grad()
+def refuse_wrong_weights(problem: DatasetProblem) -> None:
+    """The loss of two batches together is a weighted mean of their own if the weights are the same for any model.
+
+    Those must then be the weights that evaluation and accumulation go by.
+    """
+    if has_own_weight(problem):
+        return
+    dataset, models = splits_of(problem)["validation"], [make_model(problem, seed).eval() for seed in (0, 1)]
+    for p in (p for p in models[1].parameters() if p.requires_grad):  # Pretrained weights are the same for all seeds.
+        p.mul_(1 + torch.randn_like(p) / 2).add_(torch.randn_like(p) / 20)
+    rows = torch.randperm(len(dataset), generator=torch.Generator().manual_seed(0))[: 4 * _WEIGHED_PAIRS]
+    for four in rows.split(4):
+        ours = theirs = again = 0.0
+        with contextlib.suppress(Exception):  # It may need a whole batch, or a graph.
+            batches = [collated(problem, dataset, part.tolist()) for part in (four[:2], four[2:], four)]
+            first, second = (weight_of(problem, batch, count) for batch, count in zip(batches, (2, len(four) - 2)))
+            ours, theirs, again = first / (first + second), *(_first_share(problem, x, batches) for x in models)
+        if abs(theirs - again) < 1e-3 and abs(theirs - ours) > 0.01:
+            raise ValueError(
+                "`loss` is a mean over something other than examples or labels that aren't −100, so its batches can't "
+                "be averaged. Add a method that counts what it divides by, such as "
+                "`def weight(self, batch): return (batch[1] != PAD).sum()`"
+            )
