@@ -15,14 +15,13 @@ _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTra
 
 @dataclass
 class Usage:
-    """The names of the parameters that give a model's output, that are looked up by index, and that are convolved.
-
-    The kernels are in the order of their use.
-    """
+    """The names of the parameters that give a model's output, that are looked up by index, and that are convolved."""
 
     heads: list[str]
     tables: list[str]
     kernels: list[str]
+    # Those of the first convolution.
+    stem: list[str]
 
     @classmethod
     def declared(cls, model: nn.Module) -> "Usage":
@@ -36,7 +35,7 @@ class Usage:
         linear = [(path, layer) for path, layer in layers if isinstance(layer, nn.Linear)]
         named = [(path, layer) for path, layer in linear if path.partition(".")[0] in _HEAD_NAMES]
         convolutions = [(path, layer) for path, layer in layers if isinstance(layer, _CONVOLUTIONS)]
-        return cls(weights((named or linear)[-1:]), [], weights(convolutions))
+        return cls(weights((named or linear)[-1:]), [], weights(convolutions), weights(convolutions[:1]))
 
 
 def _role(path: str, name: str, owner: nn.Module, param: Tensor, is_head: bool, is_table: bool) -> str:

@@ -25,8 +25,7 @@ def _plain(kind: str) -> str:
 
 def with_kernels(roles: Mapping[str, str], usage: Usage) -> dict[str, str]:
     """The roles, with the hidden convolutions told apart."""
-    kinds = dict.fromkeys(usage.kernels, KERNEL)
-    kinds |= dict.fromkeys(usage.kernels[:1], STEM)
+    kinds = dict.fromkeys(usage.kernels, KERNEL) | dict.fromkeys(usage.stem, STEM)
     return {name: kinds.get(name, role) if role == "hidden" else role for name, role in roles.items()}
 
 

@@ -12,7 +12,7 @@ import psgd
 from psgd._harness import criterion, find_geometry
 from psgd_bench.common.names import match, unknown
 from psgd_bench.runners.optimizers.axes import Axis, magnitude
-from psgd_bench.runners.optimizers.conventions import lr_name
+from psgd_bench.runners.optimizers.conventions import constructor_parameters, lr_name
 from psgd_bench.suites.errors import Place
 from psgd_bench.suites.format.document import Node, respelled
 from psgd_bench.suites.format.options import REQUIRED, Option, as_json, constructor_options, read
@@ -28,6 +28,11 @@ Known = dict[str, Option]
 def optimizer_options(cls: Any) -> Known:
     if not callable(cls) or (isinstance(cls, type) and not hasattr(cls, "step")):
         raise ValueError("this is not an optimizer class: it has no step()")
+    if next(iter(constructor_parameters(cls)), None) == "optimizer":
+        raise ValueError(
+            "it wraps another optimizer. Name a function of your own that builds both, such as "
+            f"`def make(params, lr=1e-3): return {cls.__name__}(torch.optim.AdamW(params, lr))`"
+        )
     # `defaults` is what an optimizer hands to its base class.
     hidden = ("lr", "lr_params", "defaults")
     known = {name: option for name, option in constructor_options(cls, skip=1).items() if name not in hidden}

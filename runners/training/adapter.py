@@ -90,7 +90,7 @@ class _Objective:
         return total
 
     def _count_product(self, _: Any) -> None:
-        self._adapter.products += self.batches
+        self._adapter.hvps += self.batches
 
     @torch.no_grad()
     def restore_buffers(self) -> None:
@@ -100,7 +100,7 @@ class _Objective:
 
 
 class Adapter:
-    """`gradients` counts the evaluations of the loss on a batch, and `products` the Hessian-vector products."""
+    """`gradients` counts the evaluations of the loss on a batch, and `hvps` the Hessian-vector products."""
 
     def __init__(
         self, optimizer: Any, params: list[Tensor], buffers: Callable[[], dict[str, Tensor]], clipper: Clipper | None
@@ -108,7 +108,8 @@ class Adapter:
         self.optimizer, self.params, self.buffers, self.clipper = optimizer, params, buffers, clipper
         self.parts = parts_of(optimizer)
         self.criterion = _harness.criterion(type(optimizer))
-        self.gradients = self.products = 0
+        self.gradients = self.hvps = 0
+        self._is_training = False
         # The part that may get a closure, and the parameters of the others.
         is_combined = isinstance(optimizer, Combined)
         self._leader = optimizer.leader if is_combined else optimizer
@@ -146,7 +147,7 @@ class Adapter:
         before = _harness.hvps(self._leader)
         with _harness.intercepted(self._leader, self._clipped) if self.clipper else nullcontext():
             self.optimizer.step(closure or objective.loss)
-        self.products += objective.batches * (_harness.hvps(self._leader) - before)
+        self.hvps += objective.batches * (_harness.hvps(self._leader) - before)
 
     def _step_newton_by_backward(self, objective: _Objective) -> None:
         """Only `backward` calls the hooks after accumulation, and goes through a reentrant checkpoint."""
@@ -213,11 +214,10 @@ class Adapter:
         return any(hasattr(part, "eval") for part in self.parts)
 
     def set_training(self, training: bool) -> None:
-        if switch := getattr(self.optimizer, "train" if training else "eval", None):
-            switch()
-
-    def hvps(self) -> int:
-        return self.products
+        """Before the first step there is one set of weights, and `eval` may fail."""
+        if training != self._is_training and (training or self.gradients):
+            getattr(self.optimizer, "train" if training else "eval", lambda: None)()
+            self._is_training = training
 
     def skipped_steps(self) -> int:
         return max(getattr(part, "skipped_steps", 0) for part in self.parts)

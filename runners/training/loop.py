@@ -50,7 +50,7 @@ class Training:
 
     def _count(self, outcome: Outcome) -> None:
         trainee, adapter = self.trainee, self.trainee.adapter
-        outcome.steps, outcome.gradients, outcome.hvps = self.step, adapter.gradients, adapter.hvps()
+        outcome.steps, outcome.gradients, outcome.hvps = self.step, adapter.gradients, adapter.hvps
         outcome.seconds = trainee.seconds if trainee.timed else None
         outcome.skipped_steps = adapter.skipped_steps()
 

@@ -70,14 +70,11 @@ def traced_usage(model: nn.Module, batch: Any, loss: Callable[[nn.Module, Any], 
         value = loss(model, batch)
     if not tracer.layers:  # TorchScript hides its operations.
         return Usage.declared(model)
-
-    def used_in(operations: set[str]) -> list[str]:
-        return list(
-            dict.fromkeys(name for kind, names in tracer.layers if kind in operations for name in sorted(names))
-        )
-
-    last = tracer.origins.get(value, _Origin()).layers - tracer.hidden
-    heads = {
-        name for kind, names in (tracer.layers[index] for index in last) if kind not in _LOOK_UPS for name in names
-    }
-    return Usage(sorted(heads), used_in(_LOOK_UPS), used_in(_CONVOLUTIONS))
+    last = [tracer.layers[index] for index in tracer.origins.get(value, _Origin()).layers - tracer.hidden]
+    convolutions = [names for operation, names in tracer.layers if operation in _CONVOLUTIONS]
+    return Usage(
+        heads=[name for operation, names in last if operation not in _LOOK_UPS for name in names],
+        tables=[name for operation, names in tracer.layers if operation in _LOOK_UPS for name in names],
+        kernels=[name for names in convolutions for name in names],
+        stem=[name for names in convolutions[:1] for name in names],
+    )

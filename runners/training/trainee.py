@@ -167,7 +167,7 @@ class Trainee:
             "optimizer": self.adapter.optimizer.state_dict(),
             "batches": [generator.get_state() for generator in self.generators],
             "counts": (self.adapter.gradients, self.seconds),
-            "products": self.adapter.products,
+            "hvps": self.adapter.hvps,
             "global generators": snapshots.global_generators(self.problem.device),
         }
 
@@ -179,6 +179,6 @@ class Trainee:
         for generator, state in zip(self.generators, saved["batches"]):
             generator.set_state(state)
         self.adapter.gradients, self.seconds = saved["counts"]
-        self.adapter.products = saved["products"]
+        self.adapter.hvps = saved["hvps"]
         if "global generators" in saved:  # Format 1 has none.
             snapshots.restore_global_generators(saved["global generators"])

@@ -445,3 +445,18 @@ class KeepsALoader(Problem):
 
 
 ZOO = [name for name, x in list(vars().items()) if hasattr(x, "head") and name != "Pictures"]
+
+
+class Matrices(Curve):
+    """For optimizers that take nothing else."""
+
+    def model(self):
+        return nn.Sequential(nn.Linear(6, 8, bias=False), nn.Tanh(), nn.Linear(8, 1, bias=False))
+
+
+class Sparse(Tagger):
+    def dataset(self, split):
+        return [(x, x % 3) for x, _ in super().dataset(split)]
+
+    def model(self):
+        return nn.Embedding(12, 3, sparse=True)

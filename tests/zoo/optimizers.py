@@ -1,5 +1,6 @@
 """Optimizers as people write them, one for each way of being called."""
 
+import pytorch_optimizer
 import torch
 
 
@@ -62,3 +63,33 @@ class Decays(torch.optim.SGD):
         for p in (p for p in self.param_groups[0]["params"] if p.grad is not None):
             p.data *= 0.95
         return super().step(closure)
+
+
+def _wrapping(name):
+    def make(params, lr=0.1):
+        return getattr(pytorch_optimizer, name)(torch.optim.AdamW(params, lr))
+
+    return make
+
+
+WRAPPERS = {
+    name: _wrapping(name) for name in ("Lookahead", "Magma", "OrthoGrad", "PCGrad", "ScheduleFreeWrapper", "TRAC")
+}
+
+
+def _routed(name):
+    def make(model, lr=1e-2):
+        groups = [{"params": [p], "use_muon": p.ndim > 1} for p in model.parameters()]
+        return getattr(pytorch_optimizer, name)(groups, lr=lr)
+
+    return make
+
+
+def _wsam(model, lr=1e-2):
+    return pytorch_optimizer.WSAM(model, model.parameters(), torch.optim.SGD, lr=lr)
+
+
+# These need more than parameters and options, so a suite names a function.
+BY_FUNCTION = WRAPPERS | {name: _routed(name) for name in ("AdaGO", "AdaMuon", "Muon", "MuonClip", "NorMuon")}
+BY_FUNCTION |= {"WSAM": _wsam}
+globals().update(BY_FUNCTION)

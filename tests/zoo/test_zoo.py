@@ -218,13 +218,14 @@ def test_a_solo_trial_equals_a_plain_loop(planned, name, way):
         assert (outcome.gradients, outcome.hvps) == (evaluations, {"newton": STEPS, "graph": 1}.get(way, 0))
 
 
-STACKED = {"Curve"}
+STACKED = {"Curve", "Rotary", "Fourier", "Lazy", "HeadFirst", "BareHead", "TwoHeads", "LowRankAdapter", "Experts"}
+STACKED |= {"FrozenBackbone", "Penalised", "Augmented", "ChannelsLast", "VisionTransformer"}
 
 
 @pytest.mark.parametrize("name", models.ZOO)
 def test_a_stack_equals_plain_loops_or_its_trials_run_alone(planned, name):
     found, entries = planned(name)
-    print(name, "UNSTACKABLE", found.unstackable)
+    assert (found.unstackable is None) == (name in STACKED), found.unstackable
     for way in () if found.unstackable else ("sgd", "kron", "newton"):
         stack, outcomes = trained(entries[way], range(3))
         for seed, outcome in enumerate(outcomes):
