@@ -14,7 +14,7 @@ def by_name(name: str) -> bool | None:
     """False for a plainly named loss or error, True for a plainly named accuracy, and None for any other."""
     spaced = re.sub(r"(?<=[a-z]{2})(?=[A-Z])", " ", name).lower()
     words = [word for word in re.findall(r"[a-z][a-z0-9]*", spaced) if word not in _SPLITS]
-    if not words or _NEGATIONS.intersection(words) or re.search(r"(^|_)1?\s*-", name):
+    if not words or _NEGATIONS.intersection(words) or re.search(r"(^|_)(1\s*)?-", name):
         return None
     if words[-1] in _LOSSES:
         return False

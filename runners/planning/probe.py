@@ -3,7 +3,7 @@
 import contextlib
 import math
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -245,7 +245,7 @@ def probe(planned: PlannedProblem, folder: Path, imports: list[str], only_if_qui
             skipped = Probe(complete=False)
             return skipped if only_if_quick else skipped.cut_short("its model may be too large for this machine"), {}
         examination = _Examination(planned, load_problem(planned, folder, device))
-        with blaming(planned.place):
+        with blaming(replace(planned.place, key=planned.label)):
             try:
                 examination.run(would_stack=stack_budget(planned, folder).limit > 0)
             except Exception as error:

@@ -1,5 +1,7 @@
 """Each problem's probe: from the store if nothing that it used has changed, or else from a worker."""
 
+from dataclasses import replace
+
 from psgd_bench.results.storage import parsing
 from psgd_bench.results.storage.records import MADE_ANEW, Inputs, Probe, digest
 from psgd_bench.results.storage.store import Store
@@ -20,7 +22,7 @@ def adopt(problem: PlannedProblem, probe: Probe, is_preview: bool) -> None:
     if problem.has_direction or (is_preview and not probe.complete):
         return
     if probe.maximize is None:
-        raise problem.place.error(
+        raise replace(problem.place, key=problem.label).error(
             f"is a higher {probe.metric or 'score'} better? Add `maximize: true` or `maximize: false` to this problem"
         )
     problem.maximize, problem.has_direction = probe.maximize, True

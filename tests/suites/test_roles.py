@@ -1,13 +1,18 @@
 import pytest
 import torch
+from harness_tools import PROBLEMS
 from torch import nn
 
 from psgd_bench.runners import Muon, build_optimizer
-from psgd_bench.runners.optimizers.grouping import Parameters
+from psgd_bench.runners.optimizers.grouping import Parameters, with_kernels
+from psgd_bench.runners.planning.models import load_problem
+from psgd_bench.runners.training.building import first_batch, make_model
+from psgd_bench.runners.training.tracing import traced_usage
 from psgd_bench.suites import Problem
 from psgd_bench.suites.problems.gpt import gpt
 from psgd_bench.suites.problems.resnet import resnet
 from psgd_bench.suites.problems.vit import ViT
+from psgd_bench.suites.roles import Usage, default_roles
 
 
 def test_roles_follow_the_modules_types():
@@ -67,3 +72,12 @@ def test_muon_leaves_embeddings_the_head_and_the_first_convolution_to_adamw(make
     assert {name for name in by_adamw if steps[name].ndim > 1} == left
     norms = [name for name, role in Problem().roles(model).items() if role == "norm"]
     assert norms and all(torch.allclose(steps[name], torch.tensor(0.2), atol=1e-5) for name in norms)
+
+
+@pytest.mark.parametrize("name", PROBLEMS)
+def test_our_own_models_declare_their_layers_as_they_use_them(entry, tmp_path, name):
+    problem = load_problem(entry(name, "sgd").problem, tmp_path)
+    model = make_model(problem, 0)
+    traced, declared = traced_usage(model, first_batch(problem), problem.loss), Usage.declared(model)
+    found = [with_kernels(default_roles(model, usage), usage) for usage in (traced, declared)]
+    assert found[0] == found[1]

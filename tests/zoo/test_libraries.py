@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from zoo import optimizers
 
 from psgd_bench.runners.training.building import (
     Stream,
@@ -17,14 +18,13 @@ from psgd_bench.runners.training.building import (
     stream_seed,
 )
 from psgd_bench.suites import SuiteError
-from zoo import optimizers
 
 HERE, STEPS = Path(__file__).parent, 24
 HEAVYBALL = "SGD AdamW NAdam AdEMAMix RMSprop SFAdamW ADOPT Muon MuonAdamW LaProp SOAP KLSOAP PSGDKron PSGDLRA Scion"
 # What their constructors or steps can't do without.
 OPTIONS = {"Ranger21": {"num_iterations": STEPS}, "BSAM": {"num_data": 48}}
 OPTIONS |= {name: {"base_optimizer": torch.optim.SGD} for name in ("SAM", "FriendlySAM", "LookSAM")}
-OPTIONS |= {"SaRA": {"threshold": 0.1}}
+OPTIONS |= {"SaRA": {"threshold": 0.1, "lr": 0.01}}
 PROBLEMS = {
     "torch.optim:Muon": "Matrices",
     "pytorch_optimizer:SpectralSphere": "Matrices",

@@ -7,6 +7,7 @@ import pytest
 import torch
 from harness_tools import write
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from zoo import models, optimizers
 
 import psgd
 from psgd_bench.runners.planning.planner import make_plan
@@ -19,7 +20,6 @@ from psgd_bench.runners.training.schedules import load_schedule
 from psgd_bench.runners.training.solo import Solo
 from psgd_bench.runners.training.stack import Stack
 from psgd_bench.suites import DatasetProblem, load_suite
-from zoo import models, optimizers
 
 HERE, STEPS, LR = Path(__file__).parent, 4, 0.01
 pytestmark = pytest.mark.filterwarnings("ignore:.*reference cycle", "ignore:None of the inputs have requires_grad")

@@ -1,20 +1,23 @@
 import pytest
 from harness_tools import header, write
 
-from psgd_bench.results.analysis.direction import by_name, is_maximised
+from psgd_bench.results.analysis.direction import by_name
 from psgd_bench.results.analysis.study import Study
 from psgd_bench.results.storage.errors import StoreError
-from psgd_bench.results.storage.records import Outcome
+from psgd_bench.results.storage.migrations import add_directions
+from psgd_bench.results.storage.records import Manifest, Outcome
 from psgd_bench.results.storage.store import Store
 from psgd_bench.results.text.ranking import rankings
 from psgd_bench.results.wandb.runs import study_uploads
 from psgd_bench.runners import regression, run_suite
-from psgd_bench.suites import load_suite
+from psgd_bench.runners.planning.probe import probe
+from psgd_bench.runners.rounds.probes import adopt
+from psgd_bench.suites import SuiteError, load_suite
 
 NAMES = {
-    True: "accuracy val_acc Acc@1 valAccuracy top5 val/f1_macro ROC_AUC auc f1 F1-score r2 mIoU mAP recall_at_10",
-    False: "loss val_loss dice_loss top1_error acc_mse perplexity",
-    None: "objective val_hits neg_accuracy 1-acc inaccuracy accuracy_gap f r top score acceleration",
+    True: "accuracy val_acc Acc@1 valAccuracy top5 token_accuracy val/f1 auc r2 IoU recall reward",
+    False: "loss val_loss dice_loss top1_error acc_mse perplexity val-loss",
+    None: "hit_rate map50 episode_return elbo neg_accuracy 1-acc val_1-acc inaccuracy accuracy_gap loss_drop score",
 }
 
 
@@ -25,9 +28,59 @@ def test_plain_names(direction):
     )
 
 
-def test_a_negated_accuracy_stays_minimised_but_r2_may_be_negative():
-    accuracy, r2 = ([Outcome("ok", -0.9, -0.1, name)] for name in ("accuracy", "r2"))
-    assert not is_maximised(None, accuracy) and is_maximised(None, r2) and is_maximised(True, accuracy)
+SCORED = header("""
+    from psgd_bench.suites.problems.rosenbrock import Rosenbrock
+    class P(Rosenbrock):
+        def __init__(self, names: list, value: float = 0.5, declared: bool | None = None):
+            super().__init__()
+            self.names, self.value, self.maximize = names, value, declared
+        def evaluate(self, model):
+            return dict.fromkeys(self.names, self.value)
+""")
+
+
+@pytest.mark.parametrize(
+    ("options", "maximize"),
+    [
+        ("names: [accuracy]", True),
+        ("names: [accuracy], value: -0.5", False),
+        ("names: [r2], value: -0.5", True),
+        ("names: [val_loss, accuracy], score: accuracy", True),
+        ("names: [elbo], declared: true", True),
+        ("names: [elbo], declared: true, score: elbo", True),
+        ("names: [elbo, loss], declared: true, score: loss", False),
+        ("names: [elbo], declared: true, maximize: false", False),
+        ("names: [elbo, kl], declared: true, score: kl", None),
+        ("names: [hit_rate]", None),
+        ("names: [objective]", None),
+    ],
+)
+def test_the_direction_is_settled_before_training_or_asked_for(entry, tmp_path, options, maximize):
+    write(tmp_path / "p.py", SCORED)
+    problem = entry("p.py:P", "sgd", options).problem
+    found, _ = probe(problem, tmp_path, [], False)
+    if maximize is None:
+        with pytest.raises(SuiteError, match=r"better\? Add `maximize: true` or `maximize: false`"):
+            adopt(problem, found, is_preview=False)
+    else:
+        adopt(problem, found, is_preview=False)
+        assert problem.maximize is maximize
+
+
+@pytest.mark.parametrize(
+    ("name", "score", "maximize", "is_warned"),
+    [
+        *((name, 0.5, True, False) for name in ("val/f1_macro", "ROC_AUC", "F1-score", "mIoU", "mAP", "recall_at_10")),
+        ("r2", -1, True, False),
+        ("accuracy", -1, False, False),
+        ("dice_loss", 0.5, False, False),
+        *((name, 0.5, False, True) for name in ("hit_rate", "neg_accuracy", "1-acc", "top", "f")),
+    ],
+)
+def test_a_store_of_format_2_keeps_the_direction_that_it_was_tuned_in(name, score, maximize, is_warned):
+    manifest = Manifest("", "", {}, 0.01, {}, [], maximize={"p": None})
+    add_directions(manifest, {"p": [Outcome("ok", score, score, name)]}, by_name)
+    assert (manifest.maximize, bool(manifest.warnings["p"])) == ({"p": maximize}, is_warned)
 
 
 MIRRORED = header("""
@@ -47,8 +100,7 @@ timed: false
 tuning: {seeds: 1, extend: false}
 problems:
   - {name: "p.py:P", label: up, maximize: true}
-  - {name: "p.py:P", label: down, score: misses}
-  - {name: "p.py:P", label: unsure}
+  - {name: "p.py:P", label: down, score: misses, maximize: false}
   - {name: logistic_regression, label: named, score: val_accuracy, target: 0.8}
 optimizers:
   - {name: sgd, label: good, tune: {lr: [1e-5, 0.1, 1e38]}}
@@ -75,12 +127,9 @@ def test_a_maximised_score_mirrors_its_minimised_negative(tmp_path):
         and not down.maximize.any()
     )
     assert list(verdicts.verdict[:2]) == ["better"] * 2 and verdicts.low[0] == -verdicts.high[1] > 0
-    assert [
-        ("`maximize: true`" in str(summary.loc[label].warnings.iloc[0])) for label in ("unsure", "up", "named")
-    ] == [1, 0, 0]
     with Store(results.folder) as store:
         study = Study(store)
-        assert ["higher is better" in table.caption for table in rankings(study)] == [True, False, False, True]
+        assert ["higher is better" in table.caption for table in rankings(study)] == [True, False, True]
         runs = [upload.init["config"] for upload in study_uploads(study, set(), False)][:-1]
         assert {run["problem"] for run in runs if run["score_maximize"]} == {"up", "named"}
         (axes,) = results.plot("finals", problem="up").axes
@@ -111,22 +160,19 @@ def test_the_gate_fails_on_a_fall_and_not_on_a_rise(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_gate_recalls_a_doubt_and_refuses_a_baseline_tuned_the_other_way(tmp_path, capsys):
+def test_the_gate_refuses_a_baseline_tuned_the_other_way(tmp_path):
     write(tmp_path / "p.py", MIRRORED)
     text = """
         steps: 20
         seeds: 3
         timed: false
         tuning: {seeds: 1, extend: false}
-        problems: [{name: "p.py:P"}]
+        problems: [{name: "p.py:P", maximize: false}]
         optimizers: [{name: sgd, tune: {lr: [0.01, 0.03, 0.1]}}]
     """
     suite, baseline = load_suite(write(tmp_path / "s.yaml", text)), tmp_path / "b.json"
     regression.make_baseline(suite, baseline, tmp_path / "out", 1, "cpu")
-    capsys.readouterr()
-    regression.check(suite, baseline, tmp_path / "out", 1, "cpu", "disabled")
-    assert "`maximize: true`" in capsys.readouterr().err
-    declared = load_suite(write(tmp_path / "s.yaml", text.replace('"p.py:P"', '"p.py:P", maximize: true')))
+    declared = load_suite(write(tmp_path / "s.yaml", text.replace("maximize: false", "maximize: true")))
     with pytest.raises(StoreError, match="for the lowest score, which is now the worst"):
         regression.check(declared, baseline, tmp_path / "out", 1, "cpu", "disabled")
 

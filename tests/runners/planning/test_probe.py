@@ -122,6 +122,75 @@ PROBLEMS = header("""
             return nn.Linear(width, 1)
         def loss(self, *arguments, scale=1):
             return super().loss(*arguments)
+    class MeansToOverlap(Leaks):
+        splits_overlap = True
+    class Double(Sound):
+        def model(self):
+            return super().model().double()
+    class ListOfLayers(Sound):
+        def model(self):
+            model = super().model()
+            model.more = [nn.Linear(1, 1)]
+            model.register_forward_hook(lambda model, _, y: model.more[0](y))
+            return model
+    class BuildsItself(Sound):
+        def loss(self, model, batch):
+            model.gain = getattr(model, "gain", nn.Parameter(torch.ones(())))
+            return model.gain * super().loss(model, batch)
+    class Constant(Sound):
+        def loss(self, model, batch):
+            return torch.ones((), requires_grad=True)
+    class SleepingBackbone(Sound):
+        def model(self):
+            return nn.Sequential(nn.Sequential(nn.Linear(4, 4), nn.Dropout()).eval(), nn.Linear(4, 1))
+    class NoScore(Sound):
+        def evaluate(self, model):
+            return {"loss": float("nan")}
+    class Raises(Sound):
+        def test(self, model):
+            return {}["missing"]
+    class Misspelt(Drawn):
+        def metric(self, model, batch): ...
+    class Renamed(Drawn):
+        def compute_metrics(self, model, batch): ...
+    class British(Sound):
+        maximise = True
+    class MetricsOfNoDataset(Sound):
+        def metrics(self, model, batch): ...
+    class HasHelpers(Drawn):
+        test_size, weight = 3, torch.ones(2)
+        def metric(self, model, batch):
+            return self.loss(model, batch)
+        def evaluate(self, model):
+            return {"loss": self.metric(model, (X,))}
+    class PadsWithZero(DatasetProblem):
+        def dataset(self, split):
+            x = torch.randint(1, 9, (64, 12))
+            return torch.utils.data.TensorDataset(x, x * (torch.arange(12) <= torch.randint(12, (64, 1))))
+        def model(self):
+            return nn.Embedding(9, 9)
+        def loss(self, model, batch):
+            return nn.functional.cross_entropy(model(batch[0]).mT, batch[1], ignore_index=0)
+    class Masks(PadsWithZero):
+        def loss(self, model, batch):
+            return (model(batch[0]).square().mean(2) * (batch[1] > 0)).sum() / (batch[1] > 0).sum()
+    class ByExamples(PadsWithZero):
+        def loss(self, model, batch):
+            return nn.functional.cross_entropy(model(batch[0]).mT, batch[1])
+    class Contrasts(PadsWithZero):
+        def loss(self, model, batch):
+            x = model(batch[0]).mean(1)
+            return nn.functional.cross_entropy(x @ x.T, torch.arange(len(x)))
+    class Numbered(torch.utils.data.TensorDataset):
+        def __init__(self, names):
+            super().__init__(torch.randn(9, 4))
+            self.class_to_idx = {name: number for number, name in enumerate(names)}
+    class LacksAClass(Drawn):
+        def dataset(self, split):
+            return torch.utils.data.Subset(Numbered("abc" if split == "train" else "ac"), range(5))
+    class OneBadBatch(Sound):
+        def batch(self, step, generator):
+            return (super().batch(step, generator)[0] / (step != 5),)
     class Normalised(WholeBatch):
         def model(self):
             return nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 1))
@@ -140,29 +209,65 @@ def made(entry, tmp_path):
     ("name", "warning", "unstackable"),
     [
         *((name, None, None) for name in ("Sound", "Global", "WholeBatch", "SharesItsWeights", "Drawn", "Frozen")),
-        ("Cycles", "`batch` gives other data.*DatasetProblem", "batches"),
-        ("RunsOut", "`batch` gives other data.*DatasetProblem", "batches"),
+        *((name, None, None) for name in ("TakesMore", "MeansToOverlap", "HasHelpers", "ByExamples", "Contrasts")),
+        ("Cycles", "every seed the same batches", "changes as it is used"),
+        ("RunsOut", "every seed the same batches", "changes as it is used"),
+        ("Counts", None, "changes as it is used"),
         ("IgnoresTheSeed", "every seed the same batches", None),
         ("Reseeds", "sets torch's seed", None),
         ("AllTheSame", "the same trial", None),
-        ("Unseeded", "other weights for the same seed", "models"),
-        ("Counts", "`loss` gives other values", "repeat"),
-        ("NoisyScore", "`evaluate` gives other values", "repeat"),
-        ("Asleep", "all in eval mode", None),
-        ("OtherModel", "nothing trains", None),
-        ("TakesMore", None, None),
-        ("Broadcasts", r"broadcasts its target.*\[8\].*\[8, 1\]", None),
-        ("Leaks", "same examples for validation as for train", None),
         ("Loose", None, "Linear.shift differs between seeds"),
         ("Closes", None, "`loss` gives other values in a stack"),
         ("Branches", None, "vmap"),
     ],
 )
-@pytest.mark.filterwarnings("ignore:Using a target size")
 def test_what_the_probe_finds(made, tmp_path, name, warning, unstackable):
     found, _ = probe(made(name).problem, tmp_path, [], False)
     assert re.search(warning, found.warnings[0]) if warning else found.warnings == []
     assert unstackable in found.unstackable if unstackable else found.unstackable is None
+
+
+@pytest.mark.parametrize(
+    ("name", "cure"),
+    [
+        ("Unseeded", "`model` gives other weights.*np.random.randint"),
+        ("NoisyScore", "`evaluate` gives other values"),
+        ("Asleep", r"the model is in eval mode.*\.train\(\)"),
+        ("SleepingBackbone", r"its 0 is in eval mode.*\.train\(\)"),
+        ("OtherModel", "the model doesn't hold"),
+        ("ListOfLayers", "nn.ModuleList"),
+        ("BuildsItself", "gain was made or unfrozen"),
+        ("Constant", "nothing trains"),
+        ("Broadcasts", r"broadcasts its target.*\[8\].*\[8, 1\]"),
+        ("Leaks", "same examples for validation as for train.*splits_overlap = True"),
+        ("Double", "Add `dtype: float64`"),
+        ("NoScore", "loss is nan before the first step"),
+        ("Raises", r"KeyError: 'missing' \(at .*p.py:\d+\)"),
+        ("Misspelt", "`metric`. Rename it `metrics`"),
+        ("Renamed", "`compute_metrics`. Rename it `metrics`"),
+        ("British", "`maximise`. Rename it `maximize`"),
+        ("MetricsOfNoDataset", r"evaluate\(model\)"),
+        ("PadsWithZero", "def weight"),
+        ("Masks", "def weight"),
+        ("LacksAClass", "the class 'c' is number 2 in train and 1 in validation"),
+    ],
+)
+def test_what_would_give_a_wrong_answer_is_refused_with_its_cure(made, tmp_path, name, cure):
+    with pytest.raises(SuiteError, match=cure):
+        probe(made(name).problem, tmp_path, [], False)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_dtype_in_the_suite_settles_that_of_the_model(made, tmp_path, dtype):
+    assert probe(made("Double", more=f"dtype: {dtype}").problem, tmp_path, [], False)[0].complete
+
+
+@pytest.mark.parametrize("seeds", [1, 3])
+def test_a_faulty_batch_is_not_a_divergence(made, run, seeds):
+    with pytest.raises(TrialFailed, match="step 5 is not finite, even for an untrained model"):
+        run(*(made("OneBadBatch").trial({"lr": 0.1}, seed, "final") for seed in range(seeds)))
+    diverged = run(*(made("Sound").trial({"lr": 1e30}, seed, "final") for seed in range(seeds)))
+    assert {result.outcome.status for result in diverged} == {"diverged"}
 
 
 @pytest.mark.parametrize(
