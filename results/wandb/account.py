@@ -1,8 +1,5 @@
 """The user's own W&B settings, as its client reads them: from `wandb login`, `wandb offline` and the environment."""
 
-import contextlib
-import netrc
-import os
 from dataclasses import dataclass
 from urllib.parse import urlparse
 
@@ -19,13 +16,10 @@ class Account:
 
 def api_key() -> str | None:
     import wandb
+    from wandb.sdk.lib.wbauth import read_netrc_auth
 
     settings = wandb.setup().settings
-    with contextlib.suppress(OSError, netrc.NetrcParseError):
-        if not settings.api_key:
-            entry = netrc.netrc(os.environ.get("NETRC")).hosts.get(urlparse(settings.base_url).netloc)
-            return entry[2] if entry else None
-    return settings.api_key
+    return settings.api_key or read_netrc_auth(host=settings.base_url)
 
 
 def read_account() -> Account:

@@ -193,6 +193,20 @@ def test_it_follows_wandbs_own_commands(server, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
+    ("file", "machine", "obstacle"),
+    [(".netrc", "api.wandb.ai", None), ("_netrc", "api.wandb.ai", None), (".netrc", "other.invalid", "no API key")],
+)
+def test_a_login_is_found_wherever_wandb_finds_it(server, tmp_path, monkeypatch, file, machine, obstacle):
+    """Only the settings are read, so nothing is sent to the default host."""
+    for name in ("WANDB_BASE_URL", "WANDB_API_KEY", "NETRC"):
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    write(tmp_path / file, f"machine {machine}\n  login user\n  password {KEY}\n").chmod(0o600)
+    found = wandb_settings(load_suite(tmp_path / "suite.yaml"), "offline")["obstacle"]
+    assert (found and found[:10]) == obstacle
+
+
+@pytest.mark.parametrize(
     ("block", "flag", "variables", "mode"),
     [
         ("", None, {}, "disabled"),
