@@ -3,11 +3,13 @@
 import keyword
 import math
 import os
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from psgd._harness import criterion
 from psgd_bench.common.names import chosen_label
+from psgd_bench.common.references import REFERENCE, mapped, names_in
 from psgd_bench.results.analysis.caveats import warnings_by_entry
 from psgd_bench.results.analysis.study import ScoredEntry, Study
 from psgd_bench.results.formatting import number
@@ -24,13 +26,29 @@ from psgd_bench.suites.plugins import homes
 _INDENT = "    "
 
 
-class _Code(str):
+@dataclass
+class _Code:
     """Text that is Python already."""
+
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def _looked_up(text: str) -> str | _Code:
+    """Text with variables, as the expression that reads them."""
+    if not names_in(text):
+        return text
+    pieces = REFERENCE.split(text)
+    pieces[::2] = [piece and repr(piece.replace("$${", "${")) for piece in pieces[::2]]
+    pieces[1::2] = [f"os.environ[{name!r}]" for name in pieces[1::2]]
+    return _Code(" + ".join(filter(None, pieces)))
 
 
 def _literal(value: Any) -> str:
     if isinstance(value, _Code):
-        return value
+        return value.text
     if isinstance(value, float) and not math.isfinite(value):
         return f'float("{value}")'
     if isinstance(value, dict):
@@ -162,10 +180,14 @@ def settings_code(study: Study, label: str, problem: str | None) -> str:
         raise StoreError(
             f"can't load the optimizer of {entry.label}, from the suite's folder {folder}: {error}"
         ) from None
+    if variables := sorted(set(names_in([trial.options, trial.recipe]))):
+        imports.modules.add("os")
+        trial = replace(trial, options=mapped(trial.options, _looked_up), recipe=mapped(trial.recipe, _looked_up))
     body = _call(trial, classes, manifest.roles.get(entry.problem, {}), imports)
     score = f"a median {study.metric(entry.problem)} of {number(entry.median)}"
     notes = [f"{entry.label} on {entry.problem}, with {score}. Its training loop had:"]
     notes += [f"  {line}" for line in _in_the_loop(trial, classes)]
+    notes += [f"Set the environment variable {name} first." for name in variables]
     notes += [f"Warning: {caveat.text}" for caveat in warnings_by_entry(study)[entry.problem, entry.label]]
     # Python looks for an encoding in a comment on the first two lines, so the user's text can't stand there.
     comment = "\n".join(f"# {' '.join(line.splitlines())}" for line in notes)

@@ -1,5 +1,6 @@
 """What `psgd-bench status` prints."""
 
+import contextlib
 import itertools
 import time
 from collections.abc import Iterator
@@ -9,7 +10,7 @@ from pathlib import Path
 from psgd_bench.results.analysis.standings import Standing, add_standings
 from psgd_bench.results.analysis.study import Study
 from psgd_bench.results.formatting import number
-from psgd_bench.results.storage.errors import NoStore
+from psgd_bench.results.storage.errors import NoStore, StoreError
 from psgd_bench.results.storage.folder import STORE
 from psgd_bench.results.storage.status import Status, read_status
 from psgd_bench.results.storage.store import Store
@@ -30,10 +31,22 @@ def _from_store(folder: Path) -> Status:
     return status
 
 
+def _masked(status: Status, folder: Path) -> Status:
+    """The labels and errors that an earlier release left may hold the secrets of its suite."""
+    with contextlib.suppress(StoreError), Store(folder, read_only=True) as store:
+        store.manifest()
+        for record in [status, *status.running, *status.failures, *status.leaders]:
+            vars(record).update(store.masker.masked(vars(record)))
+    return status
+
+
 def status_of(folder: Path) -> Status:
-    """The store is read only where no run has left its status. Raises StoreError if there is no store."""
+    """A run that is under way keeps the store to itself. Raises StoreError if there is no store."""
     try:
-        return (read_status(folder) if (folder / STORE).is_file() else None) or _from_store(folder)
+        status = read_status(folder) if (folder / STORE).is_file() else None
+        if status is None:
+            return _from_store(folder)
+        return status if status.state in ("running", "unresponsive") else _masked(status, folder)
     except NoStore as error:
         raise NoStore(f"{error}. A run that has just begun shows here once its suite has loaded") from None
 

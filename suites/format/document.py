@@ -13,6 +13,8 @@ from ruamel.yaml import YAML, YAMLError, events
 from ruamel.yaml.error import MarkedYAMLError
 
 from psgd_bench.common.names import match, unknown
+from psgd_bench.common.suite_text import shareable
+from psgd_bench.suites import variables
 from psgd_bench.suites.errors import Place, SuiteError
 
 MAX_BYTES = 256 * 1024
@@ -31,6 +33,9 @@ class Node:
     place: Place
     size: int = 1
     depth: int = 0
+    is_quoted: bool = False
+    # What was written, where `value` is the reference to a password that looks like a number.
+    number: int | float | None = None
 
     def error(self, cause: str) -> SuiteError:
         return self.place.error(cause)
@@ -38,12 +43,20 @@ class Node:
     def placed(self, place: Place) -> "Node":
         return replace(self, place=place)
 
-    def plain(self) -> Any:
-        """The value, with every scalar read as what it looks like."""
+    def conceal(self, with_references: str) -> None:
+        written, self.value = self.plain(), with_references
+        self.number = None if isinstance(written, str) else written
+
+    def plain(self, quotes_count: bool = False) -> Any:
+        """The value, with every scalar read as what it looks like; or only those without quotes."""
         if isinstance(self.value, list):
-            return [item.plain() for item in self.value]
+            return [item.plain(quotes_count) for item in self.value]
         if isinstance(self.value, dict):
-            return {key: item.plain() for key, item in self.value.items()}
+            return {key: item.plain(quotes_count) for key, item in self.value.items()}
+        if quotes_count and (self.is_quoted or self.number is not None):
+            return self.value
+        if self.number is not None:
+            return self.number
         word = self.value.strip().lower().replace("−", "-")
         if _INTEGER.fullmatch(word):
             return int(word)
@@ -93,6 +106,8 @@ class _Builder:
     def __init__(self, text: str, file: str) -> None:
         self._events, self._file = iter(YAML(typ="base", pure=True).parse(text)), file
         self._anchors: dict[str, Node] = {}
+        # By where they start in the text.
+        self.scalars: dict[int, Node] = {}
 
     def document(self) -> Node:
         roots = [
@@ -122,7 +137,8 @@ class _Builder:
         if event.tag and not re.fullmatch(r"!|tag:yaml.org,2002:(str|int|float|bool|null|seq|map)", str(event.tag)):
             raise place.error(f"the tag {event.tag} is not supported")
         if isinstance(event, events.ScalarEvent):
-            node = Node(event.value, place)
+            is_quoted = event.style in ("'", '"') or str(event.tag).endswith(":str")
+            node = self.scalars[event.start_mark.index] = Node(event.value, place, is_quoted=is_quoted)
         else:
             if isinstance(event, events.SequenceStartEvent):
                 node = Node(children := self._list(key, depth), place)
@@ -177,15 +193,20 @@ def _splits_a_number(first: Any, second: Any) -> bool:
     return touching and first.value.isdigit() and re.fullmatch(r"0[0-9]+", second.value) is not None
 
 
-def parse(text: str, file: str) -> Node:
+def parse(text: str, file: str, key: str = "") -> tuple[Node, str]:
+    """The tree, and the text to store. Neither has a secret. `key` names the option, if the text is one's value."""
     try:
         with warnings.catch_warnings(action="ignore"):
-            return _Builder(text, file).document()
+            builder = _Builder(text, file)
+            root = builder.document()
+        shared = shareable(text, key)
     except MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         lines = text.split("\n")
         if line <= len(lines) and re.match(r"[ -]*\t", lines[line - 1]):
             raise Place(file, line).error("a tab in the indentation; YAML needs spaces") from None
+        if error.problem_mark and text.startswith("${", error.problem_mark.index - 1):
+            raise Place(file, line).error('within {} or [], a variable needs quotes: "${NAME}"') from None
         start = f" ({error.context} from line {error.context_mark.line + 1})" if error.context_mark else ""
         raise Place(file, line).error(f"not valid YAML: {error.problem}{start}") from None
     except SuiteError:
@@ -193,3 +214,7 @@ def parse(text: str, file: str) -> Node:
     except (YAMLError, AssertionError, ValueError, OverflowError) as error:
         line = text.count("\n", 0, getattr(error, "position", 0)) + 1
         raise Place(file, line).error(f"not valid YAML: {str(error).splitlines()[0]}") from None
+    for index, with_references in shared.scalars.items():
+        builder.scalars[index].conceal(with_references)
+    variables.remember(shared.secrets, shared.text)
+    return root, shared.text

@@ -1,5 +1,6 @@
 """Reading a node as the type that a setting or a constructor's argument has."""
 
+import contextlib
 import inspect
 import math
 import re
@@ -11,11 +12,17 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from psgd_bench.common.names import match, unknown
+from psgd_bench.common.references import names_in
+from psgd_bench.common.secrets import concealed
+from psgd_bench.suites.errors import SuiteError
 from psgd_bench.suites.format.document import Node
+from psgd_bench.suites.variables import expanded
 
 Model = TypeVar("Model", bound=BaseModel)
 REQUIRED = inspect.Parameter.empty
 _SCALARS = (bool, int, float, str, type(None))
+# In these keys, `${NAME}` is text like any other.
+_ONLY_SHOWN = ("name", "label", "reference", "note")
 _ADAPTERS: dict[str, TypeAdapter] = {}
 
 
@@ -29,31 +36,63 @@ def _alternatives(kind: Any) -> list[Any]:
     return [kind]
 
 
-def _takes_list(kind: Any) -> bool:
-    return any((typing.get_origin(member) or member) in (list, tuple, Any) for member in _alternatives(kind))
+def _scalar(node: Node, members: list[Any]) -> Any:
+    value = node.plain(quotes_count=str in members or Any in members)
+    words = [word for member in members if typing.get_origin(member) is Literal for word in typing.get_args(member)]
+    if word := match(str(node.value).strip(), (word for word in words if isinstance(word, str))):
+        return word
+    if value is None and (type(None) in members or Any in members):
+        return None
+    if words and not names_in(value):
+        raise node.error(unknown("value", node.text(), map(str, words)))
+    if str in members and node.is_quoted:
+        return value
+    if str in members and not {int, float, bool} & set(members):
+        return node.text()
+    if re.fullmatch(r"[-+]?[0-9]+,[0-9]+", str(node.value).strip()) and not (node.is_quoted and Any in members):
+        raise node.error(f"{node.value!r}: write numbers with a decimal point and no commas")
+    if isinstance(value, bool) and not {bool, Any} & set(members):
+        if str in members:
+            return node.text()
+        raise node.error(f"expected a number, got {node.value!r}")
+    if isinstance(value, float) and math.isnan(value):
+        raise node.error("nan is not a setting")
+    return value
+
+
+def _written(node: Node, kind: Any) -> Any:
+    """The node's value, with each scalar read as its place in `kind` asks."""
+    members = _alternatives(kind)
+    if isinstance(node.value, str):
+        return _scalar(node, members)
+    shapes = (list, tuple) if isinstance(node.value, list) else (dict,)
+    fitting = [member for member in members if member is Any or (typing.get_origin(member) or member) in shapes]
+    if not fitting and isinstance(node.value, list):
+        raise node.error("takes one value; to try several, put the list under `sweep` or `tune`")
+    inner = [each for member in fitting for each in typing.get_args(member) if each is not ...]
+    if str not in [member for each in inner for member in _alternatives(each)]:
+        return node.plain(quotes_count=bool(fitting) and not inner)
+    if isinstance(node.value, dict):
+        return {key: _written(item, inner[-1]) for key, item in node.value.items()}
+    return [_written(item, inner[min(index, len(inner) - 1)]) for index, item in enumerate(node.value)]
 
 
 def read(node: Node, kind: Any) -> Any:
-    """The node's value as `kind`, in the plain types of JSON."""
-    members, value = _alternatives(kind), node.plain()
-    if isinstance(value, list) and not _takes_list(kind):
-        raise node.error("takes one value; to try several, put the list under `sweep` or `tune`")
-    if isinstance(node.value, str):
-        words = [word for member in members if typing.get_origin(member) is Literal for word in typing.get_args(member)]
-        if value is None and (type(None) in members or Any in members):
-            return None
-        if words:
-            value = match(node.text(), words)
-            if value is None:
-                raise node.error(unknown("value", node.text(), words))
-        elif str in members and not {int, float, bool} & set(members):
-            value = node.text()
-        elif re.fullmatch(r"[-+]?[0-9]+,[0-9]+", node.value.strip()):
-            raise node.error(f"{node.value!r}: write numbers with a decimal point and no commas")
-        elif isinstance(value, bool) and not {bool, Any} & set(members):
-            raise node.error(f"expected a number, got {node.value!r}")
-        elif isinstance(value, float) and math.isnan(value):
-            raise node.error("nan is not a setting")
+    """An option's value as `kind`, in the plain types of JSON. References stay in it, but their values are checked."""
+    value = _written(node, kind)
+    try:
+        whole = expanded(value)
+    except SuiteError as error:
+        raise node.error(str(error)) from None
+    if whole == value:
+        return _validated(node, value, kind)
+    with contextlib.suppress(SuiteError):  # Its message would show the value.
+        if _validated(node, whole, kind) == whole:
+            return value
+    raise node.error(f"{value} is text, and not any that this option takes. A number can't come from a variable")
+
+
+def _validated(node: Node, value: Any, kind: Any) -> Any:
     if repr(kind) not in _ADAPTERS:
         _ADAPTERS[repr(kind)] = TypeAdapter(kind)
     try:
@@ -74,7 +113,12 @@ def read_model(model: type[Model], entries: dict[str, Node]) -> Model:
             node = entries.pop(key)
             if name in values:
                 raise node.error(f"{name!r} is given twice")
-            values[name] = read(node, model.model_fields[name].rebuild_annotation())
+            kind = model.model_fields[name].rebuild_annotation()
+            if name not in _ONLY_SHOWN and names_in(node.plain()):
+                raise node.error("only the options of a problem's or an optimizer's class can hold a variable")
+            value = _written(node, kind)
+            is_verbatim = node.is_quoted and value == node.value
+            values[name] = _validated(node, node.text() if is_verbatim else value, kind)
     return model(**values)
 
 
@@ -111,7 +155,7 @@ def _writable(kind: Any) -> Any:
     if origin in (tuple, list):
         inner = [argument if argument is ... else _writable(argument) for argument in arguments]
         return None if None in inner else origin[tuple(inner)]
-    return kind if kind in _SCALARS or origin in (Literal, Annotated) else None
+    return kind if kind in (*_SCALARS, dict[str, str]) or origin in (Literal, Annotated) else None
 
 
 def _kind(annotation: Any, default: Any) -> Any:
@@ -141,6 +185,9 @@ def constructor_options(cls: Any, skip: int = 0) -> dict[str, Option]:
             if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY) and p.name not in options:
                 # A subclass may set a base's option itself, so that one's default is not ours to pass.
                 default = p.default if function is functions[0] else ...
+                # Nor is one with a secret, which would be stored, or with what looks like a variable.
+                if _is_plain(default) and "${" in str(concealed(as_json(default), {}, p.name)):
+                    default = ...
                 options[p.name] = Option(_kind(hints.get(p.name), p.default), default)
         if not any(p.kind is p.VAR_KEYWORD for p in inspect.signature(function).parameters.values()):
             break

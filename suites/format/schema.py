@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+import webencodings
 from pydantic import AfterValidator, BaseModel, Field, PlainValidator
 
 from psgd_bench.common.names import match, unknown
 from psgd_bench.suites.errors import Place, SuiteError
 from psgd_bench.suites.format.document import MAX_BYTES, Node, parse
 from psgd_bench.suites.format.options import read, read_block, read_model
-from psgd_bench.suites.text import decode
 
 SHIPPED = Path(__file__).parents[1] / "shipped"
 # A shipped suite that has changed is kept, as the first release had it, under its name and this.
@@ -252,18 +252,26 @@ def _locate(source: str) -> Path:
     raise SuiteError(f"{source}: no such file, and {unknown('shipped suite', source, shipped)}")
 
 
-def load_suite(source: str | os.PathLike[str]) -> Suite:
-    """Read a suite from a path, or by the name of a shipped one. Raises SuiteError."""
-    path = _locate(os.fspath(source))
+def _text_of(path: Path) -> str:
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
         if len(raw) > MAX_BYTES:
             raise ValueError(f"larger than the limit of {MAX_BYTES // 1024} KiB")
-        text = decode(raw).replace("\u00a0", " ")  # Pasting from a web page brings no-break spaces.
+        text, _ = webencodings.decode(raw, "utf-8", errors="strict")
+        if "\0" in text:  # UTF-32, and UTF-16 without a mark, decode to this.
+            raise UnicodeError
+    except UnicodeError:
+        raise Place(str(path), 1).error("this file is in another encoding, or damaged; save it as UTF-8") from None
     except (OSError, ValueError) as error:
         raise Place(str(path), 1).error(str(error)) from None
-    root = parse(text, str(path))
+    return re.sub(r"\r\n?", "\n", text).replace("\u00a0", " ")  # Pasting from a web page brings no-break spaces.
+
+
+def load_suite(source: str | os.PathLike[str]) -> Suite:
+    """Read a suite from a path, or by the name of a shipped one. Raises SuiteError."""
+    path = _locate(os.fspath(source))
+    root, text = parse(_text_of(path), str(path))
     # Keys that start with "x-" or "." only hold anchors.
     root.value = {key: node for key, node in root.mapping().items() if not key.startswith(("x-", "."))}
     blocks = ["problems", "optimizers", "tuning", "wandb", "tolerances", "imports", "recipe", "power_law"]

@@ -51,12 +51,13 @@ def keys(plan):
         *[CLEAN + f"    preconditioner_dtype: {word}\n" for word in ("None", "null", "~", "")],
         *[CLEAN + f"    whiten_grad: {word}\n" for word in ("true", "True", "yes", "on")],
         *[CLEAN.replace("kron_whiten", name) for name in ("KronWhiten", "kron-whiten")],
-        *[CLEAN.encode(encoding) for encoding in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be")],
+        *[CLEAN.encode(encoding) for encoding in ("utf-8-sig", "utf-16")],
+        ("\ufeff" + CLEAN).encode("utf-16-be"),
         CLEAN.replace("dQ: QEQ", "dq: qeq"),
         CLEAN.replace("lr:", "lr_params:"),
         CLEAN.replace(" ", "\u00a0"),
         CLEAN.replace("\n", "\r\n"),
-        ("# café\n---\n" + CLEAN.replace("\n", "  # note\n") + "...\n").encode("latin-1"),
+        "# café\n---\n" + CLEAN.replace("\n", "  # note\n") + "...\n",
         "x-base: &base {lr: 0.5, dQ: QEQ}\n" + CLEAN.replace("dQ: QEQ", "<<: *base"),
         json.dumps(
             {
@@ -93,6 +94,8 @@ BOMB = "x-0: &a0 [1, 1, 1, 1, 1, 1, 1, 1]\n" + "".join(f"x-{i + 1}: &a{i + 1} [{
     ("content", "line", "cause"),
     [
         ("", 1, "empty"),
+        *[(CLEAN.encode(name), 1, "save it as UTF-8") for name in ("utf-16-le", "utf-16-be", "utf-32")],
+        *[(f"# çağ\n{CLEAN}".encode(name), 1, "save it as UTF-8") for name in ("cp1254", "mac_turkish")],
         ("- a\n", 1, "key: value"),
         ("steps: 5\n", 1, "no `problems`"),
         ("problems: []\noptimizers: [sgd]", 1, "list is empty"),
