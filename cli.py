@@ -186,7 +186,9 @@ def trial(
     from psgd_bench.runners import replay
     from psgd_bench.runners.folders import default_folder
     from psgd_bench.suites import load_suite
+    from psgd_bench.suites.variables import scrub_output
 
+    scrub_output()
     loaded, target = load_suite(suite), save and save.absolute()
     _make_folder_for("--save", save)
     request = replay.Request(label, problem, seed, trial_id, assignments or [], device.value)

@@ -100,7 +100,7 @@ def _assigned(assignments: Sequence[str], of_optimizer: Known, of_problem: Known
         place = Place("--set", 0, key)
         if not (key and equals and text):
             raise SuiteError(f"--set takes KEY=VALUE, as in lr=0.01, got {assignment!r}")
-        node, (scope, _, name) = parse(text, "--set").placed(place), key.partition(".")
+        node, (scope, _, name) = parse(text, "--set", key)[0].placed(place), key.partition(".")
         if not name or name.isdigit():  # As in betas.0
             scope, name = "", key
         name = "lr" if name == "lr_params" else name

@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field, FiniteFloat, ValidationError
 
 from psgd_bench.common.files import replacing
 from psgd_bench.results.storage.errors import StoreError, WriteError, refuse_newer
+from psgd_bench.results.storage.masking import Masker
 from psgd_bench.results.storage.records import Outcome, blew_up, rank_score
 
 FORMAT, VERSION = "psgd-bench baseline", 1
@@ -106,7 +107,7 @@ def read_baseline(path: Path) -> Baseline:
             raise StoreError(f"{path} is damaged: a seed of {entry.optimizer} on {entry.problem} has no score")
         if entry.twins and len(entry.twins) != len(entry.seeds):
             raise StoreError(f"{path} is damaged: {entry.optimizer} on {entry.problem} lacks a twin for each seed")
-    return baseline
+    return Baseline.model_validate(Masker().masked(baseline.model_dump()))
 
 
 def check_replaceable(path: Path) -> None:

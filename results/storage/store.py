@@ -16,6 +16,7 @@ from psgd_bench.common.files import replacing
 from psgd_bench.results.storage import migrations, parsing
 from psgd_bench.results.storage.errors import DamagedStore, NoStore, StoreError, is_locked, refuse_newer, write_error
 from psgd_bench.results.storage.folder import EARLIER_FORMAT, STORE
+from psgd_bench.results.storage.masking import Masker
 from psgd_bench.results.storage.records import Inputs, Manifest, Outcome, Point, Result, Trial, digest
 
 T = TypeVar("T")
@@ -63,6 +64,7 @@ class StoredTrial:
 class Store:
     def __init__(self, folder: Path, create: bool = False, read_only: bool = False) -> None:
         self.folder, self.path = folder, folder / STORE
+        self.masker = Masker()
         if not create and not self.path.is_file():
             raise NoStore(f"{folder} has no {STORE}; give the --out folder of a run")
         try:
@@ -138,7 +140,8 @@ class Store:
 
     def parsed(self, parse: Callable[[Any], T], text: str, what: str, *remedy: str) -> T:
         try:
-            return parse(json.loads(text))
+            value = json.loads(text)  # Inputs are checked against their digest, so they stay as they are.
+            return parse(value if parse is dict else self.masker.masked(value))
         except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
             raise self.damaged(what, *remedy) from None
 

@@ -32,6 +32,7 @@ from psgd_bench.suites.format.schema import (
     Warmup,
     YieldingOptimizerSettings,
 )
+from psgd_bench.suites.variables import fingerprints
 
 
 @dataclass
@@ -140,6 +141,7 @@ class OptimizerItem:
             expected |= group.optimizer.expected
             may_use_geometries |= _may_use_geometries(group.optimizer.name, group.in_trial["options"], {})
         of_groups = {key: node for group in groups for key, node in group.source.options.items()}
+        variables = fingerprints([choices.options, [axis.values for axis in choices.axes.values()], recipe])
         entry = PlannedEntry(
             problem=arena.problem,
             label=label,
@@ -152,7 +154,7 @@ class OptimizerItem:
             recipe=recipe,
             written_recipe=as_in_trial(written.recipe.settings, [group.written for group in groups]),
             criterion=_harness.criterion(optimizer.cls),
-            context=sources.imports.context(may_use_geometries),
+            context=sources.imports.context(may_use_geometries) | variables,
             expected=expected,
             per_trial=optimizer.per_trial,
             place=self.item.place,

@@ -32,6 +32,7 @@ from psgd_bench.suites.format.options import constructor_options, read_model
 from psgd_bench.suites.format.schema import MAX_STEPS, Item, ProblemSettings, Suite, YieldingProblemSettings
 from psgd_bench.suites.problem import Problem
 from psgd_bench.suites.registry import PROBLEMS
+from psgd_bench.suites.variables import fingerprints
 
 MAX_PROBLEMS = 1000
 _METHODS = {"model": [], "batch": ["step", "generator"], "loss": ["model", "batch"], "evaluate": ["model"]}
@@ -149,7 +150,7 @@ class ProblemItem:
             target=settings.target,
             timeout=None if settings.timeout == math.inf else settings.timeout,
             note=settings.note,
-            context=context,
+            context=context | fingerprints(options),
             expected=expected(part, folder),
             place=self.item.place,
         )

@@ -2,8 +2,10 @@
 
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
 from psgd_bench.common.git import revision
+from psgd_bench.common.references import names_in
 from psgd_bench.results.analysis.gate import judge, second_looks
 from psgd_bench.results.analysis.gate.finding import Finding
 from psgd_bench.results.storage.baseline import (
@@ -37,6 +39,11 @@ def _check_direction(frozen: BaselineEntry, maximize: bool) -> None:
         way = "highest" if frozen.maximize else "lowest"
         cause = f"the baseline tuned {frozen.optimizer} on {frozen.problem} for the {way} score, which is now the worst"
         raise StoreError(f"{cause}. Renew it with `psgd-bench baseline`")
+
+
+def _with_variables(entry: PlannedEntry) -> dict[str, Any]:
+    """These options are not frozen, as a secret may have been rotated."""
+    return {name: value for name, value in entry.options.items() if names_in(value)}
 
 
 def _command(suite: Suite, entry: PlannedEntry, trial: Trial) -> str:
@@ -83,7 +90,7 @@ def measure_against(
     entries = [matched.get((before.problem, before.optimizer)) for before in baseline.entries]
     # What a preset has gained since is not frozen.
     frozen = {
-        index: Frozen(entry, entry.defaults | restored(before.options))
+        index: Frozen(entry, entry.defaults | restored(before.options) | _with_variables(entry))
         for index, (entry, before) in enumerate(zip(entries, baseline.entries))
         if isinstance(entry, PlannedEntry)
     }

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from psgd_bench.common.references import REFERENCE, mapped
 from psgd_bench.results.storage.baseline import (
     Baseline,
     BaselineEntry,
@@ -63,9 +64,14 @@ def data_digests(session: Session, baseline: Baseline | None = None) -> dict[str
     }
 
 
+def _nameless(value: Any) -> Any:
+    """A secret may be rotated, or moved to a variable."""
+    return mapped(value, lambda text: REFERENCE.sub("${}", text))
+
+
 def _mismatch(frozen: BaselineEntry, written: dict[str, Any]) -> str | None:
     for name in written | frozen.suite:
-        if frozen.suite.get(name) != written.get(name):
+        if _nameless(frozen.suite.get(name)) != _nameless(written.get(name)):
             return f"{name}: {frozen.suite.get(name)} in the baseline, {written.get(name)} in the suite"
     is_whole = [seed.seed for seed in frozen.seeds] == list(range(written["seeds"]))
     return None if is_whole else "its list of seeds is damaged"

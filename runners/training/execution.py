@@ -23,6 +23,7 @@ from psgd_bench.runners.training.snapshots import NotResumable
 from psgd_bench.runners.training.solo import Solo
 from psgd_bench.runners.training.stack import Stack
 from psgd_bench.runners.training.trainee import Trainee
+from psgd_bench.suites.variables import scrubbed, unscrubbed
 
 _PROGRESS_SECONDS = 0.5
 
@@ -58,7 +59,7 @@ class _Execution:
                     return self._train(self._fresh_checkpoint())
                 except (NotResumable, TrialFailed) as error:
                     self._job.discard_checkpoint()
-                    cause = str(error).strip().splitlines()[-1]
+                    cause = scrubbed(str(error)).strip().splitlines()[-1]
                     self._emit(jobs.DroppedCheckpoint(cause.removeprefix(f"{NotResumable.__module__}.NotResumable: ")))
             return self._train(None)
 
@@ -116,7 +117,7 @@ class _Execution:
         training = Training(trainee, self._schedule, self._on_point, machine, revision)
         with _as_the_trials_fault():
             if checkpoint:
-                training.load_state_dict(checkpoint.state)
+                training.load_state_dict(unscrubbed(checkpoint.state, self._trial.as_dict()))
                 self._emit(jobs.Resumed(training.step))
             is_gauged = self._job.yardstick_threads is not None
             yardstick = timing.Yardstick(trainee) if is_gauged and isinstance(trainee, Solo) else None
@@ -147,7 +148,8 @@ class _Execution:
                 self._emit(jobs.Stepped(step))
                 reported = now
             if path and can_save and now - saved > job.checkpoint_every:
-                checkpoints.save(path, Checkpoint(training.state_dict(), self._inputs(start), meter.seconds_waiting()))
+                state = scrubbed(training.state_dict(), self._trial.as_dict())
+                checkpoints.save(path, Checkpoint(state, self._inputs(start), meter.seconds_waiting()))
                 self._emit(jobs.Checkpointed())
                 saved = time.monotonic()
 

@@ -15,6 +15,7 @@ from psgd_bench.results.storage.records import Inputs, Probe, Result, Trial
 from psgd_bench.runners.planning.plan import Plan, PlannedEntry, PlannedProblem, Question, StackBudget
 from psgd_bench.runners.training.jobs import Emit, Job
 from psgd_bench.suites.format.schema import Suite
+from psgd_bench.suites.variables import scrubbed
 
 
 @dataclass
@@ -67,13 +68,13 @@ def make_plan(suite: Suite, device: str, remote: bool) -> Plan:
 def find_skips(entries: list[PlannedEntry], folder: Path, imports: list[str]) -> list[str | None]:
     from psgd_bench.runners.planning import preflight
 
-    return preflight.find_skips(entries, folder, imports)
+    return scrubbed(preflight.find_skips(entries, folder, imports))
 
 
 def find_invalid(asked: list[tuple[PlannedEntry, Trial]], folder: Path, imports: list[str]) -> list[str | None]:
     from psgd_bench.runners.planning import preflight
 
-    return preflight.find_invalid(asked, folder, imports)
+    return scrubbed(preflight.find_invalid(asked, folder, imports))
 
 
 def propose(question: Question) -> list[list[float]]:
@@ -91,7 +92,8 @@ def stack_budget(problem: PlannedProblem, folder: Path) -> StackBudget:
 def probe(problem: PlannedProblem, folder: Path, imports: list[str], only_if_quick: bool) -> tuple[Probe, Inputs]:
     from psgd_bench.runners.planning import probe
 
-    return probe.probe(problem, folder, imports, only_if_quick)
+    found, inputs = probe.probe(problem, folder, imports, only_if_quick)
+    return Probe(**scrubbed(vars(found))), inputs
 
 
 def data_digest(problem: PlannedProblem, folder: Path, frozen: str | None) -> str:

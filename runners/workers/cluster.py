@@ -19,6 +19,7 @@ from psgd_bench.runners.workers import calls
 from psgd_bench.runners.workers.local import Events
 from psgd_bench.runners.workers.remote import Evicted, Shipment, code_version, run_remotely
 from psgd_bench.suites.errors import SuiteError, needs_extra
+from psgd_bench.suites.variables import for_workers
 
 _COUNT_SECONDS = 2.0
 _MOST_LOSSES = 5
@@ -32,7 +33,8 @@ def _shipment(folder: Path, user_files: list[Path]) -> Shipment:
     folder = folder.resolve()
     root = Path(os.path.commonpath([folder, *(path.parent for path in user_files)]))
     files = {path.relative_to(root).as_posix(): path.read_bytes() for path in user_files}
-    return Shipment(f"psgd-bench-{uuid.uuid4().hex}", code_version(), files, folder.relative_to(root).as_posix())
+    run = f"psgd-bench-{uuid.uuid4().hex}"
+    return Shipment(run, code_version(), files, folder.relative_to(root).as_posix(), for_workers())
 
 
 @dataclass

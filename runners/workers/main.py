@@ -9,6 +9,7 @@ from psgd_bench.runners.training.jobs import TrialFailed
 from psgd_bench.runners.workers import calls
 from psgd_bench.runners.workers.process import Parent
 from psgd_bench.suites.errors import SuiteError
+from psgd_bench.suites.variables import scrub_output, scrubbed
 
 
 @cache
@@ -21,6 +22,7 @@ def _start_up() -> None:
 def main() -> None:
     parent = Parent(dies_at_once=True)
     calls.emit = parent.send
+    scrub_output()
     while True:
         try:
             _start_up()
@@ -29,9 +31,10 @@ def main() -> None:
             if function is not calls.preload:
                 parent.send(calls.Returned(value))
         except (SuiteError, StoreError, WriteError, TrialFailed) as error:
+            error.args = scrubbed(error.args)
             parent.send(calls.Raised(error))
         except Exception:
-            parent.send(calls.Raised(calls.HarnessCrash(traceback.format_exc())))
+            parent.send(calls.Raised(calls.HarnessCrash(scrubbed(traceback.format_exc()))))
             return
 
 

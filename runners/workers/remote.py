@@ -55,6 +55,8 @@ class Shipment:
     version: dict[str, str]
     files: dict[str, bytes]
     suite_folder: str
+    # What its trial processes need in their environment.
+    variables: dict[str, str]
 
     def unpack(self, root: Path) -> Path:
         """Returns the folder that stands for the suite's."""
@@ -72,7 +74,8 @@ class _Slot:
 
     def __init__(self, shipment: Shipment, scratch: str) -> None:
         self.run = shipment.run
-        self.worker = Worker(inherited=dict(item for item in os.environ.items() if item != _NANNYS_SETTING))
+        inherited = dict(item for item in os.environ.items() if item != _NANNYS_SETTING)
+        self.worker = Worker(inherited=inherited | shipment.variables)
         self._folder = tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True)
         self.code = shipment.unpack(Path(self._folder.name))
         # The UUID of each GPU, by its name in CUDA_VISIBLE_DEVICES.

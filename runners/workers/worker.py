@@ -12,6 +12,7 @@ from psgd_bench.runners.training import jobs
 from psgd_bench.runners.training.jobs import Emit, Event, Job, TrialFailed
 from psgd_bench.runners.workers import calls
 from psgd_bench.runners.workers.process import Child, ProcessLost, ProcessTerminated
+from psgd_bench.suites.variables import for_workers
 
 Arguments = ParamSpec("Arguments")
 Value = TypeVar("Value")
@@ -77,7 +78,7 @@ class Worker:
                 self._child.stop()
                 self._child = None
             if self._child is None:
-                environment = {**_DEFAULT_ENVIRONMENT, **self._inherited, "PYTHONHASHSEED": "0"}
+                environment = {**_DEFAULT_ENVIRONMENT, **self._inherited, **for_workers(), "PYTHONHASHSEED": "0"}
                 if self.gpu is not None:
                     environment["CUDA_VISIBLE_DEVICES"] = self.gpu
                 self._child = Child(f"{__package__}.main", environment)

@@ -60,6 +60,28 @@ def address(tmp_path):
 
 
 @pytest.mark.slow
+def test_workers_get_the_clients_variables_and_secrets(tmp_path, address):
+    write(tmp_path / "suite/mine.py", """
+        import torch
+        class Mine(torch.optim.SGD):
+            def __init__(self, params, lr=1e-4, given="", password=""):
+                super().__init__(params, lr)
+                self.values = given, password
+            def step(self):
+                is_right = self.values == ("MADE-UP-A", "MADE-UP-B")
+                raise RuntimeError(f"{is_right} for {self.values}")
+    """)  # fmt: skip
+    write(tmp_path / "suite/suite.yaml", """
+        seeds: 1
+        problems: [rosenbrock]
+        optimizers: [{name: "mine.py:Mine", lr: 1e-4, given: "${GIVEN}", password: MADE-UP-B}]
+    """)  # fmt: skip
+    with worker(address, tmp_path / "worker", env=os.environ | {"GIVEN": "the worker's own"}):
+        done = cli(*RUN, "out", "--scheduler", address, cwd=tmp_path, code=3, env=os.environ | {"GIVEN": "MADE-UP-A"})
+    assert "True for ('${GIVEN}', '${SECRET_" in done.stderr and "MADE-UP" not in done.stderr
+
+
+@pytest.mark.slow
 def test_a_cluster_gives_the_local_scores_even_when_a_worker_is_killed(tmp_path, address):
     write(tmp_path / "code/pace.py", "PAUSE = 0.01")
     write(tmp_path / "code/mine.py", """
