@@ -11,7 +11,7 @@ from typing import Any
 from psgd_bench.results.analysis.study import Study
 from psgd_bench.results.storage.errors import NoStore
 from psgd_bench.results.storage.folder import CHECKPOINTS, STORE
-from psgd_bench.results.storage.records import Manifest
+from psgd_bench.results.storage.records import Inputs, Manifest, Trial
 from psgd_bench.results.storage.store import Store
 from psgd_bench.results.view import Results
 from psgd_bench.results.wandb.runs import study_uploads
@@ -19,14 +19,16 @@ from psgd_bench.runners.folders import default_folder, locked, stores_to_reuse
 from psgd_bench.runners.optimizers.registry import OPTIMIZERS
 from psgd_bench.runners.planning.plan import PlannedEntry, Question, StackBudget
 from psgd_bench.runners.progress import say
+from psgd_bench.runners.provenance.names import BEHAVIOUR
 from psgd_bench.runners.rounds import proposals
 from psgd_bench.runners.rounds.contest import Contest, Wanted
 from psgd_bench.runners.rounds.dispatch import Dispatcher
 from psgd_bench.runners.rounds.live import LiveStatus
 from psgd_bench.runners.rounds.preview import preview
 from psgd_bench.runners.rounds.probes import Probes
-from psgd_bench.runners.rounds.reuse import Freshness, Reuse
+from psgd_bench.runners.rounds.reuse import Changes, Freshness, Reuse
 from psgd_bench.runners.tracking import Mirror, wandb_settings
+from psgd_bench.runners.training.jobs import Job
 from psgd_bench.runners.workers import calls
 from psgd_bench.runners.workers.local import LocalPool, Pool, default_workers
 from psgd_bench.runners.workers.process import ProcessLost
@@ -62,13 +64,23 @@ class Session:
         self.plan = self.planner.call(calls.make_plan, suite, device, remote)
         while self.plan.gpus and self._spares:  # A worker must be told its GPU as it starts.
             self._spares.pop().close()
-        self._freshness = Freshness(lambda records: self._idle()[0].call(calls.changes, records, self.plan.folder))
+        self._freshness = Freshness(self._find_changes, self._find_behaviour)
+        self._pool: Pool | None = None
         self.probes = Probes(self.plan, self.planner)
         self._budgets: dict[str, StackBudget] = {}
         self._said: set[str] = set()
         self._idle: Callable[[], list[Worker]] = lambda: [self.planner]
         self._store: Store | None = None
         self._is_writing = False
+
+    def _find_changes(self, records: list[Inputs]) -> list[Changes]:
+        return self._idle()[0].call(calls.changes, records, self.plan.folder)
+
+    def _find_behaviour(self, trials: list[Trial], stored: list[Inputs]) -> list[dict[str, str] | None]:
+        """Where the trials would run, as a cluster may have other devices and variables."""
+        job = Job(trials, self.plan.folder, self.plan.folder, self.plan.imports, stored=stored)
+        results = self._pool.run_now(job) if self._pool else self.planner.run(job, lambda _: None)
+        return [result.inputs.get(BEHAVIOUR) if result else None for result in results]
 
     def find_skips(self, entries: list[PlannedEntry]) -> list[str | None]:
         return self.planner.call(calls.find_skips, entries, self.plan.folder, self.plan.imports) if entries else []
@@ -97,8 +109,8 @@ class Session:
     def stacks(self, entry: PlannedEntry) -> bool:
         return entry.per_trial is not None and bool(self._stack_budget(entry).limit)
 
-    def reuse(self, store: Store | None, rerun: bool = False) -> Reuse:
-        return Reuse(store, self._freshness, self.suite.settings.timed, rerun, self._others, keep=self._is_writing)
+    def reuse(self, store: Store | None, rerun: bool = False, stack: bool = True) -> Reuse:
+        return Reuse(store, self._freshness, self.suite.settings.timed, rerun, self._others, self._is_writing, stack)
 
     def contest(self, reuse: Reuse) -> Contest:
         return Contest(self.plan, reuse, self, self.suite.settings.margin, self.suite.settings.timed)
@@ -113,11 +125,12 @@ class Session:
             pool = LocalPool(self.planner, workers, self.plan.gpus, self._spares)
             self._idle = pool.idle
         self.cleanup.callback(pool.close)
+        self._pool = pool
         return pool
 
     def dispatcher(self, pool: Pool, store: Store | None, *, stack: bool = True, rerun: bool = False) -> Dispatcher:
         budget = self._stack_budget if stack else None
-        return Dispatcher(self.suite, self.plan, pool, self.reuse(store, rerun), store, budget, rerun)
+        return Dispatcher(self.suite, self.plan, pool, self.reuse(store, rerun, stack), store, budget, rerun)
 
     def existing_store(self, folder: Path) -> Store | None:
         try:
@@ -157,11 +170,11 @@ def planned(
 
 
 def preview_suite(
-    suite: Suite, folder: Path, device: str, rerun: bool, remote: bool, others: Iterable[Path] = ()
+    suite: Suite, folder: Path, device: str, rerun: bool, remote: bool, others: Iterable[Path] = (), stack: bool = True
 ) -> list[str]:
     with stores_to_reuse(others, folder, rerun) as stores, planned(suite, device, remote, stores) as session:
         store = session.existing_store(folder)
-        reuse = session.reuse(store, rerun)
+        reuse = session.reuse(store, rerun, stack)
         contest = session.contest(reuse)
         session.probes.examine(None if rerun else store, only_if_quick=True)
         return preview(contest, reuse)
@@ -229,7 +242,8 @@ def run_suite(
         spares = (workers or default_workers()) - 1 if suite.tuning.budget and not (is_used or scheduler) else 0
         session = held.enter_context(planned(suite, device, scheduler is not None, stores, spares))
         earlier = session.existing_store(folder)
-        contest, pool = session.contest(session.reuse(earlier, rerun)), session.pool(workers, scheduler)
+        pool = session.pool(workers, scheduler)
+        contest = session.contest(session.reuse(earlier, rerun, stack))
         session.probes.examine(None if rerun else earlier)
         if not is_used:
             claim()

@@ -29,7 +29,7 @@ def watch(part: Part, folder: Path) -> Watch:
 def expected(part: Part, folder: Path) -> Stamps:
     """The user's code and data as they are now."""
     stamps = {} if part.built_in else names.flattened(watch(part, folder).inputs(own_files=False))
-    return {name: stamp for name, stamp in stamps.items() if names.split(name)[0] in (Kind.CODE, Kind.FILE, Kind.TREE)}
+    return {name: stamp for name, stamp in stamps.items() if name.startswith((Kind.CODE, Kind.FILE, Kind.TREE))}
 
 
 @dataclass

@@ -4,7 +4,8 @@ import contextlib
 import hashlib
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from psgd_bench.results.storage.folder import OUTPUTS, STORE
 from psgd_bench.results.storage.records import digest
@@ -21,16 +22,8 @@ Signature = tuple[int, int, int, int]
 _hashes: dict[str, tuple[Signature | None, str]] = {}
 
 
-def _mode(path: str) -> int:
-    try:
-        return os.stat(path).st_mode
-    except (OSError, ValueError):
-        return 0
-
-
 def presence(path: str) -> str:
-    mode = _mode(path)
-    return "folder" if stat.S_ISDIR(mode) else "file" if stat.S_ISREG(mode) else "other" if mode else ABSENT
+    return "folder" if os.path.isdir(path) else "other" if os.path.exists(path) else ABSENT
 
 
 def signature(path: str) -> Signature | None:
@@ -64,8 +57,8 @@ def _is_written_by_run(path: str) -> bool:
 
 def _holds_only_outputs(folder: str, depth: int = _OUTPUT_DEPTH) -> bool:
     found = False
-    with contextlib.suppress(OSError), os.scandir(folder) as entries:
-        for entry in entries:
+    with contextlib.suppress(OSError), os.scandir(folder) as inside:
+        for entry in inside:
             if _is_written_by_run(entry.path) or (
                 depth and entry.is_dir() and _holds_only_outputs(entry.path, depth - 1)
             ):
@@ -85,26 +78,18 @@ def is_output(path: str) -> bool:
     return _holds_only_outputs(path)
 
 
-def _entries(folder: str) -> list[os.DirEntry[str]]:
+def entries(folder: str) -> list[os.DirEntry[str]]:
     with os.scandir(folder) as found:
-        entries = [entry for entry in found if not entry.name.startswith(".") and entry.name != "__pycache__"]
-    entries = [entry for entry in entries if not _is_written_by_run(entry.path)]
-    return sorted((e for e in entries if not (e.is_dir() and _holds_only_outputs(e.path))), key=lambda e: e.name)
+        kept = [entry for entry in found if not entry.name.startswith(".") and entry.name != "__pycache__"]
+    kept = [entry for entry in kept if not _is_written_by_run(entry.path)]
+    return sorted((e for e in kept if not (e.is_dir() and _holds_only_outputs(e.path))), key=lambda e: e.name)
 
 
 def listing_digest(folder: str) -> str:
     try:
-        return digest([entry.name for entry in _entries(folder)])
+        return digest([entry.name for entry in entries(folder)])
     except OSError:
         return presence(folder)
-
-
-def link_digest(path: str) -> str:
-    return digest(os.readlink(path)) if os.path.islink(path) else ABSENT
-
-
-# The kinds whose stamp needs no file to be read.
-QUICK_STAMPS = {Kind.PATH: presence, Kind.LINK: link_digest, Kind.LISTING: listing_digest}
 
 
 def _files_below(folder: str, seen: set[str]) -> Iterator[str]:
@@ -112,7 +97,7 @@ def _files_below(folder: str, seen: set[str]) -> Iterator[str]:
         return
     seen.add(real)
     with contextlib.suppress(OSError):
-        for entry in _entries(folder):
+        for entry in entries(folder):
             if entry.is_dir():
                 yield from _files_below(entry.path, seen)
             elif not entry.name.endswith(".py"):  # Code counts by what it does, where it is used.
@@ -123,8 +108,9 @@ def tree_signatures(folder: str) -> dict[str, Signature | None]:
     return {path: signature(path) for path in _files_below(folder, set())}
 
 
-def tree_digest(folder: str, signatures: dict[str, Signature | None]) -> str:
+def tree_digest(folder: str) -> str:
     """Of the names and contents of all the files below the folder."""
+    signatures = tree_signatures(folder)
     is_large = sum(found[0] for found in signatures.values() if found) > MAX_HASHED_BYTES
     return digest(
         [
@@ -132,3 +118,12 @@ def tree_digest(folder: str, signatures: dict[str, Signature | None]) -> str:
             for path, found in signatures.items()
         ]
     )
+
+
+DIGESTS: dict[str, Callable[[str], str]] = {
+    Kind.FILE: file_digest,
+    Kind.LISTING: listing_digest,
+    Kind.TREE: tree_digest,
+}
+# These read no file, and change whenever the digest does.
+SIGNATURES: dict[str, Callable[[str], Any]] = DIGESTS | {Kind.FILE: signature, Kind.TREE: tree_signatures}

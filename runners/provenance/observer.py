@@ -1,238 +1,148 @@
-"""Hooks that fill the ledger: Python's audit events, and wrappers for what raises none.
+"""The files that users' code opens and the folders that it lists, as Python's audit events tell.
 
-They are installed when a suite first names code that isn't built in, so built-in trials pay nothing.
+A worker runs many trials, and code may keep what it has read for the next. So a use is noted against the module
+that made it, and then counts for every trial that reaches that module, whether or not it reads again.
 """
 
-import functools
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cache
 from types import FrameType
 from typing import Any
 
-from psgd_bench.runners.provenance import contents, forks
-from psgd_bench.runners.provenance.callers import Callers, callers_of, reader_of, scope
-from psgd_bench.runners.provenance.imports import ImportListener
-from psgd_bench.runners.provenance.ledger import LEDGER
-from psgd_bench.runners.provenance.names import Kind
-from psgd_bench.runners.provenance.stamps import PER_WORKER_VARIABLE
-from psgd_bench.suites.plugins import homes, importing
+from psgd_bench.runners.provenance import contents
+from psgd_bench.runners.provenance.names import UNSTEADY, Kind
+from psgd_bench.suites.plugins import homes
 from psgd_bench.suites.plugins.importing import user_files
 
-_SYSTEM_FOLDERS = ("/proc/", "/sys/", "/dev/")
-_MEMORY_FOLDER = "/dev/shm/"  # People keep data here.
-# torch reads the second in every step of its optimizers.
-_OF_NO_INTEREST = {PER_WORKER_VARIABLE, "PYTORCH_NVML_BASED_CUDA_CHECK"}
-# Modules that read a variable on their caller's behalf.
-_ASKING_FOR_VARIABLES = {
-    "os",
-    "collections.abc",
-    "_collections_abc",
-    "posixpath",
-    "ntpath",
-    "pathlib",
-    "pathlib._local",
-    "string",
-}
+# A kind and a subject. Paths are absolute here.
+Use = tuple[str, str]
+
+# These read source, or keep caches that don't change a result.
+_BYSTANDERS = (
+    *("linecache.", "inspect.", "traceback.", "tempfile.", "platform.", "importlib.metadata.", "ctypes.util."),
+    *("torch._dynamo.", "torch._inductor.", "torch._functorch.", "torch.cuda.", "triton."),
+    "psgd_bench.suites.plugins.",
+)
 _WRITING = os.O_WRONLY | os.O_TRUNC | os.O_CREAT | os.O_APPEND
-# The functions through which a `stat` asks only whether something is there, and not for its size or age.
-_ASKING_PRESENCE = {"exists", "lexists", "isfile", "isdir", "islink", "is_file", "is_dir", "is_symlink"}
-# Those in which it only serves to spell a path or to make a folder.
-_INCIDENTAL = {"realpath", "_joinrealpath", "resolve", "makedirs", "mkdir"}
 
 
-class _Thread(threading.local):
-    paused = False
+@dataclass
+class Scope:
+    """The trial at hand: the paths that its options name, and the readers that stand for its parts, problem first."""
+
+    paths: frozenset[str] = frozenset()
+    roots: tuple[str, ...] = ()
 
 
-_thread = _Thread()
+scope = Scope()
+# By reader, its uses, each with the options' paths that asked for it. None stands for "whatever the options".
+# A reader is a user's file, or the top-level module of an installed package that a suite names a class in.
+uses: dict[str, dict[Use, set[str | None]]] = defaultdict(lambda: defaultdict(set))
+packages: set[str] = set()
+# What the code writes and also reads counts as the code left it, like a cache. Scratch files are no input at all.
+written: set[str] = set()
+scratch: set[str] = set()
+opened: set[str] = set()
+_read_first: set[str] = set()
+# For each use, its signature when it was first met, and its stamp once that is known.
+_signatures: dict[Use, Any] = {}
+_stamps: dict[Use, str] = {}
 
 
-@contextmanager
-def paused() -> Iterator[None]:
-    before, _thread.paused = _thread.paused, True
-    try:
-        yield
-    finally:
-        _thread.paused = before
+def is_below(path: str, folder: str) -> bool:
+    return path == folder or path.startswith(os.path.join(folder, ""))
 
 
-def _absolute(path: Any) -> str | None:
-    """None for a descriptor, and for what belongs to the system or to a library."""
+def readers_of(frame: FrameType | None) -> tuple[list[str], bool]:
+    """Those on the stack, out to the harness or to a module that is being imported; and whether it was the latter."""
+    found: list[str] = []
+    while frame:
+        code, module = frame.f_code, str(frame.f_globals.get("__name__"))
+        if code.co_filename in user_files or module.partition(".")[0] in packages:
+            found.append(code.co_filename if code.co_filename in user_files else module.partition(".")[0])
+            if code.co_name == "<module>":
+                return found, True
+        elif module.startswith("psgd_bench.runners"):
+            return found, False
+        elif not found:
+            # pkgutil.get_data reads data through a loader.
+            is_importing = code.co_filename.startswith("<frozen importlib") and code.co_name != "get_data"
+            if is_importing or f"{module}.".startswith(_BYSTANDERS):
+                return [], False
+            if module == "psgd_bench.suites.datasets":  # A library's Dataset reads for the problem.
+                found += scope.roots[:1]
+        frame = frame.f_back
+    is_librarys_thread = not found and threading.current_thread() is not threading.main_thread()
+    return list(scope.roots) if is_librarys_thread else found, False
+
+
+def users_path(path: Any) -> str | None:
+    """Made absolute. None for a descriptor, and for what belongs to the system or to a library."""
     if not isinstance(path, str | bytes | os.PathLike):
         return None
-    try:
-        absolute = os.path.abspath(os.fsdecode(path))
-    except (OSError, TypeError):
-        return None
-    is_system = absolute.startswith(_SYSTEM_FOLDERS) and not absolute.startswith(_MEMORY_FOLDER)
+    absolute = os.path.abspath(os.fsdecode(path))
+    is_system = absolute.startswith(("/proc/", "/sys/", "/dev/")) and not absolute.startswith("/dev/shm/")
     return absolute if not is_system and "\0" not in absolute and homes.is_users(absolute + os.sep) else None
 
 
-def _note_read(kind: Kind, path: str, callers: Callers, opens: bool = False) -> None:
-    if not callers.readers or (kind is not Kind.FILE and contents.is_output(path)):
+def _read(kind: Kind, path: str, readers: list[str], at_import: bool) -> None:
+    if kind is Kind.LISTING and contents.is_output(path):
         return
-    option = None
-    if not callers.at_import:
-        naming = [named for named in scope().paths if path == named or path.startswith(named + os.sep)]
-        option = max(naming, key=len, default=None)
-    LEDGER.look((kind, path), opens)
-    LEDGER.note(callers.readers, (kind, path), option)
+    option = None if at_import else max((p for p in scope.paths if is_below(path, p)), key=len, default=None)
+    for reader in readers:
+        uses[reader][kind, path].add(option)
+    if (kind, path) not in _signatures:  # A file is hashed later, outside the timed steps.
+        _signatures[kind, path] = contents.SIGNATURES[kind](path)
+    opened.add(path)
+    if path not in written and _signatures[kind, path]:
+        _read_first.add(path)
 
 
-def _read(kind: Kind, path: Any) -> None:
-    if absolute := _absolute(path):
-        _note_read(kind, absolute, callers_of(sys._getframe()), opens=kind is Kind.FILE)
-
-
-def _written(path: Any, keeps: bool = True, is_folder: bool = False) -> None:
-    if (absolute := _absolute(path)) and callers_of(sys._getframe()).readers:
-        LEDGER.wrote(absolute, keeps, is_folder)
-
-
-def _opened(path: Any, _mode: Any, flags: int) -> None:
-    if flags & _WRITING:
-        _written(path, keeps=not flags & os.O_APPEND)
-    else:
-        _read(Kind.FILE, path)
-
-
-def _renamed(source: Any, target: Any, *_: Any) -> None:
-    _written(source, keeps=False)
-    _written(target)
-
-
-def _made_folder(path: Any, *_: Any) -> None:
-    if (absolute := _absolute(path)) and not os.path.isdir(absolute):
-        _written(absolute, is_folder=True)
-
-
-def _made_temporary(path: Any) -> None:
-    if absolute := _absolute(path):
-        LEDGER.wrote(absolute, keeps=False)
-
-
-def _handed_over(*arguments: Any) -> None:
-    """Another program or a C library takes over. Any word that it is given may name a file that it reads."""
-    callers = callers_of(sys._getframe())
-    LEDGER.note_opaque(callers.readers)
-    given = [item for value in arguments for item in (value if isinstance(value, list | tuple) else [value])]
-    texts = [os.fsdecode(item) for item in given if isinstance(item, str | bytes | os.PathLike)]
-    for word in {*texts, *(word.strip("'\"") for text in texts for word in text.split())}:
-        if (path := _absolute(word)) and os.path.isfile(path) and not os.path.samefile(path, sys.executable):
-            _note_read(Kind.FILE, path, callers, opens=True)
-
-
-def _probed(path: Any, asks_presence: bool = False) -> None:
-    absolute = _absolute(path)
-    if absolute is None or absolute in user_files:
-        return
-    callers = callers_of(sys._getframe())
-    if callers.readers and not callers.functions & _INCIDENTAL:
-        # A package that checks for a file may go on to read it from C.
-        only_presence = (asks_presence or callers.functions & _ASKING_PRESENCE) and not callers.through_package
-        _note_read(Kind.PATH if only_presence or not os.path.isfile(absolute) else Kind.FILE, absolute, callers)
-
-
-_AUDITED: dict[str, Callable[..., None]] = {
-    "open": _opened,
-    "os.listdir": lambda path: _read(Kind.LISTING, "." if path is None else path),
-    "os.scandir": lambda path: _read(Kind.LISTING, "." if path is None else path),
-    "os.rename": _renamed,
-    "os.mkdir": _made_folder,
-    "tempfile.mkdtemp": _made_temporary,
-    "tempfile.mkstemp": _made_temporary,
-    "os.remove": lambda path, *_: _written(path, keeps=False),
-    "os.rmdir": lambda path, *_: _written(path, keeps=False),
-    "shutil.rmtree": lambda path, *_: _written(path, keeps=False),
-    "subprocess.Popen": lambda _program, arguments, *_: _handed_over(arguments),
-    "os.posix_spawn": lambda _program, arguments, *_: _handed_over(arguments),
-    "os.system": _handed_over,
-    "ctypes.dlopen": _handed_over,
-    "ctypes.dlsym": lambda *_: _handed_over(),
-    "sqlite3.connect": _handed_over,
-}
-
-
-def _unobserved(handler: Callable[..., None], *arguments: Any) -> None:
-    """The handlers look at files themselves."""
-    if not _thread.paused:
-        with paused():
-            handler(*arguments)
+def _wrote(path: str, keeps: bool) -> None:
+    if not keeps or (path in written and path not in _read_first):
+        scratch.add(path)
+    written.add(path)
+    for use in ((Kind.FILE, path), (Kind.LISTING, os.path.dirname(path))):
+        _signatures.pop(use, None)
+        _stamps.pop(use, None)
 
 
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
-    if event in _AUDITED:
-        _unobserved(_AUDITED[event], *arguments)
-
-
-def _wrap_save() -> None:
-    """torch.save writes from C."""
-    torch: Any = sys.modules["torch"]
-    plain = torch.save
-
-    @functools.wraps(plain)
-    def save(obj: Any, f: Any, *arguments: Any, **options: Any) -> None:
-        _unobserved(_written, f)
-        with paused():
-            plain(obj, f, *arguments, **options)
-
-    torch.save = torch.serialization.save = save
-
-
-def _wrap_probe(name: str, handler: Callable[[Any], None]) -> None:
-    plain = getattr(os, name)
-
-    @functools.wraps(plain)
-    def probe(path: Any, *arguments: Any, **options: Any) -> Any:
-        if options.get("dir_fd") is None:
-            _unobserved(handler, path)
-        return plain(path, *arguments, **options)
-
-    setattr(os, name, probe)
-    for abilities in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks, os.supports_effective_ids):
-        if plain in abilities:
-            abilities.add(probe)
-
-
-def _variable_read(name: str | bytes) -> None:
-    """Libraries read many variables for their own ends, so only those count that the code asks for itself."""
-    if name in _OF_NO_INTEREST:
+    if event in ("tempfile.mkdtemp", "tempfile.mkstemp"):
+        scratch.add(os.path.abspath(os.fsdecode(arguments[0])))
+    if event not in ("open", "os.listdir", "os.scandir", "os.rename", "os.remove", "shutil.rmtree"):
         return
-    frame: FrameType | None = sys._getframe(2)
-    while frame and frame.f_globals.get("__name__") in _ASKING_FOR_VARIABLES:
-        frame = frame.f_back
-    if frame and reader_of(frame) and not _thread.paused:
-        LEDGER.note(callers_of(frame).readers, (Kind.VARIABLE, os.fsdecode(name)))
+    readers, at_import = readers_of(sys._getframe().f_back)
+    if not readers or not (path := users_path("." if arguments[0] is None else arguments[0])):
+        return
+    if event in ("os.listdir", "os.scandir"):
+        _read(Kind.LISTING, path, readers, at_import)
+    elif event == "open" and not arguments[2] & _WRITING:
+        _read(Kind.FILE, path, readers, at_import)
+    else:
+        _wrote(path, keeps=event == "open" and not arguments[2] & os.O_APPEND)
+        if event == "os.rename" and (target := users_path(arguments[1])):
+            _wrote(target, keeps=True)
 
 
-def _wrap_environment() -> None:
-    mapping: Any = type(os.environ)
-    plain_get, plain_iterate = mapping.__getitem__, mapping.__iter__
-
-    def __getitem__(self: Any, name: Any) -> Any:
-        if isinstance(name, str | bytes):
-            _variable_read(name)
-        return plain_get(self, name)
-
-    def __iter__(self: Any) -> Any:
-        _variable_read("")
-        return plain_iterate(self)
-
-    mapping.__getitem__, mapping.__iter__ = __getitem__, __iter__
-
-
-@functools.cache
+@cache
 def install() -> None:
+    """Built-in trials do without, and pay nothing."""
     homes.library_folders()
-    importing.listener = ImportListener()
-    _wrap_probe("stat", _probed)
-    _wrap_probe("lstat", _probed)
-    _wrap_probe("access", functools.partial(_probed, asks_presence=True))
-    _wrap_probe("readlink", functools.partial(_read, Kind.LINK))
-    _wrap_save()
-    forks.install()
-    _wrap_environment()
     sys.addaudithook(_audit)
+
+
+def stamp(use: Use) -> str:
+    """Of a path as this process first met it. If it is otherwise now, nobody knows which version a trial read."""
+    kind, path = use
+    now = contents.SIGNATURES[kind](path)
+    if _signatures.setdefault(use, now) != now:
+        is_same = use in _stamps and _stamps[use] == contents.DIGESTS[kind](path)
+        _signatures[use], _stamps[use] = now, _stamps[use] if is_same else UNSTEADY
+    elif use not in _stamps:
+        _stamps[use] = contents.DIGESTS[kind](path)
+    return _stamps[use]

@@ -8,14 +8,13 @@ from pathlib import Path
 from psgd_bench.results.storage.records import Inputs, digest
 from psgd_bench.runners.provenance import contents, libraries
 from psgd_bench.runners.provenance.contents import ABSENT
-from psgd_bench.runners.provenance.names import Kind, meaning, split
+from psgd_bench.runners.provenance.names import Kind, agree, split
 from psgd_bench.runners.provenance.source import summarise
 from psgd_bench.suites.plugins import homes
+from psgd_bench.suites.variables import expanded
 
-# As the worker was given them: what its code sets later follows from that code.
-VARIABLES = dict(os.environ)
-# The harness sets this for each worker, and the machine is recorded anyway.
-PER_WORKER_VARIABLE = "CUDA_VISIBLE_DEVICES"
+# As the worker was given them: what its code sets later follows from that code. Each worker gets its own GPU.
+_VARIABLES = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
 
 
 def _bytes_digest(source: bytes) -> str:
@@ -27,11 +26,9 @@ def code_stamp(source: bytes | None) -> str:
     return ABSENT if source is None else f"{summarise(source).digest[:20]}/{_bytes_digest(source)}"
 
 
-def variable_stamp(name: str) -> str:
-    """A digest, as the value may be a secret."""
-    if not name:
-        return digest(sorted(VARIABLES.keys() - {PER_WORKER_VARIABLE}))
-    return digest(VARIABLES[name]) if name in VARIABLES else ABSENT
+def variables_of(source: bytes | None) -> dict[str, str]:
+    """Those that are set, and whose names are strings in the source."""
+    return {name: _VARIABLES[name] for name in summarise(source or b"").strings & _VARIABLES.keys()}
 
 
 def import_stamp(name: str, home: str | None, suite_folder: str) -> str:
@@ -47,34 +44,32 @@ def import_stamp(name: str, home: str | None, suite_folder: str) -> str:
     return digest(path if is_installed else os.path.relpath(path, suite_folder))
 
 
-def _source(path: str) -> bytes | None:
-    try:
-        return Path(path).read_bytes()
-    except OSError:
-        return None
+# An import is resolved once in a process, so the place that it led to then is what a trial used.
+first_import_stamp = cache(import_stamp)
 
 
 def _holds(name: str, stamp: str, folder: str, code: str) -> bool:
     kind, subject = split(name)
-    path = os.path.normpath(os.path.join(code if kind is Kind.CODE else folder, subject))
+    try:
+        path = os.path.join(folder if kind in contents.DIGESTS else code, os.path.expanduser(expanded(subject)))
+        source = Path(path).read_bytes() if kind in (Kind.CODE, Kind.VARIABLES) else None
+    except (OSError, LookupError, ValueError):
+        return False
     match kind:
         case Kind.CODE | Kind.MODULE:
-            source = _source(path) if kind is Kind.CODE else libraries.content(subject)
+            source = source if kind == Kind.CODE else libraries.content(subject)
             is_untouched = source is not None and stamp.endswith(f"/{_bytes_digest(source)}")
-            return is_untouched or meaning(code_stamp(source)) == meaning(stamp)
+            return is_untouched or agree(code_stamp(source), stamp)
+        case Kind.VARIABLES:
+            return stamp == digest(variables_of(source))
         case Kind.IMPORT:
-            module, _, home = subject.partition("@")
+            module, _, home = expanded(subject).partition("@")
             return stamp == import_stamp(module, os.path.normpath(os.path.join(code, home)) if home else None, code)
         case Kind.PACKAGE:
             return stamp == libraries.package_stamp(subject)
-        case Kind.FILE:
-            return stamp == contents.file_digest(path)
-        case Kind.PATH | Kind.LINK | Kind.LISTING:
-            return stamp == contents.QUICK_STAMPS[kind](path)
-        case Kind.TREE:
-            return stamp == contents.tree_digest(path, contents.tree_signatures(path))
-        case Kind.VARIABLE:
-            return stamp == variable_stamp(subject)
+        case Kind.LOOK:  # It takes a trial to tell.
+            return True
+    return kind in contents.DIGESTS and stamp == contents.DIGESTS[kind](os.path.normpath(path))
 
 
 def changes(records: list[Inputs], folder: Path, code: Path) -> list[dict[str, list[str]]]:
@@ -90,7 +85,3 @@ def changes(records: list[Inputs], folder: Path, code: Path) -> list[dict[str, l
         }
         for inputs in records
     ]
-
-
-# An import is resolved once in a process, so the place that it led to then is what a trial used.
-first_import_stamp = cache(import_stamp)

@@ -1,30 +1,32 @@
-"""The parts of a trial, and from the ledger, the inputs of each."""
+"""The parts of a trial, and the code, packages and files that each has used."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+import re
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from psgd_bench.results.storage.records import Inputs
-from psgd_bench.runners.provenance import callers, contents, forks, imports, libraries, mentions, observer, stamps
-from psgd_bench.runners.provenance.condensing import condensed
-from psgd_bench.runners.provenance.ledger import LEDGER, Reader, Use
-from psgd_bench.runners.provenance.names import ON_DISK, UNSTEADY, Kind
+from psgd_bench.results.storage.records import Inputs, digest
+from psgd_bench.runners.provenance import contents, libraries, observer, paths, stamps
+from psgd_bench.runners.provenance.names import Kind
+from psgd_bench.runners.provenance.observer import Use, is_below
 from psgd_bench.runners.provenance.source import summarise
 from psgd_bench.suites import plugins
 from psgd_bench.suites.plugins import homes
-from psgd_bench.suites.plugins.importing import user_files
+from psgd_bench.suites.plugins.importing import UserFile, user_file, user_files
+from psgd_bench.suites.variables import expanded
 
 # Inputs of these kinds have a cause of their own. Code has that of its part.
-_CAUSES = dict.fromkeys(ON_DISK, "data")
-_CAUSES |= {Kind.VARIABLE: "environment", Kind.PACKAGE: "library version"}
-# These open files through Python, where it can be seen. torch's `from_file` is looked for by name.
-_TRANSPARENT_PACKAGES = (*homes.OURS, "numpy")
-# Like the folders of the suite and the code, these hold much besides data.
-_CROWDED = (os.path.expanduser("~"), os.environ.get("TMPDIR", "/tmp"))
+_CAUSES = dict.fromkeys(contents.DIGESTS, "data") | {Kind.VARIABLES: "environment", Kind.PACKAGE: "library version"}
+# The ways in which Python and torch leave the reading of a file to C or to another process.
+_READS_UNSEEN = re.compile(
+    rb"from_file|jit\.load|num_workers|multiprocessing|ProcessPool|subprocess|os\.system|ctypes|sqlite"
+)
 # Our modules that only carry or store a result.
 _NO_EFFECT = tuple(f"psgd_bench.{name}" for name in ("common", "results", "suites.errors", "suites.data.downloads"))
 _LOOP = (
@@ -32,8 +34,6 @@ _LOOP = (
     *(f"psgd_bench.runners.optimizers.{name}" for name in ("combined", "conventions", "grouping")),
     *(f"psgd_bench.suites.{name}" for name in ("batches", "datasets", "problem", "roles")),
 )
-# The inputs that have been worked out, each with the ledger's version then.
-_answers: dict[tuple[Any, ...], tuple[int, Inputs]] = {}
 
 
 @dataclass(frozen=True)
@@ -61,23 +61,40 @@ def _texts(value: Any) -> Iterator[str]:
             yield from _texts(item)
 
 
-def _is_below(path: str, folder: str) -> bool:
-    return path == folder or path.startswith(os.path.join(folder, ""))
-
-
 def _may_matter(module: str) -> bool:
     return not module.startswith(_NO_EFFECT)
-
-
-def _is_in_loop(module: str) -> bool:
-    return module.startswith(_LOOP)
 
 
 @cache
 def loop_inputs(loop: str) -> Inputs:
     """Of psgd, only what the loop runs for any optimizer counts here: an edit to PSGD leaves baselines alone."""
-    modules = [*libraries.reached_from(loop, _is_in_loop), "psgd._harness", "psgd._linalg.numerics"]
+    ours = libraries.reached_from(loop, lambda module: module.startswith(_LOOP))
+    modules = [*ours, "psgd._harness", "psgd._linalg.numerics"]
     return {"training loop source": {f"{Kind.MODULE}:{m}": stamps.code_stamp(libraries.content(m)) for m in modules}}
+
+
+@cache
+def _imported(name: str, home: homes.Home) -> frozenset[Use]:
+    """The modules that `import name` runs, from that home."""
+    parts = name.split(".")
+    spec, prefixes = home.find(parts[0]), [".".join(parts[: end + 1]) for end in range(len(parts))]
+    if not homes.is_users_module(spec):
+        is_counted = spec and parts[0] != "torch" and parts[0] not in sys.stdlib_module_names
+        modules = [module for module in prefixes if is_counted and libraries.content(module) is not None]
+        return frozenset([(Kind.IMPORT, f"{parts[0]}@{home.folder or ''}"), *((Kind.MODULE, m) for m in modules[-1:])])
+    found: set[Use] = {(Kind.IMPORT, f"{name}@{home.folder or ''}")}
+    for path in (homes.origin(libraries.descend(spec, module)) for module in prefixes):
+        if path and os.path.isfile(path):
+            found.add((Kind.CODE, user_file(path, home).path) if path.endswith(".py") else (Kind.FILE, path))
+    return frozenset(found)
+
+
+def _imports_of(file: UserFile) -> Iterator[Use]:
+    """Those that have run here, and those of its neighbours that may run only in a DataLoader's worker."""
+    written = {f"{name}.{member}".rstrip(".") for level, name, member in summarise(file.source).imports if not level}
+    for name in file.imported | {name for name in written if file.home.holds(name.partition(".")[0])}:
+        yield from _imported(name, file.home)
+    yield from ((Kind.CODE, path) for path in file.ran)
 
 
 class Watch:
@@ -86,32 +103,35 @@ class Watch:
     def __init__(self, parts: Sequence[Part], folder: Path, code: Path) -> None:
         self._parts, self._given_code = parts, code
         self._folder, self._code = os.path.realpath(folder), os.path.realpath(code)
-        texts = [text for part in parts if not part.built_in for text in _texts(part.options)]
-        self._texts = frozenset(texts)
-        self._paths = frozenset(self._as_paths(texts, self._folder))
-        self._absolute_paths = list(self._as_paths((t for t in texts if t.startswith((os.sep, "~"))), self._folder))
+        # What each text of an option, and each `${NAME}` in it, stands for. Building reports a variable that isn't set.
+        self._values: dict[str, str] = {}
+        for text in (text for part in parts if not part.built_in for text in _texts(part.options)):
+            with suppress(Exception):
+                self._values |= {each: expanded(each) for each in (text, *re.findall(r"\$\{.*?\}", text))}
+        self._paths = {text: paths.as_path(value, self._folder) for text, value in self._values.items()}
+        self._named = frozenset(path for path in self._paths.values() if not self.is_workplace(path))
 
-    def _as_paths(self, texts: Iterable[str], base: str) -> Iterator[str]:
-        """The folders that hold the suite or the code are full of other things, so they stand for nothing."""
-        return (path for path in mentions.as_paths(texts, base) if not self._is_workplace(path))
+    def option_paths(self) -> list[str]:
+        return [path for text, path in self._paths.items() if self._values[text]]
 
-    def _is_workplace(self, folder: str) -> bool:
-        return any(_is_below(place, folder) for place in (self._folder, self._code, *_CROWDED, *homes.folders()))
+    def is_workplace(self, folder: str) -> bool:
+        """Such a folder holds much besides data, so it never counts whole."""
+        places = (self._folder, self._code, os.path.expanduser("~"), tempfile.gettempdir(), *homes.folders())
+        return any(is_below(place, folder) for place in places)
 
     @contextmanager
     def observing(self) -> Iterator[None]:
         """Load and run the parts within this."""
-        for part in self._parts:
-            if not part.built_in:
-                observer.install()
-                if self._is_installed(part):
-                    callers.watch_package(part.top)
-        roots = tuple(self._reader(part) for part in self._parts if not part.built_in)
-        with callers.within(callers.Scope(self._texts, self._paths, roots)):
-            try:
-                yield
-            finally:
-                libraries.remember_loaded(*homes.OURS, *(p.top for p in self._parts if self._is_installed(p)))
+        users = [part for part in self._parts if not part.built_in]
+        if users:
+            observer.install()
+        observer.packages.update(part.top for part in users if self._is_installed(part))
+        before, observer.scope = observer.scope, observer.Scope(self._named, tuple(map(self._reader, users)))
+        try:
+            yield
+        finally:
+            observer.scope = before
+            libraries.remember_loaded(*homes.OURS, *(p.top for p in self._parts if self._is_installed(p)))
 
     @staticmethod
     def _is_installed(part: Part) -> bool:
@@ -121,143 +141,107 @@ class Watch:
         spec = homes.NOWHERE.find(part.top)
         return spec is not None and not homes.is_users_module(spec)
 
-    def _reader(self, part: Part) -> Reader:
-        """Stands in the ledger for the suite's mention of the part."""
+    def _reader(self, part: Part) -> str:
+        """Stands for the part where a library reads on its behalf."""
         return f"<{part.source} from {self._code}>"
 
-    def _roots(self, part: Part) -> set[Use]:
-        """The part's own code."""
+    def _code_of(self, part: Part) -> set[Use]:
+        """Ours and the part's own package count module by module; others by the modules named, and by version."""
         module = plugins.load_module(part.source, self._given_code)
-        defining = getattr(getattr(module, part.member, None), "__module__", None) or part.source
         if part.top == "torch":
             return set()
         if part.top in homes.OURS or self._is_installed(part):
-            return {(Kind.MODULE, defining if defining.partition(".")[0] == part.top else part.source)}
-        imports.note_module(self._reader(part), module)
-        if not part.top:  # As it is written too, in case that is a link which later leads elsewhere.
-            written = os.path.normpath(os.path.join(self._code, os.path.expanduser(part.source)))
-            return {(Kind.CODE, written)}
-        packages = Path(module.__file__ or "").parents[: part.source.count(".") + 1]
-        fronts = {(Kind.CODE, path) for folder in packages if (path := str(folder / "__init__.py")) in user_files}
-        return {(Kind.IMPORT, f"{part.source}@"), *fronts}
-
-    def _observed(self, part: Part) -> tuple[set[Use], set[Reader]]:
-        """All that the part's code reaches in the ledger, and the readers on the way."""
-        uses, asked = self._roots(part), {None, *self._texts, *self._paths}
-        readers = {self._reader(part), part.top, *(path for kind, path in uses if kind is Kind.CODE)}
-        waiting = list(readers)
-        while waiting:
-            for use, options in list(LEDGER.uses.get(waiting.pop(), {}).items()):
-                if use not in uses and options & asked:
-                    uses.add(use)
-                    reader = use[1].partition(".")[0] if use[0] is Kind.MODULE else use[1]
-                    if use[0] in (Kind.CODE, Kind.MODULE):
-                        readers.add(reader)
-                        waiting.append(reader)
-        return uses, readers
-
-    @staticmethod
-    def _libraries(part: Part, uses: set[Use]) -> set[Use]:
-        """Ours and the part's own package count module by module; others by the modules named, and by version."""
+            defining = getattr(getattr(module, part.member, None), "__module__", None) or part.source
+            new: set[Use] = {(Kind.MODULE, defining if defining.partition(".")[0] == part.top else part.source)}
+        elif part.top:
+            home = homes.NOWHERE if homes.find_installed(part.top) else homes.home_at(self._code)
+            new = set(_imported(part.source, home))
+        else:  # As it is written too, in case that is a link which later leads elsewhere.
+            new = {(Kind.CODE, str(module.__file__)), (Kind.CODE, paths.as_path(part.source, self._code))}
         found: set[Use] = set()
-        for module in [subject for kind, subject in uses if kind is Kind.MODULE]:
-            top = module.partition(".")[0]
-            if top in (*homes.OURS, part.top):
-                found |= {(Kind.MODULE, name) for name in libraries.reached_from(module, _may_matter)}
+        while new:
+            found |= new
+            files = [user_files[path] for kind, path in new if kind is Kind.CODE and path in user_files]
+            new = {use for file in files for use in (*_imports_of(file), (Kind.VARIABLES, file.path))} - found
+        for name in [subject for kind, subject in found if kind is Kind.MODULE]:
+            if (top := name.partition(".")[0]) in (*homes.OURS, part.top):
+                found |= {(Kind.MODULE, reached) for reached in libraries.reached_from(name, _may_matter)}
             if top not in homes.OURS:
-                found |= {(Kind.PACKAGE, name) for name in libraries.packages_behind(top)}
+                found |= {(Kind.PACKAGE, package) for package in libraries.packages_behind(top)}
         return found
 
-    def _guessed(self, part: Part, uses: set[Use], readers: set[Reader]) -> set[Use]:
-        """C code and other programs read unseen. So files that options name always count; and where the part
-        has such means, so do the files and folders that its options, its code and its data name."""
-        named = set(self._as_paths(_texts(part.options), self._folder))
-        files = [user_files[reader] for reader in readers if reader in user_files]
-        packages = {subject.partition(".")[0] for kind, subject in uses if kind is Kind.MODULE}
-        is_opaque = readers & LEDGER.opaque or packages.difference(_TRANSPARENT_PACKAGES)
-        if not (is_opaque or any(b"from_file" in (file.source or b"") for file in files)):
-            return {(Kind.FILE, path) for path in named if os.path.isfile(path)}
-        for file in files:
-            for base in {self._folder, os.path.dirname(file.path)}:
-                summary = summarise(file.source or b"")
-                paths = [*self._as_paths(summary.strings, base), *mentions.matching(summary.patterns, base)]
-                # A literal such as "/tmp" is rarely meant as all that is in it.
-                named |= {path for path in paths if _is_below(path, base) or os.path.isfile(path)}
-        named |= self._named_by_data(uses)
-        named = {path for path in named if homes.is_users(path) and path not in user_files}
-        kinds = {"file": Kind.FILE, "folder": Kind.TREE}
-        found = {(kinds[presence], path) for path in named if (presence := contents.presence(path)) in kinds}
-        return {(kind, path) for kind, path in found if not contents.is_output(path)}
+    def read_by(self, part: Part) -> set[Use]:
+        """The files and listings that Python has read for the part's code."""
+        readers = {
+            self._reader(part),
+            part.top,
+            *(subject for kind, subject in self._code_of(part) if kind is Kind.CODE),
+        }
+        noted = (item for reader in readers for item in list(observer.uses[reader].items()))
+        return {use for use, options in noted if None in options or options & self._named}
 
-    def _named_by_data(self, uses: set[Use]) -> set[str]:
-        """The folders that were listed, and the paths in the variables and the text files that were read."""
-        named = {path for kind, path in uses if kind is Kind.LISTING}
-        values = [stamps.VARIABLES.get(name, "") for kind, name in uses if kind is Kind.VARIABLE]
-        if (Kind.VARIABLE, "") not in uses:  # A copy of the whole environment names much that is never read.
-            named.update(mentions.as_paths(values, self._folder))
-        files = [path for kind, path in condensed(uses, self._is_workplace) if kind is Kind.FILE]
-        for path in files:
-            if path.endswith(".py"):
-                named |= mentions.imported_by_script(path)
-            else:
-                named |= mentions.in_text_file(path, self._folder)
-        return {path for path in named if not self._is_workplace(path)}
+    def _named_by(self, part: Part, code: set[Use], read: set[Use]) -> set[str]:
+        """A look sees what C code or another process reads, but only samples of it. So where the part has such means,
+        all counts that it lists, or that its options, strings, variables and text files name."""
+        texts = {self._values.get(text, "") for text in _texts(part.options)}
+        files = [user_files[path] for kind, path in code if kind is Kind.CODE and path in user_files]
+        libraries_used = {name.partition(".")[0] for kind, name in code if kind is Kind.MODULE} - {*homes.OURS, "numpy"}
+        is_compiled = any(kind is Kind.FILE for kind, _ in code)
+        if not (libraries_used or is_compiled or any(_READS_UNSEEN.search(file.source) for file in files)):
+            return {path for text in texts if os.path.isfile(path := paths.as_path(text, self._folder))}
+        named = {*paths.named_by(texts, self._folder), *(path for kind, path in read if kind is not Kind.FILE)}
+        for file in files:
+            strings = [text if paths.may_name_data(text) else text[1:] for text in summarise(file.source).strings]
+            for base in {self._folder, os.path.dirname(file.path)}:
+                named.update(paths.named_by([*strings, *stamps.variables_of(file.source).values()], base))
+        for path in (path for kind, path in read if kind is Kind.FILE):
+            named |= paths.named_in(path, self._folder) | paths.named_in(path, os.path.dirname(path))
+        return {path for path in named if observer.users_path(path) and not self.is_workplace(path)}
 
     def _relative(self, path: str) -> str:
-        if any(_is_below(path, named) for named in self._absolute_paths):
-            return path
-        is_shipped = len(os.path.commonpath([path, self._code])) > len(os.path.commonpath([path, self._folder]))
-        return os.path.relpath(path, self._code if is_shipped else self._folder)
+        """As the store names it, which is without any variable's value."""
+        around = [text for text, named in self._paths.items() if named in self._named and is_below(path, named)]
+        if text := next((text for text in around if text != self._values[text]), None):
+            return text + self._masked(path.removeprefix(self._paths[text]))
+        if not any(text.startswith((os.sep, "~")) for text in around):
+            is_shipped = len(os.path.commonpath([path, self._code])) > len(os.path.commonpath([path, self._folder]))
+            path = os.path.relpath(path, self._code if is_shipped else self._folder)
+        return self._masked(path)
 
-    def _stamped(self, use: Use) -> tuple[str, str]:
+    def _masked(self, subject: str) -> str:
+        written = {value: text for text, value in self._values.items() if value and text != value}
+        pattern = "|".join(map(re.escape, sorted(written, key=len, reverse=True)))
+        return re.sub(pattern, lambda found: written[found[0]], subject) if written else subject
+
+    def stamped(self, use: Use) -> tuple[str, str]:
         kind, subject = use
-        if kind is Kind.CODE:
+        if kind in (Kind.CODE, Kind.VARIABLES):
             source = (user_files.get(subject) or user_files[os.path.realpath(subject)]).source
-            subject, stamp = self._relative(subject), UNSTEADY if source is None else stamps.code_stamp(source)
+            stamp = stamps.code_stamp(source) if kind is Kind.CODE else digest(stamps.variables_of(source))
+            subject = self._masked(os.path.relpath(subject, self._code))
         elif kind is Kind.MODULE:
             stamp = stamps.code_stamp(libraries.content(subject))
         elif kind is Kind.IMPORT:
             module, _, home = subject.partition("@")
             stamp = stamps.first_import_stamp(module, home or None, self._code)
-            subject = f"{module}@{home and os.path.relpath(home, self._code)}"
+            subject = self._masked(f"{module}@{home and os.path.relpath(home, self._code)}")
         elif kind is Kind.PACKAGE:
             stamp = libraries.package_stamp(subject) or contents.ABSENT
-        elif kind is Kind.VARIABLE:
-            stamp = stamps.variable_stamp(subject)
         else:
-            subject, stamp = self._relative(subject), LEDGER.stamp(use)
+            subject, stamp = self._relative(subject), observer.stamp(use)
         return f"{kind}:{subject}", stamp
 
-    def inputs(self, guesses: bool = True, own_files: bool = True) -> Inputs:
+    def inputs(self, named: bool = True, own_files: bool = True) -> Inputs:
         """What the parts have used so far. They must have been loaded. `own_files` are those that the code wrote."""
-        with observer.paused():
-            forks.collect()
-            # Only an option's text can name an input, so trials that differ in numbers share the answer.
-            parts = tuple((p.cause, p.source, p.member, tuple(_texts(p.options))) for p in self._parts)
-            question = (parts, self._folder, self._code, guesses, own_files)
-            if question not in _answers or _answers[question][0] != LEDGER.version:
-                inputs = self._inputs(guesses, own_files)
-                _answers[question] = LEDGER.version, inputs
-        return _answers[question][1]
-
-    def _inputs(self, guesses: bool, own_files: bool) -> Inputs:
         inputs: Inputs = {}
         for part in self._parts:
-            uses, readers = self._observed(part)
-            if guesses and not part.built_in:
-                uses |= self._guessed(part, uses, readers)
-            for use in condensed(uses | self._libraries(part, uses), self._is_workplace):
-                if own_files or use[1] not in LEDGER.written:
-                    name, stamp = self._stamped(use)
+            uses = self._code_of(part)
+            if not part.built_in:
+                read = paths.condensed(self.read_by(part), self.is_workplace)
+                others = [path for path in self._named_by(part, uses, read) if named and not contents.is_output(path)]
+                uses |= paths.condensed(read | set(paths.whole(others)), self.is_workplace)
+            for use in uses:
+                if own_files or use[1] not in observer.written:
+                    name, stamp = self.stamped(use)
                     inputs.setdefault(_CAUSES.get(use[0], part.cause), {})[name] = stamp
         return inputs
-
-    def read_from_named_folders(self) -> dict[str, str]:
-        """The stamps of the files that were read from the folders that options name."""
-        bases = [os.path.join(self._folder, os.path.expanduser(text)) for text in self._texts if text]
-        named = [os.path.normpath(base) for base in bases if os.path.isdir(base)]
-        with observer.paused():
-            forks.collect()
-            uses = {use for part in self._parts for use in condensed(self._observed(part)[0], self._is_workplace)}
-            files = [use for use in uses if use[0] in (Kind.FILE, Kind.TREE)]
-            return dict(self._stamped(use) for use in files if any(_is_below(use[1], base) for base in named))

@@ -10,6 +10,7 @@ from psgd_bench.results.storage.records import Inputs, Outcome, Result, Trial, k
 from psgd_bench.results.storage.store import Store, StoredTrial
 from psgd_bench.runners.progress import say
 from psgd_bench.runners.provenance import names
+from psgd_bench.runners.provenance.names import BEHAVIOUR
 
 # By cause, the names of the inputs that have changed.
 Changes = dict[str, list[str]]
@@ -17,6 +18,7 @@ NEW = "new"
 # This bounds the curves that are in memory.
 _COPIED_AT_ONCE = 200
 UNPROVABLE = "stored by an earlier release, which didn't record what they used"
+UNCHECKED = "behaviour couldn't be checked, or doesn't repeat"
 
 
 @dataclass
@@ -48,12 +50,20 @@ def changed_inputs(decisions: Iterable[Decision], in_full: bool = False) -> list
 
 
 class Freshness:
-    """Compares stored inputs with the present ones. `find_changes` asks a worker, as that is where trials look."""
+    """Compares stored inputs with the present ones. Both functions ask a worker, as that is where trials look.
 
-    def __init__(self, find_changes: Callable[[list[Inputs]], list[Changes]]) -> None:
-        self._find_changes = find_changes
+    `find_behaviour` gives the present looks of each trial, or None if they can't be taken.
+    """
+
+    def __init__(
+        self,
+        find_changes: Callable[[list[Inputs]], list[Changes]],
+        find_behaviour: Callable[[list[Trial], list[Inputs]], list[dict[str, str] | None]],
+    ) -> None:
+        self._find_changes, self._find_behaviour = find_changes, find_behaviour
         self._inputs: dict[str, Inputs] = {}
         self._changes: dict[str, Changes] = {}
+        self._behaviour: dict[str, dict[str, str] | None] = {}
 
     def look_at(self, records: dict[str, Inputs]) -> None:
         if records:
@@ -66,8 +76,25 @@ class Freshness:
     def inputs(self, inputs_digest: str) -> Inputs:
         return self._inputs[inputs_digest]
 
-    def changes(self, inputs_digest: str) -> Changes:
-        return self._changes[inputs_digest]
+    def look_at_behaviour(self, runs: list[tuple[Trial, str]]) -> None:
+        """Of the trials whose stored runs, given by their inputs' digests, nothing else speaks against."""
+        by_problem: dict[str, list[tuple[Trial, str]]] = defaultdict(list)
+        for trial, name in runs:
+            if trial.key not in self._behaviour and BEHAVIOUR in self._inputs[name] and not self._changes[name]:
+                by_problem[trial.problem].append((trial, name))
+        for some in by_problem.values():
+            trials, records = [trial for trial, _ in some], [self._inputs[name] for name in {name for _, name in some}]
+            self._behaviour.update(zip((trial.key for trial in trials), self._find_behaviour(trials, records)))
+
+    def changes(self, trial: Trial, inputs_digest: str) -> Changes:
+        stored = self._inputs[inputs_digest].get(BEHAVIOUR)
+        if self._changes[inputs_digest] or not stored:
+            return self._changes[inputs_digest]
+        present = self._behaviour.get(trial.key)
+        if not present or names.UNKNOWN in (*present.values(), *stored.values()):
+            return {UNCHECKED: []}
+        changed = [name for name, stamp in present.items() if not names.agree(stamp, stored.get(name, ""))]
+        return {BEHAVIOUR: changed} if changed else {}
 
 
 class Reuse:
@@ -85,8 +112,9 @@ class Reuse:
         rerun: bool,
         others: list[Store] | None = None,
         keep: bool = False,
+        stack: bool = True,
     ) -> None:
-        self._others, self._keep = others or [], keep
+        self._others, self._keep, self._stack = others or [], keep, stack
         self._store, self._freshness, self._timed_finals, self._rerun = store, freshness, timed_finals, rerun
         self._decisions: dict[str, Decision] = {}
         self._stamps: dict[str, str] = {}
@@ -101,7 +129,7 @@ class Reuse:
             stamps = names.flattened(inputs)
             self._last = inputs, self._sets.setdefault(frozenset(stamps), frozenset(stamps))
             for name, stamp in stamps.items():
-                if self._stamps.setdefault(name, stamp) != stamp or stamp == names.UNSTEADY:
+                if stamp != names.UNKNOWN and not names.agree(self._stamps.setdefault(name, stamp), stamp):
                     self._unsteady[name] = None
         self._used[trial.key] = self._last[1]
 
@@ -134,7 +162,7 @@ class Reuse:
             candidates = store.with_identities(trial.identity for trial in trials)
             for stored in candidates:
                 earlier[stored.identity].append(stored)
-            self._check_inputs(store, candidates, {trial.key for trial in trials})
+            self._check_inputs(store, candidates, {trial.key: trial for trial in trials})
         return earlier
 
     def _borrow(self, other: Store, trials: list[Trial]) -> None:
@@ -153,9 +181,10 @@ class Reuse:
                 self._store.add(copies)
             self._decisions |= decisions
 
-    def _check_inputs(self, store: Store, candidates: list[StoredTrial], keys: set[str]) -> None:
+    def _check_inputs(self, store: Store, candidates: list[StoredTrial], trials: dict[str, Trial]) -> None:
         records = {}
-        for name in {stored.inputs_digest for stored in candidates if key_of(stored.id) in keys}:
+        runs = [(trials[key], stored.inputs_digest) for stored in candidates if (key := key_of(stored.id)) in trials]
+        for name in {name for _, name in runs}:
             if name and not self._freshness.knows(name):
                 try:
                     records[name] = store.inputs(name)
@@ -163,16 +192,19 @@ class Reuse:
                     if not self._rerun:
                         raise
         self._freshness.look_at(records)
+        self._freshness.look_at_behaviour(
+            [(trial, name) for trial, name in runs if name and self._freshness.knows(name)]
+        )
 
-    def _changes(self, stored: StoredTrial) -> Changes:
+    def _changes(self, trial: Trial, stored: StoredTrial) -> Changes:
         """A failed trial has no inputs, and under --rerun a damaged record counts as none."""
         name = stored.inputs_digest
-        return self._freshness.changes(name) if name and self._freshness.knows(name) else {}
+        return self._freshness.changes(trial, name) if name and self._freshness.knows(name) else {}
 
     def _decision(self, trial: Trial, earlier: list[StoredTrial]) -> Decision:
         """A trial whose inputs have changed stays in the store, and serves again if they change back."""
         same_key = [stored for stored in reversed(earlier) if key_of(stored.id) == trial.key]
-        unchanged = [stored for stored in same_key if not self._changes(stored)]
+        unchanged = [stored for stored in same_key if not self._changes(trial, stored)]
         new_id = trial_id(trial.key, len(same_key))
         if self._rerun:
             return Decision(unchanged[0].id if unchanged else new_id, reason="asked for by --rerun")
@@ -182,14 +214,20 @@ class Reuse:
         if unchanged:
             return Decision(unchanged[0].id, reason="failed before")
         if same_key:
-            changes = self._changes(same_key[0])
+            changes = self._changes(trial, same_key[0])
             changed = [name for found in changes.values() for name in found]
+            if UNCHECKED in changes:
+                return Decision(new_id, reason=UNCHECKED)
+            if any(names.split(name)[0] not in tuple(names.Kind) for name in changed):
+                return Decision(new_id, reason="stored by an earlier release, which checked other inputs")
             return Decision(new_id, reason=f"{' and '.join(changes)} changed", changed=changed)
         return Decision(new_id, reason=_other_context(trial, earlier[-1]) if earlier else NEW)
 
     def _reused(self, trial: Trial, stored: StoredTrial) -> Decision:
         if self._timed_finals and trial.phase == "final" and stored.outcome.seconds is None:
             return Decision(stored.id, reason="stored without seconds")
+        if not self._stack and stored.outcome.seconds is None:
+            return Decision(stored.id, reason="stored from a stack, and --no-stack is given")
         if stored.inputs_digest:
             self.hear(trial, self._freshness.inputs(stored.inputs_digest))
         return Decision(stored.id, stored.outcome)

@@ -14,7 +14,7 @@ from psgd_bench.results.storage.errors import refuse_newer, write_error
 from psgd_bench.results.storage.records import Inputs
 from psgd_bench.runners.training.snapshots import NotResumable
 
-VERSION = 2
+VERSION = 3
 # From format 2, the file ends with this and a SHA-256 of the rest: torch reads damaged tensors without complaint.
 _SEAL = b"sha256:"
 _SEAL_BYTES = len(_SEAL) + hashlib.sha256().digest_size
@@ -22,11 +22,20 @@ _SEAL_BYTES = len(_SEAL) + hashlib.sha256().digest_size
 
 @dataclass
 class Checkpoint:
-    """Format 1 has only `state`."""
+    """`sequel` is the stamp of the steps up to `sequel_step`. Format 2 has none, and format 1 has only `state`."""
 
-    state: dict[str, Any]
+    state: Any
     inputs: Inputs = field(default_factory=dict)
     seconds_waiting: float | None = None
+    sequel: str = ""
+    sequel_step: int = 0
+
+
+def frozen(state: dict[str, Any]) -> torch.Tensor:
+    """A copy to save as a checkpoint's state, which stays as it is while training goes on. `load` thaws it."""
+    buffer = io.BytesIO()
+    torch.save(state, buffer)
+    return torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8)
 
 
 class _Hashing:
@@ -63,6 +72,8 @@ def load(path: Path) -> Checkpoint:
             raise ValueError("wrong checksum")
         saved = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
         version = int(saved.pop("version"))
+        if version == VERSION:
+            saved["state"] = torch.load(io.BytesIO(saved["state"].numpy()), map_location="cpu", weights_only=True)
     except pickle.UnpicklingError:
         raise NotResumable("it holds more than tensors and plain values") from None
     except Exception:  # Damage can surface as any error.

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from psgd_bench.common.files import remove_unfinished
-from psgd_bench.results.storage.records import Outcome, Point, Result, Trial, digest
+from psgd_bench.results.storage.records import Inputs, Outcome, Point, Result, Trial, digest
 
 
 @dataclass
@@ -25,10 +25,14 @@ class Job:
     yardstick_threads: int | None = None
     # The stamps of the user's code and data as the run was planned. A worker that finds others refuses the job.
     expected: dict[str, str] = field(default_factory=dict)
+    # If given, nothing is trained. These are the inputs of stored runs of the trials, and the results have only their
+    # present behaviour.
+    stored: list[Inputs] | None = None
 
     @property
     def key(self) -> str:
-        return digest([trial.key for trial in self.trials])
+        keys = [trial.key for trial in self.trials]
+        return digest(keys if self.stored is None else {"behaviour": keys})
 
     @property
     def checkpoint(self) -> Path | None:

@@ -42,6 +42,8 @@ class Training:
     ) -> None:
         self.trainee, self._schedule, self._on_point, self._machine = trainee, schedule, on_point, machine
         self.step = 0
+        # Of the last step, for each trial.
+        self.losses: list[float] = []
         self._trial = trainee.trials[0]  # Trials of a stack share their steps and schedule.
         self._members = [_Member(Outcome("running", machine=machine, revision=revision)) for _ in trainee.trials]
 
@@ -112,7 +114,7 @@ class Training:
             if scheduled:
                 trainee.adapter.scale_lr(lr_factor(trial, self._schedule, self.step))
             losses, unsound = trainee.step(self.step), trainee.unsound()
-            self.step += 1
+            self.step, self.losses = self.step + 1, losses
             for i, member in running:
                 member.loss_sum += losses[i]
                 if self.step == 1:

@@ -1,6 +1,7 @@
 """What a `state_dict` leaves out or its loader changes, so that a resumed trial equals the unbroken one."""
 
 import inspect
+import math
 import random
 import sys
 import zlib
@@ -8,6 +9,7 @@ from collections import UserDict, deque
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -83,14 +85,24 @@ def _checksum(x: Tensor) -> str:
         return "opaque"
 
 
-def _leaves(value: Any, path: str, within: tuple[Any, ...] = ()) -> Iterator[tuple[str, str]]:
+def _size(value: Any) -> int:
+    if isinstance(value, Tensor | np.ndarray):
+        return 0 if isinstance(value, torch.nn.parameter.UninitializedTensorMixin) else math.prod(value.shape)
+    return len(value) if isinstance(value, dict | list | tuple | str | bytes) else 0
+
+
+def _leaves(value: Any, path: str, limit: float = math.inf, within: tuple[Any, ...] = ()) -> Iterator[tuple[str, str]]:
     """By its path, a short text for each number, tensor and generator that can be reached."""
+    if _size(value) > limit:
+        return
     if isinstance(value, torch.Generator):
         value = value.get_state()
     elif isinstance(value, random.Random):
         value = str(value.getstate())
     elif isinstance(value, np.random.Generator | np.random.RandomState):
         value = value.bit_generator.state if isinstance(value, np.random.Generator) else value.get_state()
+    elif isinstance(value, np.ndarray) and value.dtype.hasobject:  # Its bytes are addresses.
+        value = value.tolist()
     if isinstance(value, Tensor):
         yield path, f"{value.dtype} {_checksum(value)}"
     elif isinstance(value, np.ndarray | np.generic):
@@ -99,7 +111,7 @@ def _leaves(value: Any, path: str, within: tuple[Any, ...] = ()) -> Iterator[tup
         yield path, repr(value)
     elif len(within) < _MAX_DEPTH and not any(value is outer for outer in within):
         for name, child in _children(value):
-            yield from _leaves(child, f"{path}{name}", (*within, value))
+            yield from _leaves(child, f"{path}{name}", limit, (*within, value))
 
 
 def _children(value: Any) -> Iterator[tuple[str, Any]]:
@@ -120,7 +132,7 @@ def _children(value: Any) -> Iterator[tuple[str, Any]]:
                 yield f".{name}", cell.cell_contents
     elif isinstance(value, set | frozenset):
         yield ".size", len(value)
-    elif not inspect.isclass(value) and not isinstance(value, torch.nn.Module):
+    elif not isinstance(value, type | ModuleType | torch.nn.Module):
         module = type(value).__module__
         is_machinery = module.partition(".")[0] in _PYTHONS_OWN or module.startswith("torch._")
         attributes = {} if is_machinery else getattr(value, "__dict__", {})
@@ -131,28 +143,23 @@ def _attributes(owner: Any, skipped: Collection[str]) -> dict[str, Any]:
     return {name: value for name, value in getattr(owner, "__dict__", {}).items() if name not in skipped}
 
 
-def _groups(owner: Any) -> list[dict[str, Any]]:
-    return owner.param_groups if isinstance(owner, Optimizer) else []
-
-
 def capture(owner: Any, skipped: Collection[str]) -> dict[str, Any]:
     """The attributes that a checkpoint can hold, and a description of all, by which to tell if they came back."""
     attributes = _attributes(owner, skipped)
     return {
         "plain": {name: _mapped(value, Tensor.detach) for name, value in attributes.items() if _is_plain(value)},
         "generators": {name: x.get_state() for name, x in attributes.items() if isinstance(x, torch.Generator)},
-        "groups": [
-            {name: value for name, value in group.items() if name != "params" and isinstance(value, _SCALARS)}
-            for group in _groups(owner)
-        ],
         "on_cpu": [name for name, value in attributes.items() if isinstance(value, Tensor) and value.is_cpu],
         "leaves": described(owner, skipped),
     }
 
 
-def contents(value: Any) -> dict[str, str]:
-    """By its path, a short text for each number and tensor in a nest, by which to tell two apart."""
-    return dict(_leaves(value, ""))
+def contents(value: Any, limit: float = math.inf) -> dict[str, str]:
+    """By its path, a short text for each number and tensor in a nest, by which to tell two apart.
+
+    Tensors and containers with more entries than `limit` are left out.
+    """
+    return dict(_leaves(value, "", limit))
 
 
 def described(owner: Any, skipped: Collection[str]) -> dict[str, str]:
@@ -170,7 +177,7 @@ def _mapped(value: Any, function: Callable[[Tensor], Tensor]) -> Any:
 
 
 def restore(owner: Any, skipped: Collection[str], saved: dict[str, Any], device: torch.device) -> None:
-    """Raises NotResumable unless the owner is then as it was captured."""
+    """Raises NotResumable unless the owner is then as it was captured: what it lacks may tell only much later."""
     present = _attributes(owner, skipped)
     for name, value in saved["plain"].items():
         # One that is right already stays, as it may be a parameter or a view of one.
@@ -180,8 +187,6 @@ def restore(owner: Any, skipped: Collection[str], saved: dict[str, Any], device:
     for name, state in saved["generators"].items():
         if name in present:
             present[name].set_state(state)
-    for group, values in zip(_groups(owner), saved["groups"]):
-        group.update(values)
     now = described(owner, skipped)
     if lost := next((path for path, text in saved["leaves"].items() if now.get(path) != text), None):
         raise NotResumable(f"{type(owner).__name__}{lost} can't be restored")

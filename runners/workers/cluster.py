@@ -40,6 +40,7 @@ class _Task:
     """A job on its way through workers. `starts` counts those since it last resumed from a later step than before."""
 
     job: Job
+    events: Events
     future: Any = None
     starts: int = 0
     furthest: int = 0
@@ -108,11 +109,21 @@ class ClusterPool:
             return
         if isinstance(event, Resumed) and event.step > task.furthest:
             task.starts, task.furthest = 1, event.step
-        self.events.put((key, event))
+        task.events.put((key, event))
 
     def submit(self, job: Job) -> None:
-        self._tasks[job.key] = _Task(job)
+        self._tasks[job.key] = _Task(job, self.events)
         self._send(self._tasks[job.key])
+
+    def run_now(self, job: Job) -> list[Result | None]:
+        task = self._tasks[job.key] = _Task(job, queue.Queue())
+        self._send(task)
+        while True:
+            match task.events.get()[1]:
+                case Finished(results):
+                    return results
+                case Aborted(error):
+                    raise error
 
     def _send(self, task: _Task) -> None:
         # In a closure, Dask doesn't look into the job for graph keys to replace.
@@ -139,7 +150,7 @@ class ClusterPool:
         """Only the first end counts. Releasing a future stops its trial."""
         if self._tasks.pop(task.job.key, None):
             task.future.release()
-            self.events.put((task.job.key, event))
+            task.events.put((task.job.key, event))
 
     def close(self) -> None:
         self._closed.set()

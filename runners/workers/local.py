@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Protocol
 
+from psgd_bench.results.storage.records import Result
 from psgd_bench.runners.training.jobs import Aborted, Event, Finished, Job
 from psgd_bench.runners.workers.worker import Worker
 
@@ -24,6 +25,9 @@ class Pool(Protocol):
     size: float
 
     def submit(self, job: Job) -> None: ...
+
+    def run_now(self, job: Job) -> list[Result | None]:
+        """Wait for it, and report no events. The pool must have room."""
 
     def close(self) -> None: ...
 
@@ -92,6 +96,9 @@ class LocalPool:
             self._inboxes[worker] = queue.SimpleQueue()
             threading.Thread(target=self._serve, args=(worker,), daemon=True).start()
         self._inboxes[worker].put(job)
+
+    def run_now(self, job: Job) -> list[Result | None]:
+        return self.idle()[0].run(job, lambda _: None)
 
     def close(self) -> None:
         with self._lock:

@@ -5,6 +5,7 @@ import importlib
 import importlib.util
 import os
 import sys
+from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -13,6 +14,43 @@ from psgd_bench.common.names import unknown
 from psgd_bench.suites.plugins import homes, importing
 
 _loaded: dict[tuple[str, Path], ModuleType] = {}
+# By the name of its module, each file that a suite has named.
+_files: dict[str, str] = {}
+# The files that ran for a suite's `imports`. What they register, they can register only once.
+_shared: set[str] = set()
+
+
+class _FileLoader(SourceFileLoader):
+    def exec_module(self, module: ModuleType) -> None:
+        with importing.on_behalf_of(homes.home_at(os.path.dirname(self.path))):
+            super().exec_module(module)
+
+
+class _FileFinder:
+    @staticmethod
+    def find_spec(name: str, *_: Any) -> ModuleSpec | None:
+        if name not in _files:
+            return None
+        return importlib.util.spec_from_file_location(name, _files[name], loader=_FileLoader(name, _files[name]))
+
+
+class _Inheritance(str):
+    """An entry of sys.path, which multiprocessing pickles for a process that it doesn't fork. There it makes the
+    named files importable, and becomes the folder of the code that started the process."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        starter = importing.nearest_user(sys._getframe())
+        return _add_files, (_files, (starter and starter.home.folder) or str(self))
+
+
+_INHERITANCE = _Inheritance(os.path.join(os.path.dirname(__file__), "nowhere"))
+
+
+def _add_files(files: dict[str, str], entry: str = "") -> str:
+    if _FileFinder not in sys.meta_path:
+        sys.meta_path.append(_FileFinder)
+    _files.update(files)
+    return entry
 
 
 def source_of(reference: str) -> str:
@@ -21,20 +59,11 @@ def source_of(reference: str) -> str:
 
 
 def _load_file(path: Path) -> ModuleType:
-    name = f"_user_{path.stem}_{hashlib.sha256(os.fsencode(path)).hexdigest()[:8]}"
-    if name not in sys.modules:
-        if not path.is_file():
-            raise FileNotFoundError(f"there is no file {path}")
-        spec = importlib.util.spec_from_file_location(name, path)
-        assert spec is not None and spec.loader is not None
-        sys.modules[name] = module = importlib.util.module_from_spec(spec)
-        try:
-            with importing.on_behalf_of(homes.home_at(str(path.parent))):
-                spec.loader.exec_module(module)
-        except BaseException:
-            del sys.modules[name]
-            raise
-    return sys.modules[name]
+    name = f"_user_{path.stem.replace('.', '_')}_{hashlib.sha256(os.fsencode(path)).hexdigest()[:8]}"
+    if not path.is_file():
+        raise FileNotFoundError(f"there is no file {path}")
+    _add_files({name: str(path)})
+    return importlib.import_module(name)
 
 
 def _load_named(name: str, folder: Path) -> ModuleType:
@@ -53,6 +82,8 @@ def _load_named(name: str, folder: Path) -> ModuleType:
 def load_module(source: str, folder: Path) -> ModuleType:
     """The module that `file.py` or `package.module` names, with paths taken from `folder`."""
     if (source, folder) not in _loaded:
+        if source.partition(".")[0] not in (*homes.OURS, "torch") and _INHERITANCE not in sys.path:
+            sys.path.append(_INHERITANCE)
         if source.endswith(".py"):
             _loaded[source, folder] = _load_file((folder / os.path.expanduser(source)).resolve())
         else:
@@ -62,10 +93,18 @@ def load_module(source: str, folder: Path) -> ModuleType:
 
 def load_shared(source: str, folder: Path) -> ModuleType:
     """A module of a suite's `imports`. All the user's code may then import its neighbours."""
+    before = set(importing.user_files)
     module = load_module(source, folder)
+    _shared.update(importing.user_files.keys() - before)
     if file := importing.user_files.get(getattr(module, "__file__", None) or ""):
         homes.share(file.home)
     return module
+
+
+def forget() -> None:
+    """Users' modules will run anew when they are next loaded, without the state that they have gathered."""
+    _loaded.clear()
+    importing.forget_modules(kept=_shared)
 
 
 def load(reference: str, folder: Path) -> Any:

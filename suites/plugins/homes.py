@@ -85,6 +85,10 @@ class Home:
             self.found[top] = spec
         return self.found[top]
 
+    def holds(self, top: str) -> bool:
+        path = origin(self.find(top))
+        return bool(self.folder and path and path.startswith(_on_path(self.folder)) and is_users(path))
+
 
 # For code that is installed, and so has no neighbours.
 NOWHERE = Home(None)
@@ -115,12 +119,6 @@ def home_at(folder: str) -> Home:
         sys.path.append(_on_path(folder))
         _known_path.append(_on_path(folder))
     return _homes[folder]
-
-
-def home_around(path: str) -> Home:
-    """The innermost home that holds this file."""
-    holding = [folder for folder in folders() if path.startswith(_on_path(folder))]
-    return _homes[max(holding, key=len, default=None)]
 
 
 def share(home: Home) -> None:

@@ -1,4 +1,4 @@
-"""Imports by users' code: each home gets its own modules, and a listener hears of every one.
+"""Imports by users' code: each home gets its own modules, and each file remembers what it has imported.
 
 Python has one table of modules, and two homes may each have a `helpers.py`. So before an import, the importer's
 module of that name is put in the table, and any other is set aside.
@@ -8,11 +8,12 @@ import builtins
 import importlib
 import importlib.util
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from importlib.machinery import ModuleSpec, SourceFileLoader
+from pathlib import Path
 from types import FrameType, ModuleType
 from typing import Any
 
@@ -22,31 +23,51 @@ from psgd_bench.suites.plugins.homes import Home
 
 @dataclass(eq=False)
 class UserFile:
-    """A user's module. `source` is what ran, or None if it ran twice with different content."""
+    """A user's module. `source` is as this process first read it, which is what it runs whatever is edited later."""
 
     path: str
-    source: bytes | None
+    source: bytes
     home: Home
-
-
-class Listener:
-    """`caller` is the frame that asked."""
-
-    def compiled(self, file: UserFile, caller: FrameType) -> None:
-        """A user's file is about to run, by whatever route."""
-
-    def imported(self, importer: UserFile, name: str, members: Sequence[str], caller: FrameType | None) -> None:
-        """An import has ended, well or not. `caller` is None for an import statement."""
+    # The names that it has imported, well or not, and the files that it has run by any route.
+    imported: set[str] = field(default_factory=set)
+    ran: set[str] = field(default_factory=set)
 
 
 user_files: dict[str, UserFile] = {}
-listener = Listener()
 # The homes whose imports are under way, innermost last.
 _acting: list[Home] = []
 # Top-level names that some home has a module of its own for, and whether a library has that name too.
 _claimed: dict[str, bool] = {}
 # By top-level name and origin, the modules that are set aside.
 _aside: dict[tuple[str, str | None], dict[str, ModuleType]] = {}
+
+
+def user_file(path: str, home: Home) -> UserFile:
+    if path not in user_files:
+        user_files[path] = UserFile(path, Path(path).read_bytes(), home)
+    return user_files[path]
+
+
+def _loaded() -> Iterator[tuple[dict[str, ModuleType], str, str]]:
+    """For each of users' modules, the table that has it, its name and its file."""
+    for table in (sys.modules, *_aside.values()):
+        for name, module in list(table.items()):
+            if type(module) is ModuleType and (path := vars(module).get("__file__")) in user_files:
+                yield table, name, path
+
+
+def user_modules() -> dict[str, ModuleType]:
+    return {path: table[name] for table, name, path in _loaded()}
+
+
+def forget_modules(kept: Container[str]) -> None:
+    """Users' modules will run anew when they are next imported, but for the files in `kept`."""
+    for table, name, path in _loaded():
+        if path not in kept:
+            del table[name]
+            package, _, member = name.rpartition(".")
+            if package in table:
+                vars(table[package]).pop(member, None)
 
 
 def _origin_of(module: ModuleType | None) -> str | None:
@@ -108,7 +129,7 @@ def as_seen_from(home: Home, top: str) -> Iterator[None]:
             _bring_forward(top, homes.origin(homes.NOWHERE.find(top)))
 
 
-def _nearest_user(frame: FrameType | None) -> UserFile | None:
+def nearest_user(frame: FrameType | None) -> UserFile | None:
     """The user's file that a library is working for, unless that library is only being imported."""
     while frame and frame.f_code.co_filename not in user_files and frame.f_code.co_name != "<module>":
         frame = frame.f_back
@@ -120,27 +141,22 @@ def _importer(caller: FrameType, top: str) -> UserFile | None:
     if file := user_files.get(caller.f_code.co_filename):
         return file
     may_be_users = not _claimed[top] if top in _claimed else top not in sys.modules
-    file = _nearest_user(caller) if may_be_users else None
+    file = nearest_user(caller) if may_be_users else None
     installed = homes.find_installed(top) if file else None
     return None if installed and not homes.is_users_module(installed) else file
 
 
-def _import_for(
-    file: UserFile, name: str, members: Sequence[str], caller: FrameType | None, do_import: Callable[[], ModuleType]
-) -> ModuleType:
-    heard = False
+def _import_for(file: UserFile, name: str, members: Sequence[str], do_import: Callable[[], ModuleType]) -> ModuleType:
+    file.imported.update([f"{name}.{member}" for member in members] or [name])
     _acting.append(file.home)
     try:
         with as_seen_from(file.home, name.partition(".")[0]):
-            try:
-                return do_import()
-            finally:
-                heard = True
-                listener.imported(file, name, members, caller)
+            module = do_import()
     finally:
         _acting.pop()
-        if not heard:  # Its absence may decide what the code does.
-            listener.imported(file, name, (), caller)
+    if "*" in members:
+        file.imported.update(f"{name}.{member}" for member in getattr(module, "__all__", ()))
+    return module
 
 
 def _absolute(name: str, package: str | None) -> str:
@@ -162,14 +178,7 @@ def _install() -> None:
         file = _importer(caller, absolute.partition(".")[0])
         if file is None:
             return plain_import(name, globals, locals, fromlist, level)
-        is_statement = globals is not None and caller.f_code.co_filename == file.path
-        return _import_for(
-            file,
-            absolute,
-            fromlist or (),
-            None if is_statement else caller,
-            lambda: plain_import(name, globals, locals, fromlist, level),
-        )
+        return _import_for(file, absolute, fromlist or (), lambda: plain_import(name, globals, locals, fromlist, level))
 
     def import_module(name: str, package: str | None = None) -> ModuleType:
         caller = sys._getframe(1)
@@ -179,20 +188,17 @@ def _install() -> None:
         file = _importer(caller, absolute.partition(".")[0])
         if file is None:
             return plain_import_module(absolute)
-        return _import_for(file, absolute, (), caller, lambda: plain_import_module(absolute))
+        return _import_for(file, absolute, (), lambda: plain_import_module(absolute))
 
     def get_code(loader: SourceFileLoader, fullname: str) -> Any:
         """Users' files skip the bytecode cache, which misses an edit that keeps the size and the second."""
         if not homes.is_users(loader.path):
             return plain_get_code(loader, fullname)
-        source, caller = loader.get_data(loader.path), sys._getframe(1)
-        asker = _nearest_user(caller)
+        asker = nearest_user(sys._getframe(1))
+        if asker:
+            asker.ran.add(loader.path)
         home = _acting[-1] if _acting else asker.home if asker else homes.NOWHERE
-        file = user_files.setdefault(loader.path, UserFile(loader.path, source, home))
-        if file.source != source:
-            file.source = None
-        listener.compiled(file, caller)
-        return loader.source_to_code(source, loader.path)
+        return loader.source_to_code(user_file(loader.path, home).source, loader.path)
 
     builtins.__import__ = __import__
     importlib.import_module = import_module

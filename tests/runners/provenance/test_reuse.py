@@ -67,8 +67,16 @@ ROUTES = {
     "c_literal": (FROM_C.format("'c_literal.bin'"), "c_literal.bin", floats),
     "c_pattern": (FROM_C.format("f'fold{0}.raw'"), "fold0.raw", floats),
     "c_folder": (FROM_C.format("f'{option}/{0}' + '.bin'"), "c_data/0.bin", floats, "c_data"),
-    "program": ("float(subprocess.check_output('cat program' + '.txt', shell=True))", "program.txt", text),
-    "sqlite": ("sqlite3.connect('s' + '.db').execute('PRAGMA user_version').fetchone()[0]", "s.db", database),
+    "program": (
+        "float(__import__('subprocess').check_output('cat program' + '.txt', shell=True))",
+        "program.txt",
+        text,
+    ),
+    "sqlite": (
+        "__import__('sqlite3').connect('s' + '.db').execute('PRAGMA user_version').fetchone()[0]",
+        "s.db",
+        database,
+    ),
     "by_name": ("importlib.import_module('impl_' + option).X", "impl_a.py", constant, "a"),
     "in_package": ("importlib.import_module('kit.' + 'gain').X", "kit/gain.py", constant),
     "by_path": ("runpy.run_path('far/script.py')['X']", "far/script.py", constant),
@@ -83,13 +91,24 @@ ROUTES = {
     "link": ("float((Path(option).resolve() / 'x').read_text())", "current", link, "current"),
     "c_config": (FROM_C.format("json.load(open('c.json'))['root'] + '/0'"), "c_root/0", floats),
     "c_list": (FROM_C.format("open('lists/c.lst').read().split(',')[0]"), "c_listed/0.bin", floats),
-    "script": ("float(subprocess.check_output([sys.executable, 'tools/go.py']))", "tools/of_script.py", constant),
+    "script": (
+        "float(__import__('subprocess').check_output([sys.executable, 'tools/go.py']))",
+        "tools/of_script.py",
+        constant,
+    ),
     "saved_back": ("(x := Path('b.txt').read_text(), Path('b.txt').write_text(x), float(x))[2]", "b.txt", text),
     "unpacked": (
         "(os.path.exists('un') or shutil.copytree('v1', 'un')) and float(open('un/x').read())",
         "un/x",
         lambda value: lambda path: value > 1 and write(path, "2"),
     ),
+    "c_built": (FROM_C.format("'x'.join(['bu', 'ilt'])"), "buxilt", floats),
+    "newest": (
+        "float(max(Path('dated').iterdir(), key=os.path.getmtime).read_text())",
+        "dated/2",
+        lambda value: lambda path: os.utime(path, (0, 0) if value == 1 else None),
+    ),
+    "librarys_variable": ("float(os.path.expandvars('$GAIN'))", None, None),
     "variable": ("float(os.getenv('GAIN'))", None, None),
 }
 # Code whose value stays 1, though things near it change.
@@ -102,12 +121,11 @@ UNMOVED = {
     "temporary": ("1 + 0 * len(tempfile.NamedTemporaryFile().read())", None),
     "own_cache": ("(os.path.exists('own') or Path('own').write_text('1')) and float(Path('own').read_text())", None),
     "torch_cache": ("(os.path.exists('t.pt') or torch.save(1, 't.pt'), torch.load('t.pt'))[1]", None),
-    "torch_output": ("torch.save(os.getpid(), option) or 1", "last.pt"),
     "torch_temporary": ("(torch.save(1, path := tempfile.mkdtemp(dir='v1/..') + '/a'), torch.load(path))[1]", None),
     "traced": ("1 + 0 * len(traceback.format_stack())", None),
 }
 PROBLEM = """
-    import glob, importlib, json, numpy, runpy, shutil, sqlite3, subprocess, sys, tempfile, traceback
+    import glob, importlib, json, numpy, runpy, shutil, sys, tempfile, traceback
     from concurrent.futures import ThreadPoolExecutor
     from pathlib import Path
 
@@ -133,7 +151,7 @@ PROBLEM = """
         def __init__(self, option=None):
             self.option, self.value = option, None
             if option == 13:
-                raise ValueError("WORDS")
+                raise ValueError("unlucky")
 
         def model(self):
             return torch.nn.ParameterList([torch.zeros(1)])
@@ -151,8 +169,7 @@ def project(folder, value):
     for name, (code, option) in cases.items():
         write(folder / f"p_{name}.py", header(PROBLEM.replace("CODE", f"({code})").replace("WORDS", "said " * value)))
         items.append(f"{{name: 'p_{name}.py:P', label: {name}{f', option: {option}' if option else ''}}}")
-    # These share their code with a case above, and must not run again with it.
-    items += ["{name: 'p_by_name.py:P', label: twin_module, option: b}"]
+    # This shares its code with a case above, and must not run again with it.
     items += ["{name: 'p_c_option.py:P', label: twin_file, option: twin.bin}"]
     optimizer = f"{{name: accsgd, lr: 0.1, label: L{value}}}"
     write(folder / "suite.yaml", f"{{steps: 2, seeds: 1, problems: [{', '.join(items)}], optimizers: [{optimizer}]}}")
@@ -161,12 +178,13 @@ def project(folder, value):
     for name, content in {
         "v1/x": "1",
         "v2/x": "2",
+        "dated/1": "1",
+        "dated/2": "2",
         "c.json": '{"root": "c_root"}',
         "lists/c.lst": "c_listed/0.bin,7",
         "tools/go.py": "if __name__ == '__main__':\n    import of_script\n    print(of_script.X)",
     }.items():
         write(folder / name, content)
-    write(folder / "impl_b.py", "X = 1")
     floats(1)(folder / "twin.bin")
     write(folder / "cache.py", "import functools\nvalue = functools.cache(lambda: float(open('cached.txt').read()))")
     for name in ("notes.txt", "unread/other.txt"):
@@ -186,6 +204,7 @@ def to_run(output):
     return set(re.findall(r"(?m)^\w+ on (\w+): 1 to run", output))
 
 
+@pytest.mark.slow
 def test_every_route_is_seen_and_nothing_else(tmp_path):
     folder = tmp_path / "project"
     first = cli(*RUN, cwd=folder, env=project(folder, 1))
@@ -198,6 +217,7 @@ def test_every_route_is_seen_and_nothing_else(tmp_path):
     for line in ("literal: 1 to run (1: data changed)", "by_name: 1 to run (1: problem source changed)"):
         assert line in preview
     assert "variable: 1 to run (1: environment changed)" in preview and "changed: literal.txt, " in preview
+    assert "c_built: 1 to run (1: behaviour changed)" in preview and "what p_c_built.py:P computes" in preview
     cli(*RUN, cwd=folder, env=environment)
     assert scores(folder / "out") == before | dict.fromkeys(ROUTES, 2)
 
@@ -231,8 +251,6 @@ def test_our_own_code_counts_by_what_it_does_and_for_whom(tmp_path):
     """)  # fmt: skip
     cli(*RUN, cwd=tmp_path, env=environment)
     for file, old, new in [
-        ("_apollo.py", "can't take complex", "refuses complex"),
-        ("_step/base.py", "skipped a step", "left out a step"),
         ("_accsgd.py", "    def _moved", "    # A remark.\n    def _moved"),
         ("_preconditioners/kron.py", "_BALANCE_PROBABILITY = 0.01", "_BALANCE_PROBABILITY = 0.02"),
     ]:

@@ -16,19 +16,9 @@ def digest(source):
         ("x = f(1, 'a')", 'x = f(\n    1,\n    "a",\n)'),
         ("def f():\n    return 1", "def f():\n    'Doc.'\n    return 1"),
         ("class A:\n    pass", "class A:\n    'Doc.'"),
-        ("raise ValueError('a')", "raise ValueError(f'b {x!r}' + y)"),
-        ("raise ValueError('a %s' % x)", "raise ValueError('b {}'.format(x))"),
-        ("x = 1", "x = 1\nif __name__ == '__main__':\n    demo()"),
-        ("assert x", "assert x, 'why'"),
-        ("x = 1", "x = 1\nprint('x is', x)"),
-        ("print('a', x.item(), file=sys.stderr)", "print(f'b {x.item():.2f}')"),
-        ("warnings.warn('a', stacklevel=2)", "warnings.warn('b')"),
-        ("logger.info('a')", "log.warning('b %s', x)"),
-        ("def f():\n    m = 'a'\n    raise E(m)", "def f():\n    m = f'b {x}'\n    raise E(m)"),
-        ("try: f()\nexcept E as e: raise F(f'a {e}') from e", "try: f()\nexcept E as e: raise F(f'b {e}') from e"),
     ],
 )
-def test_comments_layout_and_messages_do_not_count(before, after):
+def test_comments_docstrings_and_layout_do_not_count(before, after):
     assert digest(before) == digest(after)
 
 
@@ -42,13 +32,9 @@ def test_comments_layout_and_messages_do_not_count(before, after):
         ("f([a, b], c)", "f([a], b, c)"),
         ("raise ValueError('a')", "raise KeyError('a')"),
         ("assert x > 1", "assert x > 2"),
-        ("print('a')", "print('a', torch.rand(1))"),
-        ("print('1', file=f)", "print('2', file=f)"),
-        ("solver.error('a')", "solver.error('b')"),
-        ("def f():\n    m = 'a'\n    print(m)\n    return m", "def f():\n    m = 'b'\n    print(m)\n    return m"),
-        ("def f():\n    m = 'a'\n    print(g(m))", "def f():\n    m = 'b'\n    print(g(m))"),
-        ("def f():\n    m = 'a'\n    g(**locals())", "def f():\n    m = 'b'\n    g(**locals())"),
-        ("def f():\n    global m\n    m = 'a'\n    print(m)", "def f():\n    global m\n    m = 'b'\n    print(m)"),
+        ("print('a')", "print('b')"),
+        ("self.analog.error(0.01)", "self.analog.error(2.0)"),
+        ("x = 1", "x = 1\nif __name__ == '__main__':\n    demo()"),
         ("'1'\nx = float(__doc__)", "'2'\nx = float(__doc__)"),
         ("try: raise E('1')\nexcept E as e: x = str(e)", "try: raise E('2')\nexcept E as e: x = str(e)"),
         ("not python (", "not python ( # at all"),

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 from harness_tools import SPY, header, slowest, without_seconds, write
@@ -28,18 +30,18 @@ def test_a_trial_resumes_from_its_checkpoint_bit_for_bit(entry, run, tmp_path, o
         run(trial, emit=interrupt_at(15), checkpoints=tmp_path, checkpoint_every=0)
     (resumed,) = run(trial, emit=events.append, checkpoints=tmp_path)
     # Shampoo's state holds objects, which a checkpoint may not load, so it starts over.
-    assert (jobs.Resumed(14) in events) == (optimizer != "shampoo")
+    assert (jobs.Resumed(11) in events) == (optimizer != "shampoo")
     unbroken = run(trial)[0]
     assert without_seconds(resumed.curve[1:]) == without_seconds(unbroken.curve[1:])
 
 
-@pytest.mark.parametrize("optimizer", ["kron_newton", "lra_whiten", "adamw"])
+@pytest.mark.parametrize("optimizer", ["kron_newton", "lra_whiten", "adamw", "sgd, momentum: 0.9"])
 def test_a_stack_resumes_too(entry, run, tmp_path, optimizer):
     made, events = entry("cifar_resnet", optimizer, "eval_every: 3", top="steps: 6\nschedule: linear"), []
     trials = [made.trial({"lr": 0.01 * (seed + 1)}, seed, "final") for seed in range(3)]
     unbroken = run(*trials, checkpoints=tmp_path, checkpoint_every=0)
     assert run(*trials, emit=events.append, checkpoints=tmp_path) == unbroken
-    assert jobs.Resumed(5) in events and all(unbroken)
+    assert jobs.Resumed(4) in events and all(unbroken) and not dropped(events)
 
 
 class Payload:
@@ -62,7 +64,7 @@ def test_checkpoints_run_no_code_and_newer_ones_are_left_alone(tmp_path):
 
 
 STATEFUL = """
-    import random, numpy
+    import itertools, random, numpy
     class Base(torch.optim.Optimizer):
         def __init__(self, params, lr=0.01):
             super().__init__(params, {"lr": lr})
@@ -105,6 +107,11 @@ STATEFUL = """
                 count += 1
                 return p.grad / count
             self.direction = direction
+    class Hidden(Base):
+        def start(self):
+            self.counts = itertools.count(1)
+        def direction(self, p):
+            return p.grad * next(self.counts)
     class Unloadable(Drawing):
         def load_state_dict(self, saved):
             raise KeyError("planted")
@@ -128,7 +135,7 @@ STATEFUL = """
 
 @pytest.fixture
 def interrupted(entry, run, tmp_path):
-    """A bfloat16 trial that has left a checkpoint at step 9."""
+    """A bfloat16 trial that has left a checkpoint at step 6."""
 
     def interrupted(optimizer):
         write(tmp_path / "s.py", header(STATEFUL))
@@ -154,6 +161,7 @@ def dropped(events):
         ("s.py:Drawing", ""),
         ("s.py:OnParameter", ""),
         ("s.py:Enclosed", "Enclosed.direction.count can't be restored"),
+        ("s.py:Hidden", "the steps after it didn't repeat, so it doesn't hold all the state"),
         ("pytorch_optimizer:Kron", ""),
         ("s.py:Unsaveable", "Unsaveable.sums[0] can't be restored"),
         ("s.py:Unloadable", "KeyError: 'planted'"),
@@ -163,9 +171,60 @@ def dropped(events):
 def test_a_trial_ends_as_the_unbroken_one_or_starts_over(interrupted, run, tmp_path, optimizer, cause):
     trial, events = interrupted(optimizer), []
     (resumed,) = run(trial, emit=events.append, checkpoints=tmp_path / "kept")
-    assert dropped(events) == cause and (cause or jobs.Resumed(9) in events)
+    assert dropped(events) == cause and (cause or jobs.Resumed(6) in events)
     assert without_seconds(resumed.curve) == without_seconds(run(trial)[0].curve)
     assert "file:early.txt" in resumed.inputs["data"]
+
+
+LEAKING = """
+    import itertools
+    CALLS, COUNTS = 0, itertools.count(1)
+    def in_global():
+        global CALLS
+        CALLS += 1
+        return CALLS
+    def enclosing(calls=0):
+        def count():
+            nonlocal calls
+            calls += 1
+            return calls
+        return count
+    in_closure, in_c = enclosing(), COUNTS.__next__
+    class Opt(torch.optim.SGD):
+        def step(self):
+            n = COUNT()
+            self.param_groups[0]["params"][0].data += GAIN
+    class Sum(Problem):
+        def model(self):
+            return torch.nn.ParameterList([torch.zeros(())])
+        def loss(self, model, batch):
+            return model[0] + 1
+"""
+
+
+@pytest.mark.parametrize("count", ["in_global", "in_closure", "in_c"])
+@pytest.mark.parametrize("gain", ["n", "n * (n > 15)"])
+def test_state_outside_the_optimizer_starts_clean_in_every_trial(entry, run, tmp_path, count, gain):
+    write(tmp_path / "s.py", header(LEAKING.replace("COUNT()", f"{count}()").replace("GAIN", gain)))
+    trial, events = entry("s.py:Sum", "'s.py:Opt', lr: 0.1", "eval_every: 5", "steps: 20").trial({}, 0, "final"), []
+    with pytest.raises(Stop):
+        run(trial, emit=interrupt_at(10), checkpoints=tmp_path / "kept", checkpoint_every=0)
+    (resumed,) = run(trial, emit=events.append, checkpoints=tmp_path / "kept")
+    in_a_plain_loop = 1 + sum(eval(gain, {"n": n}) for n in range(1, 21))
+    assert [result.outcome.score for result in (resumed, *run(trial), *run(trial))] == [in_a_plain_loop] * 3
+    assert dropped(events)
+
+
+def test_a_checkpoint_of_format_2_opens_and_its_trial_starts_over(interrupted, run, tmp_path, monkeypatch):
+    trial, events = interrupted("sgd"), []
+    (path,) = (tmp_path / "kept").iterdir()
+    whole = checkpoints.load(path)
+    with monkeypatch.context() as earlier:
+        earlier.setattr(checkpoints, "VERSION", 2)
+        checkpoints.save(path, SimpleNamespace(state=whole.state, inputs=whole.inputs, seconds_waiting=0.0))
+    assert checkpoints.load(path).state["step"] == 6
+    assert run(trial, emit=events.append, checkpoints=tmp_path / "kept")[0].outcome.status == "ok"
+    assert "an earlier release" in dropped(events)
 
 
 def test_a_checkpoint_whose_inputs_changed_is_dropped(interrupted, run, tmp_path):
@@ -183,7 +242,7 @@ def test_a_trial_that_moved_names_both_machines(interrupted, run, tmp_path, monk
 
 def test_no_damaged_byte_gets_through(tmp_path):
     path, state = tmp_path / "kept/c.pt", {"x": torch.arange(50.0), "step": 7}
-    checkpoints.save(path, checkpoints.Checkpoint(state))
+    checkpoints.save(path, checkpoints.Checkpoint(checkpoints.frozen(state)))
     whole = path.read_bytes()
     assert torch.equal(checkpoints.load(path).state["x"], state["x"])
     flipped = [whole[:at] + bytes([whole[at] ^ 0x10]) + whole[at + 1 :] for at in range(len(whole))]

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 
+import pytest
 from harness_tools import cli, header, table, write
 
 # By name: how a problem finds its value, and the files beside it that hold the value.
@@ -78,3 +79,27 @@ def test_a_suites_imports_lend_their_neighbours_to_all(tmp_path):
         "plugins.load_shared('shared/setup.py', Path.cwd()); print(plugins.load('mine/p.py:X', Path.cwd()))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=os.environ, text=True) == "3\n"
+
+
+LOADER = """
+import helpers
+class Rows(helpers.Rows):
+    pass
+def value():
+    rows = torch.utils.data.ConcatDataset([helpers.Rows(), Rows()])
+    return sum(torch.utils.data.DataLoader(rows, num_workers=1, multiprocessing_context="METHOD"))
+"""
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_a_process_that_is_not_forked_finds_the_same_modules(tmp_path, method):
+    for value, folder in enumerate(("old", "new"), 1):
+        write(tmp_path / folder / "p.py", header(LOADER.replace("METHOD", method)))
+        rows = f"class Rows:\n    def __len__(self): return 1\n    def __getitem__(self, i): return {value}"
+        write(tmp_path / folder / "helpers.py", rows)
+    script = (
+        "from pathlib import Path; from psgd_bench.suites import plugins\n"
+        "values = [plugins.load(f'{name}/p.py:value', Path.cwd()) for name in ('old', 'new')]\n"
+        "print([int(value()) for value in values])"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True) == "[2, 4]\n"

@@ -1,0 +1,152 @@
+"""What only a look at behaviour sees, and what a look's samples would miss."""
+
+import json
+import sqlite3
+from contextlib import closing
+
+import numpy as np
+import pytest
+from harness_tools import cli, header, table, write
+
+from psgd_bench.results.storage.records import digest
+from psgd_bench.runners.provenance import names, stamps
+from psgd_bench.runners.provenance.names import Look
+
+RUN = ("run", "s.yaml", "--out", "out", "--no-report", "--workers", "1")
+# No string names the file, and Python never opens it.
+BASE = header("""
+    import itertools, time, psgd
+    def hidden(name):
+        return torch.from_file(name[::-1], size=1).item()
+    class Bowl(Problem):
+        def model(self):
+            return torch.nn.ParameterList([torch.ones(1)])
+        def batch(self, step, generator):
+            return (torch.tensor(step),)
+        def loss(self, model, batch):
+            return model[0].square().sum()
+""")
+WAYS = """
+class InTest(Bowl):
+    def test(self, model):
+        return {"error": hidden("niag")}
+class Late(Bowl):
+    def loss(self, model, batch):
+        return super().loss(model, batch) * (hidden("niag") if batch[0] > 45 else 1)
+class Unrepeatable(Bowl):
+    def evaluate(self, model):
+        return {"error": 1 + time.time() % 1}
+class Opt(psgd.AccSGD):
+    def step(self):
+        self.param_groups[0]["params"][0].grad *= hidden("niag")
+        super().step()
+def schedule(progress):
+    return hidden("niag") if progress > 0.9 else 1
+"""
+
+
+def floats(path, *values):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    np.float32(values).tofile(path)
+
+
+def test_a_change_is_seen_wherever_it_shows(tmp_path):
+    write(tmp_path / "p.py", BASE + WAYS)
+    write(tmp_path / "s.yaml", """
+        steps: 50
+        seeds: 1
+        problems: [p.py:Bowl, p.py:InTest, p.py:Late, p.py:Unrepeatable]
+        optimizers:
+          - {name: accsgd, lr: 0.001}
+          - {name: p.py:Opt, lr: 0.001}
+          - {name: accsgd, lr: 0.001, label: scheduled, schedule: p.py:schedule}
+    """)  # fmt: skip
+    floats(tmp_path / "gain", 1)
+    cli(*RUN, cwd=tmp_path)
+    unchecked = "3: behaviour couldn't be checked, or doesn't repeat"
+    assert f"3 to run ({unchecked}), 9 stored" in cli(*RUN, cwd=tmp_path).stderr
+    floats(tmp_path / "gain", 2)
+    preview = cli(*RUN, "--dry-run", cwd=tmp_path).stdout
+    assert "accsgd on Bowl: 0 to run" in preview and f"11 to run (8: behaviour changed, {unchecked})" in preview
+
+
+def test_a_hidden_change_in_mid_trial_is_not_stored_under_the_old_look(entry, run, tmp_path):
+    write(tmp_path / "p.py", BASE + WAYS)
+    floats(tmp_path / "gain", 1)
+    trial = entry("p.py:Late", "accsgd, lr: 0.001", top="steps: 50").trial({}, 0, "final")
+
+    def edit(event):
+        if getattr(event, "point", None):
+            floats(tmp_path / "gain", 2)
+
+    assert names.UNSTEADY in run(trial, emit=edit)[0].inputs["behaviour"].values()
+    assert names.UNSTEADY not in run(trial)[0].inputs["behaviour"].values()
+
+
+MANY = """
+import csv
+from torch.utils.data import DataLoader
+class Rows(torch.utils.data.Dataset):
+    def __getitem__(self, i):
+        return READ
+class Many(Bowl):
+    def __init__(self, root=""):
+        self.root = root
+    def batch(self, step, generator):
+        return (next(iter(DataLoader(Rows(), sampler=[step], num_workers=WORKERS))),)
+"""
+
+
+@pytest.mark.parametrize(
+    ("read", "workers"),
+    [
+        ("torch.from_file(f'rows/a/{i}.bin', size=1)", 0),
+        ("torch.from_file(sorted(__import__('glob').glob('r?ws/*/*'))[i], size=1)", 0),
+        ("torch.from_file(open('list.csv').readlines()[i].split(',')[0], size=1)", 0),
+        ("len(open(os.path.join('rows', 'a', f'{i}.bin'), 'rb').read())", 1),
+    ],
+)
+def test_one_file_among_thousands_counts_though_it_is_read_unseen(entry, run, tmp_path, read, workers):
+    write(tmp_path / "p.py", BASE + MANY.replace("READ", read).replace("WORKERS", str(workers)))
+    for index in range(2000):
+        floats(tmp_path / f"rows/a/{index}.bin", 1)
+    write(tmp_path / "list.csv", "".join(f"rows/a/{index}.bin,{'0' * 50}\n" for index in range(2000)))
+    (result,) = run(entry("p.py:Many", "accsgd, lr: 0.001", top="steps: 2").trial({}, 0, "final"))
+    assert stamps.changes([result.inputs], tmp_path, tmp_path) == [{}]
+    floats(tmp_path / "rows/a/1777.bin", 2)
+    assert list(stamps.changes([result.inputs], tmp_path, tmp_path)[0]) == ["data"]
+
+
+@pytest.mark.parametrize("path", ["self.root + '/x.txt'", "self.root + '.txt'"])
+def test_a_file_that_a_variable_names_counts_without_its_value(entry, run, tmp_path, monkeypatch, path):
+    source = "class P(Bowl):\n    def __init__(self, root: str):\n        self.root = root\n        open(PATH).close()"
+    write(tmp_path / "p.py", BASE + source.replace("PATH", path))
+    files = [write(tmp_path / name, "1") for name in ("made-up/x.txt", "made-up.txt")]
+    monkeypatch.setenv("PLACE", "made-up")
+    (result,) = run(entry("p.py:P", "accsgd, lr: 0.001", "root: '${PLACE}'").trial({}, 0, "final"))
+    assert "made-up" not in json.dumps(result.inputs) and stamps.changes([result.inputs], tmp_path, tmp_path) == [{}]
+    for file in files:
+        write(file, "2")
+    assert stamps.changes([result.inputs], tmp_path, tmp_path)[0]["data"][0].partition(":")[2].startswith("${PLACE}")
+
+
+def test_a_look_holds_exactly_on_its_machine_and_up_to_rounding_on_another():
+    here = Look("a", "here", [1.0, float("nan")]).stamp()
+    assert names.agree(here, here) and not names.agree(here, Look("b", "here", [1.0, float("nan")]).stamp())
+    assert names.agree(here, Look("b", "there", [1.000001, float("nan")]).stamp())
+    assert not names.agree(here, Look("b", "there", [1.001, float("nan")]).stamp())
+
+
+def test_stacked_trials_and_those_of_the_last_release_run_again(tmp_path):
+    suite = "{steps: 5, seeds: 3, timed: false, problems: [rosenbrock], optimizers: [{name: accsgd, lr: 1e-5}]}"
+    write(tmp_path / "s.yaml", suite)
+    cli(*RUN, cwd=tmp_path)
+    assert not any(row["seconds"] for row in table(tmp_path / "out", "trials"))
+    assert "3 to run (3: stored from a stack" in cli(*RUN, "--no-stack", cwd=tmp_path).stderr
+    assert all(row["seconds"] for row in table(tmp_path / "out", "trials"))
+    assert "0 to run" in cli(*RUN, "--no-stack", cwd=tmp_path).stderr
+    earlier = {"data": {"path:flag": "absent", "link:current": "absent"}, "environment": {"variable:": "0"}}
+    with closing(sqlite3.connect(tmp_path / "out/results.sqlite")) as store, store:
+        store.execute("INSERT INTO inputs VALUES (?, ?)", (digest(earlier), json.dumps(earlier)))
+        store.execute("UPDATE trials SET inputs = ?", (digest(earlier),))
+    assert "3 to run (3: stored by an earlier release" in cli(*RUN, cwd=tmp_path).stderr
