@@ -4,7 +4,7 @@ import json
 import os
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -188,7 +188,9 @@ class Behaviour:
         """The small values in the problem, and in the globals, classes and closures of users' modules."""
         if not self._looks:
             return {}
-        owners: dict[str, Any] = {"the problem": vars(self._problem())}
+        owners: dict[str, Any] = {}
+        with suppress(Exception):  # The trial will say why it can't be loaded.
+            owners["the problem"] = vars(self._problem())
         for path, module in user_modules().items():
             file = os.path.relpath(path, self.job.code)
             classes = [x for x in vars(module).values() if isinstance(x, type) and x.__module__ == module.__name__]

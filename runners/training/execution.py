@@ -85,6 +85,15 @@ class _Execution:
         else:
             timing.finish_imports(self._classes)
 
+    def _load_again(self) -> None:
+        try:
+            self._load()
+        except Exception as error:
+            raise RuntimeError(
+                f"the code keeps state between trials, so it must be loaded anew for each, and that failed: {error}. "
+                "Move what can run only once to a module in the suite's `imports`"
+            ) from error
+
     def _refuse_other_inputs(self) -> None:
         other = [name for name, value in self._context.items() if self._trial.context[name] != value]
         if expected := self._job.expected:
@@ -124,13 +133,13 @@ class _Execution:
         )
 
     def _trainee(self) -> Trainee:
-        self._load()  # A look may have made the problem anew.
+        self._load_again()  # A look may have made the problem anew.
         if not self._is_stack:
             timing.warm_up(self._problem, self._trial, self._classes)
         self._starts_clean = self._behaviour.is_stateful or self._has_lost_state
         if self._starts_clean:
             self._behaviour.load_anew()
-            self._load()
+            self._load_again()
         self._loose_state = self._behaviour.loose_state()
         if self._is_stack:
             return Stack(self._problem, self._job.trials, self._classes, self._stacked_classes)

@@ -259,7 +259,8 @@ def test_a_probe_warns_on_every_table_falls_back_and_is_stored(tmp_path):
         class Cycles(Problem):
             stackable, drawn = True, 0
             def model(self):
-                print("built a model", flush=True)
+                if torch.initial_seed() == 7919:  # Seed 1. The look at its behaviour has only seed 0.
+                    print("built a model", flush=True)
                 return torch.nn.Linear(1, 1)
             def batch(self, step, generator):
                 self.drawn += STRIDE

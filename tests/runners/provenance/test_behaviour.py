@@ -130,6 +130,16 @@ def test_a_file_that_a_variable_names_counts_without_its_value(entry, run, tmp_p
     assert stamps.changes([result.inputs], tmp_path, tmp_path)[0]["data"][0].partition(":")[2].startswith("${PLACE}")
 
 
+def test_a_model_that_is_too_large_for_this_machine_is_not_built_to_check_a_stored_trial(entry, run, tmp_path):
+    write(tmp_path / "p.py", BASE.replace("return torch.nn.P", "return open('built', 'w') and torch.nn.P"))
+    trial = entry("p.py:Bowl", "accsgd, lr: 0.001").trial({}, 0, "final")
+    looks = run(trial, stored=[])[0].inputs["behaviour"]
+    (tmp_path / "built").unlink()
+    huge = dict.fromkeys(looks, Look("a", "a cluster", [], size=2**50).stamp())
+    assert set(run(trial, stored=[{"behaviour": huge}])[0].inputs["behaviour"].values()) == {names.UNKNOWN}
+    assert not (tmp_path / "built").exists()
+
+
 def test_a_look_holds_exactly_on_its_machine_and_up_to_rounding_on_another():
     here = Look("a", "here", [1.0, float("nan")]).stamp()
     assert names.agree(here, here) and not names.agree(here, Look("b", "here", [1.0, float("nan")]).stamp())

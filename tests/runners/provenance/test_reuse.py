@@ -11,6 +11,8 @@ import numpy as np
 import pytest
 from harness_tools import ROOT, cli, header, table, write
 
+from psgd_bench.runners.planning.data import data_digest
+
 RUN = ("run", "suite.yaml", "--out", "out", "--no-report", "--workers", "1")
 
 
@@ -68,8 +70,8 @@ ROUTES = {
     "c_pattern": (FROM_C.format("f'fold{0}.raw'"), "fold0.raw", floats),
     "c_folder": (FROM_C.format("f'{option}/{0}' + '.bin'"), "c_data/0.bin", floats, "c_data"),
     "program": (
-        "float(__import__('subprocess').check_output('cat program' + '.txt', shell=True))",
-        "program.txt",
+        "float(__import__('subprocess').check_output('cat program' + '.dat', shell=True))",
+        "program.dat",
         text,
     ),
     "sqlite": (
@@ -351,3 +353,32 @@ def test_a_baseline_goes_by_the_data_that_is_read(tmp_path):
     assert (
         "Bowl: data: " in cli("check", "suite.yaml", "--baseline", "base.json", *options, cwd=tmp_path, code=2).stderr
     )
+
+
+@pytest.mark.parametrize(
+    ("reading", "digest"),
+    [
+        ("[path.read_text() for path in Path(self.root).iterdir() if path.is_file()]", "4ea01cee6ee72979"),
+        ("open(self.root + '/1.txt').read(), os.path.getsize(self.root + '/2.txt')", "3ca4c323bdf635f1"),
+        (
+            "list(torch.utils.data.DataLoader([self.root + '/3.txt'], num_workers=1, collate_fn=first_text))",
+            "806798727f5a4fb3",
+        ),
+    ],
+)
+def test_digests_of_data_are_those_in_baselines_of_release_2(entry, tmp_path, reading, digest):
+    for index in range(150):
+        write(tmp_path / f"rows/{index}.txt", "1")
+    write(tmp_path / "p.py", header(BOWL + f"""
+        def __init__(self, root: str):
+            self.root = root
+
+        def batch(self, step, generator):
+            {reading}
+            return ()
+
+    from pathlib import Path
+    def first_text(paths):
+        return Path(paths[0]).read_text()
+    """))  # fmt: skip
+    assert data_digest(entry("p.py:Bowl", "accsgd", "root: rows").problem, tmp_path, None) == digest

@@ -215,6 +215,13 @@ def test_state_outside_the_optimizer_starts_clean_in_every_trial(entry, run, tmp
     assert dropped(events)
 
 
+def test_stateful_code_that_loads_only_once_is_told_what_to_do(entry, run, tmp_path):
+    once = "    os.mkdir('registered')\n"
+    write(tmp_path / "s.py", header(LEAKING.replace("COUNT()", "in_global()").replace("GAIN", "n") + once))
+    with pytest.raises(jobs.TrialFailed, match="loaded anew .* `imports`"):
+        run(entry("s.py:Sum", "'s.py:Opt', lr: 0.1").trial({}, 0, "final"))
+
+
 def test_a_checkpoint_of_format_2_opens_and_its_trial_starts_over(interrupted, run, tmp_path, monkeypatch):
     trial, events = interrupted("sgd"), []
     (path,) = (tmp_path / "kept").iterdir()

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from harness_tools import COMMAND, ROOT, cli, eventually, gone, running, table, without_seconds, write
+from harness_tools import COMMAND, ROOT, cli, eventually, gone, header, running, table, without_seconds, write
 from packaging.requirements import Requirement
 
 import psgd
@@ -94,6 +94,24 @@ def test_a_cluster_gives_the_local_scores_even_when_a_worker_is_killed(tmp_path,
         eventually(lambda: all(map(gone, children)), 30)
     for name in ("trials", "curves"):
         assert without_seconds(table(tmp_path / "remote", name)) == without_seconds(table(tmp_path / "local", name))
+
+
+@pytest.mark.slow
+def test_stored_trials_are_checked_where_they_would_run(tmp_path, address):
+    write(tmp_path / "suite/p.py", header("""
+        class P(Problem):
+            def model(self):
+                return torch.nn.ParameterList([torch.ones(1)])
+            def loss(self, model, batch):
+                return model[0].sum() * len(os.path.expandvars("$GAIN"))
+    """))  # fmt: skip
+    write(
+        tmp_path / "suite/suite.yaml", "{steps: 2, seeds: 2, problems: [p.py:P], optimizers: [{name: accsgd, lr: 1}]}"
+    )
+    with worker(address, tmp_path / "a", env={**os.environ, "GAIN": "1"}):
+        for said in ("2 to run (2 new)", "0 to run"):
+            assert said in cli(*RUN, "out", "--scheduler", address, cwd=tmp_path).stderr
+    assert "2 to run (2: behaviour changed)" in cli(*RUN, "out", cwd=tmp_path).stderr
 
 
 def test_a_worker_with_other_code_is_refused(tmp_path, address):
