@@ -184,13 +184,13 @@ class Behaviour:
         plugins.forget()
         forget_problems()
 
-    def loose_state(self) -> dict[str, str]:
+    def loose_state(self, problem: Problem | None = None) -> dict[str, str]:
         """The small values in the problem, and in the globals, classes and closures of users' modules."""
         if not self._looks:
             return {}
         owners: dict[str, Any] = {}
         with suppress(Exception):  # The trial will say why it can't be loaded.
-            owners["the problem"] = vars(self._problem())
+            owners["the problem"] = vars(self._problem() if problem is None else problem)
         for path, module in user_modules().items():
             file = os.path.relpath(path, self.job.code)
             classes = [x for x in vars(module).values() if isinstance(x, type) and x.__module__ == module.__name__]
@@ -202,9 +202,9 @@ class Behaviour:
             for path, text in snapshots.contents(None if name.startswith("__") else value, _LARGEST_STATE).items()
         }
 
-    def moved_since(self, before: dict[str, str]) -> str | None:
+    def moved_since(self, before: dict[str, str], problem: Problem | None = None) -> str | None:
         """A cache or a log that has only been filled is no state."""
-        now = self.loose_state()
+        now = self.loose_state(problem)
         return next((name for name, text in before.items() if text not in ("None", now.get(name, text))), None)
 
     @property

@@ -208,6 +208,8 @@ class _Execution:
         # A cluster's worker may not see the results folder. Here, its loss is an error.
         has_place = path and (job.code == job.folder or path.parent.is_dir())
         can_save = has_place and all(hasattr(part, "state_dict") for part in training.trainee.adapter.parts)
+        problem = training.trainee.problem
+        loose_state = self._behaviour.loose_state(problem) if can_save else {}
         reported = saved = time.monotonic()
         # The checkpoints that wait for their sequels, with the losses so far.
         waiting: deque[tuple[Checkpoint, list[float]]] = deque()
@@ -226,7 +228,7 @@ class _Execution:
                 checkpoints.save(path, replace(checkpoint, sequel=sequel, inputs=inputs))
                 self._emit(jobs.Checkpointed())
             if can_save and step < last and now - saved > job.checkpoint_every:
-                state = training.state_dict() | {"moved": self._behaviour.moved_since(self._loose_state)}
+                state = training.state_dict() | {"moved": self._behaviour.moved_since(loose_state, problem)}
                 end = min(step + _SEQUEL_STEPS, last)
                 waiting.append((Checkpoint(checkpoints.frozen(state), {}, meter.seconds_waiting(), "", end), []))
                 saved = time.monotonic()
