@@ -87,7 +87,7 @@ def _checksum(x: Tensor) -> str:
 
 def _size(value: Any) -> int:
     if isinstance(value, Tensor | np.ndarray):
-        return 0 if isinstance(value, torch.nn.parameter.UninitializedTensorMixin) else math.prod(value.shape)
+        return 0 if isinstance(value, Tensor) and torch.nn.parameter.is_lazy(value) else math.prod(value.shape)
     return len(value) if isinstance(value, dict | list | tuple | str | bytes) else 0
 
 

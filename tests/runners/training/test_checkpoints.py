@@ -218,7 +218,7 @@ def test_state_outside_the_optimizer_starts_clean_in_every_trial(entry, run, tmp
 def test_stateful_code_that_loads_only_once_is_told_what_to_do(entry, run, tmp_path):
     once = "    os.mkdir('registered')\n"
     write(tmp_path / "s.py", header(LEAKING.replace("COUNT()", "in_global()").replace("GAIN", "n") + once))
-    with pytest.raises(jobs.TrialFailed, match="loaded anew .* `imports`"):
+    with pytest.raises(jobs.TrialFailed, match=r"loaded anew .* `imports`"):
         run(entry("s.py:Sum", "'s.py:Opt', lr: 0.1").trial({}, 0, "final"))
 
 
