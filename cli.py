@@ -122,7 +122,9 @@ def run(
     loaded, others = load_suite(suite), [*(reuse or []), *map(Path, context.args)]
     folder = out or default_folder(loaded)
     if dry_run:
-        print("\n".join(preview_suite(loaded, folder, device.value, rerun, scheduler is not None, others)))
+        print(
+            "\n".join(preview_suite(loaded, folder, device.value, rerun, scheduler is not None, others, not no_stack))
+        )
         return
     run_suite(
         loaded,

@@ -85,6 +85,9 @@ class Session:
     def find_skips(self, entries: list[PlannedEntry]) -> list[str | None]:
         return self.planner.call(calls.find_skips, entries, self.plan.folder, self.plan.imports) if entries else []
 
+    def try_steps(self, entries: list[PlannedEntry]) -> None:
+        self.probes.try_steps(entries)
+
     def find_invalid(self, trials: Wanted) -> list[str | None]:
         return self._idle()[0].call(calls.find_invalid, trials, self.plan.folder, self.plan.imports) if trials else []
 

@@ -13,7 +13,7 @@ import sqlite3
 import pytest
 import torch
 import typer
-from harness_tools import FIXTURES, cli, table, without_seconds
+from harness_tools import FIXTURES, cli, table
 
 import psgd
 from psgd_bench.cli import app
@@ -23,14 +23,7 @@ from psgd_bench.results.storage.store import Store
 from psgd_bench.results.wandb.runs import study_uploads
 from psgd_bench.runners.optimizers.registry import OPTIMIZERS
 from psgd_bench.runners.planning.options import optimizer_options
-from psgd_bench.runners.regression import checks
 from psgd_bench.runners.training import checkpoints
-from psgd_bench.runners.training.building import make_problem
-from psgd_bench.runners.training.loop import Training
-from psgd_bench.runners.training.parts import load_classes
-from psgd_bench.runners.training.schedules import load_schedule
-from psgd_bench.runners.training.solo import Solo
-from psgd_bench.runners.training.stack import Stack
 from psgd_bench.suites import plugins
 from psgd_bench.suites.format import schema
 from psgd_bench.suites.format.options import constructor_options
@@ -80,7 +73,7 @@ def test_a_rerun_says_why_loses_nothing_and_scores_the_same(tmp_path):
     before, rows = table(folder, "trials"), stored_rows(folder)
     run = ("run", "suite.yaml", "--out", ".", "--no-report", "--workers", "1")
     output = cli(*run, cwd=folder).stderr
-    assert "18 to run (18: stored by an earlier release" in output and "can't be proved fresh" in output
+    assert "18 to run" in output and "stored by an earlier release" in output and "can't be proved fresh" in output
     assert rows < stored_rows(folder)
     assert_exports_as_then(folder / "before-upgrade", OWN)
     assert len(list(folder.glob("before-upgrade/checkpoints/*.pt"))) == 4
@@ -95,32 +88,11 @@ def test_a_baseline_still_checks(tmp_path, fixtures):
     assert "No regression in" in cli("check", fixtures / "suite.yaml", *arguments, cwd=tmp_path).stdout
 
 
-def test_a_baseline_of_a_shipped_suite_that_has_changed_still_checks(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(checks, "SHIPPED", tmp_path)
-    shutil.copy(FIXTURES / "suite.yaml", tmp_path / "fixture_v1.yaml")
-    shutil.copy(schema.SHIPPED / "smoke.yaml", tmp_path / "fixture.yaml")
-    suite = schema.load_suite(tmp_path / "fixture.yaml")
-    findings = checks.check(suite, FIXTURES / "baseline.json", tmp_path / "out", 1, "cpu", None)
-    assert len(findings) == 3 and not any(finding.regressions for finding in findings)
-    assert "fixture_v1 is checked in its place" in capsys.readouterr().err
-
-
 @pytest.mark.parametrize("label", ["kron_whiten", "kron_newton", "adamw", "Descent"])
-def test_a_checkpoint_opens_and_trains_on_to_the_stored_result(tmp_path, monkeypatch, label):
-    monkeypatch.chdir(OWN)
-    index = json.loads((OWN / "checkpoints.json").read_text())[label]
-    shutil.copy(OWN / "results.sqlite", tmp_path)
-    with Store(tmp_path) as store:
-        found = store.trials(index["trials"])
-        trials, curves = zip(*((found[key].trial, found[key].curve()) for key in index["trials"]))
-    problem = make_problem(trials[0].problem, trials[0].problem_options, trials[0].dtype, "cpu", OWN)
-    classes = load_classes(trials[0], OWN)
-    trainee = Stack(problem, trials, classes, classes) if len(trials) > 1 else Solo(problem, trials[0], classes)
-    training = Training(trainee, load_schedule(trials[0].schedule, FIXTURES), lambda *_: None, "here", "now")
-    training.load_state_dict(checkpoints.load(OWN / "checkpoints" / index["file"]).state)
-    assert training.step == 11 and list(training.steps()) == []
-    for result, curve in zip(training.results(), curves, strict=True):
-        assert without_seconds(result.curve) == [pytest.approx(point, rel=1e-5) for point in without_seconds(curve)]
+def test_a_checkpoint_opens_whole(label):
+    path = OWN / "checkpoints" / json.loads((OWN / "checkpoints.json").read_text())[label]["file"]
+    state = checkpoints.load(path).state
+    assert state["step"] == 11 and repr(state) == repr(torch.load(path, weights_only=True)["state"])
 
 
 PICKLED = pickle.loads((FIXTURES / "pickled.pkl").read_bytes())

@@ -25,12 +25,12 @@ class SGD(StackedBaseline, per_trial=("lr", "momentum", "dampening", "weight_dec
         _refuse_variants(param_group)
 
     def initial_state(self, param: Tensor) -> dict[str, Any]:
-        return {"step": 0}
+        return {"step": 0, "shape": list(param.shape)}
 
     def moved(self, p: Tensor, g: Tensor, state: dict[str, Any], group: dict[str, Any]) -> Tensor:
         if is_on(group["momentum"]):
             if "momentum" not in state:
-                state["momentum"] = torch.zeros_like(p)
+                state["momentum"] = p.new_zeros(state["shape"])
             beta = spread(group["momentum"], p)
             added = g * spread(1 - group["dampening"], p) if state["step"] else g
             m = state["momentum"].view_as(p).mul_(beta).add_(added)

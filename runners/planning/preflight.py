@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from psgd._harness import check_compiler, criterion
+from psgd._harness import check_compiler, criterion, uncompiled
 from psgd_bench.results.storage.records import Trial
 from psgd_bench.runners.optimizers.axes import Setting, grid
 from psgd_bench.runners.optimizers.fitters import Fitter
@@ -21,6 +21,7 @@ from psgd_bench.runners.planning.plan import PlannedEntry, PlannedProblem, Stack
 from psgd_bench.runners.provenance.watch import Watch
 from psgd_bench.runners.training.building import Classes, make_model, make_optimizer
 from psgd_bench.runners.training.parts import load_classes, load_imports, parts_of
+from psgd_bench.runners.training.solo import Solo
 from psgd_bench.suites.datasets import placed
 from psgd_bench.suites.problem import Problem
 
@@ -36,7 +37,7 @@ def _refusal(build: Callable[..., Any], *arguments: Any) -> Exception | None:
         build(*arguments)
     except (ValueError, TypeError) as error:
         return error
-    except (Exception, SystemExit):  # A crash is not a refusal: its trials will show the traceback.
+    except (Exception, SystemExit):  # A crash is not a refusal: `try_step` will show it.
         pass
     return None
 
@@ -117,6 +118,21 @@ def find_skips(entries: list[PlannedEntry], folder: Path, imports: list[str]) ->
                 raise ValueError("the model has no trainable parameters")
         reasons += [_skip_reason(entry, problem, model, folder) for entry in on_problem]
     return reasons
+
+
+def try_step(entry: PlannedEntry, folder: Path, imports: list[str]) -> None:
+    """Raises SuiteError for an error that every trial would meet. A model that is large is left to its trials."""
+    load_imports(imports, folder, folder)
+    planned, device = entry.problem, entry.problem.context["device"]
+    with blaming(replace(entry.place, key=str(entry))), _observed(entry, folder):
+        problem, model = model_to_inspect(planned, folder)
+        if any(p.is_meta for p in model.parameters()) or (device == "cuda" and not torch.cuda.is_available()):
+            return
+        for trial in (entry.trial(setting, 0, "tune") for setting in _settings(entry)):
+            if not _refusal(make_optimizer, problem, model, trial, classes := load_classes(trial, folder)):
+                with uncompiled():
+                    Solo(load_problem(planned, folder, device), trial, classes).step(0)
+                return
 
 
 def _activation_bytes(problem: Problem, model: torch.nn.Module) -> int:

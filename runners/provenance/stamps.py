@@ -5,6 +5,7 @@ import os
 from functools import cache
 from pathlib import Path
 
+from psgd_bench.common.references import fingerprint
 from psgd_bench.results.storage.records import Inputs, digest
 from psgd_bench.runners.provenance import contents, libraries
 from psgd_bench.runners.provenance.contents import ABSENT
@@ -29,6 +30,11 @@ def code_stamp(source: bytes | None) -> str:
 def variables_of(source: bytes | None) -> dict[str, str]:
     """Those that are set, and whose names are strings in the source."""
     return {name: _VARIABLES[name] for name in summarise(source or b"").strings & _VARIABLES.keys()}
+
+
+def variables_stamp(source: bytes | None) -> str:
+    """They may be secrets, so the hash is a slow one."""
+    return fingerprint(digest(values)) if (values := variables_of(source)) else ABSENT
 
 
 def import_stamp(name: str, home: str | None, suite_folder: str) -> str:
@@ -61,7 +67,7 @@ def _holds(name: str, stamp: str, folder: str, code: str) -> bool:
             is_untouched = source is not None and stamp.endswith(f"/{_bytes_digest(source)}")
             return is_untouched or agree(code_stamp(source), stamp)
         case Kind.VARIABLES:
-            return stamp == digest(variables_of(source))
+            return stamp == variables_stamp(source)
         case Kind.IMPORT:
             module, _, home = expanded(subject).partition("@")
             return stamp == import_stamp(module, os.path.normpath(os.path.join(code, home)) if home else None, code)

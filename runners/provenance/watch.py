@@ -11,7 +11,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from psgd_bench.results.storage.records import Inputs, digest
+from psgd_bench.results.storage.records import Inputs
 from psgd_bench.runners.provenance import contents, libraries, observer, paths, stamps
 from psgd_bench.runners.provenance.names import Kind
 from psgd_bench.runners.provenance.observer import Use, is_below
@@ -31,7 +31,7 @@ _READS_UNSEEN = re.compile(
 _NO_EFFECT = tuple(f"psgd_bench.{name}" for name in ("common", "results", "suites.errors", "suites.data.downloads"))
 _LOOP = (
     "psgd_bench.runners.training",
-    *(f"psgd_bench.runners.optimizers.{name}" for name in ("combined", "conventions", "grouping")),
+    *(f"psgd_bench.runners.optimizers.{name}" for name in ("calling", "combined", "conventions", "grouping")),
     *(f"psgd_bench.suites.{name}" for name in ("batches", "datasets", "problem", "roles")),
 )
 
@@ -217,7 +217,7 @@ class Watch:
         kind, subject = use
         if kind in (Kind.CODE, Kind.VARIABLES):
             source = (user_files.get(subject) or user_files[os.path.realpath(subject)]).source
-            stamp = stamps.code_stamp(source) if kind is Kind.CODE else digest(stamps.variables_of(source))
+            stamp = stamps.code_stamp(source) if kind is Kind.CODE else stamps.variables_stamp(source)
             subject = self._masked(os.path.relpath(subject, self._code))
         elif kind is Kind.MODULE:
             stamp = stamps.code_stamp(libraries.content(subject))

@@ -36,6 +36,8 @@ class Helper(Protocol):
 
     def find_skips(self, entries: list[PlannedEntry]) -> list[str | None]: ...
 
+    def try_steps(self, entries: list[PlannedEntry]) -> None: ...
+
     def find_invalid(self, trials: Wanted) -> list[str | None]: ...
 
     def answers(self, questions: list[Question]) -> list[list[list[float]]]: ...
@@ -65,6 +67,7 @@ class Contest:
             if reason:
                 entry.skipped = reason
                 say(f"skipping {entry.planned}: {reason}")
+        helper.try_steps([entry.planned for entry in unproven if not entry.skipped])
         self.entries = [entry for entry in self._everyone if not entry.skipped]
         if not self.entries:
             raise plan.entries[0].place.error(f"nothing can run: {self._everyone[0].skipped}")

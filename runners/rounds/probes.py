@@ -1,11 +1,13 @@
 """Each problem's probe: from the store if nothing that it used has changed, or else from a worker."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 from psgd_bench.results.storage import parsing
 from psgd_bench.results.storage.records import MADE_ANEW, Inputs, Probe, digest
 from psgd_bench.results.storage.store import Store
-from psgd_bench.runners.planning.plan import Plan, PlannedProblem
+from psgd_bench.runners.optimizers.registry import OPTIMIZERS
+from psgd_bench.runners.planning.plan import Plan, PlannedEntry, PlannedProblem
 from psgd_bench.runners.progress import say
 from psgd_bench.runners.workers import calls
 from psgd_bench.runners.workers.process import ProcessLost
@@ -13,6 +15,10 @@ from psgd_bench.runners.workers.worker import Worker
 
 # A trial's timeout leaves out imports and loading, which a probe may have to do.
 _LOADING_SECONDS = 20.0
+
+
+def _seconds(problem: PlannedProblem) -> float | None:
+    return problem.timeout and problem.timeout + _LOADING_SECONDS
 
 
 def adopt(problem: PlannedProblem, probe: Probe, is_preview: bool) -> None:
@@ -41,7 +47,7 @@ class Probes:
         return probe if probe and self._worker.call(calls.changes, [inputs], self._plan.folder) == [{}] else None
 
     def _made(self, key: str, problem: PlannedProblem, only_if_quick: bool) -> Probe:
-        plan, seconds = self._plan, problem.timeout and problem.timeout + _LOADING_SECONDS
+        plan, seconds = self._plan, _seconds(problem)
         try:
             probe, inputs = self._worker.call_within(
                 seconds, calls.probe, problem, plan.folder, plan.imports, only_if_quick
@@ -60,6 +66,17 @@ class Probes:
             adopt(problem, probe, only_if_quick)
             for warning in probe.warnings:
                 say(f"warning: {problem.label}: {warning}")
+
+    def try_steps(self, entries: list[PlannedEntry]) -> None:
+        """Where the problem or an optimizer is the user's. A crash or a hang is left to cost only its trials."""
+        for entry in entries:
+            names = [entry.name, *(group.get("optimizer", entry.name) for group in entry.recipe.get("groups", []))]
+            if self.found[entry.problem.label].complete and not (
+                entry.problem.built_in and OPTIMIZERS.keys() >= set(names)
+            ):
+                with suppress(ProcessLost, TimeoutError):
+                    plan = self._plan
+                    self._worker.call_within(_seconds(entry.problem), calls.try_step, entry, plan.folder, plan.imports)
 
     def save(self, store: Store) -> None:
         for key, (probe, inputs) in self._unsaved.items():

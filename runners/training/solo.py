@@ -153,5 +153,5 @@ class Solo(Trainee):
         if made_later := saved["model"].keys() - self._model_state().keys():
             raise snapshots.NotResumable(f"the model makes {min(made_later)} as it runs")
         super().load_state_dict(saved)
-        for owner, attributes in zip(self._owners(), saved.get("attributes", [])):
+        for owner, attributes in zip(self._owners(), saved["attributes"]):
             snapshots.restore(*owner, attributes, self.problem.device)

@@ -180,5 +180,4 @@ class Trainee:
             generator.set_state(state)
         self.adapter.gradients, self.seconds = saved["counts"]
         self.adapter.hvps = saved["hvps"]
-        if "global generators" in saved:  # Format 1 has none.
-            snapshots.restore_global_generators(saved["global generators"])
+        snapshots.restore_global_generators(saved["global generators"])

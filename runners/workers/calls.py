@@ -71,6 +71,12 @@ def find_skips(entries: list[PlannedEntry], folder: Path, imports: list[str]) ->
     return scrubbed(preflight.find_skips(entries, folder, imports))
 
 
+def try_step(entry: PlannedEntry, folder: Path, imports: list[str]) -> None:
+    from psgd_bench.runners.planning import preflight
+
+    preflight.try_step(entry, folder, imports)
+
+
 def find_invalid(asked: list[tuple[PlannedEntry, Trial]], folder: Path, imports: list[str]) -> list[str | None]:
     from psgd_bench.runners.planning import preflight
 
