@@ -1,23 +1,24 @@
 """What release 3fd5eb5 stored still opens, and what it named still works. fixtures/make_v1.py made the files."""
 
-import contextlib
-import csv
 import importlib
 import inspect
-import io
 import json
 import pickle
 import shutil
-import sqlite3
 
 import pytest
-import torch
 import typer
 from harness_tools import FIXTURES, cli, table, without_seconds
+from release_tools import (
+    assert_compares_as_then,
+    assert_exports_as_then,
+    assert_names_unpickle,
+    assert_opens_whole_and_is_left_alone,
+    assert_pickle_trains_on,
+    stored_rows,
+)
 
-import psgd
 from psgd_bench.cli import app
-from psgd_bench.results import load_results
 from psgd_bench.results.analysis.study import Study
 from psgd_bench.results.storage.store import Store
 from psgd_bench.results.wandb.runs import study_uploads
@@ -40,39 +41,19 @@ OWN = FIXTURES / "own"
 SURFACE = json.loads((FIXTURES / "surface.json").read_text("utf-8"))
 
 
-def assert_exports_as_then(folder, fixtures):
-    for name in ("trials", "curves", "summary"):
-        exported = csv.DictReader(io.StringIO(cli("export", ".", "--table", name, cwd=folder).stdout))
-        with (fixtures / f"{name}.csv").open(encoding="utf-8") as file:
-            for now, then in zip(exported, csv.DictReader(file), strict=True):
-                assert list(then.items()) == list(now.items())[: len(then)]
-
-
 @pytest.mark.parametrize("fixtures", [FIXTURES, OWN], ids=["built in", "own"])
 def test_a_store_opens_whole_and_reading_leaves_it_alone(tmp_path, fixtures):
-    shutil.copy(fixtures / "results.sqlite", tmp_path)
-    assert_exports_as_then(tmp_path, fixtures)
-    assert "processor" in load_results(tmp_path).report().read_text("utf-8")
-    assert "kron_whiten" in cli("history", ".", cwd=tmp_path).stdout
-    assert (tmp_path / "results.sqlite").read_bytes() == (fixtures / "results.sqlite").read_bytes()
+    assert_opens_whole_and_is_left_alone(tmp_path, fixtures, "kron_whiten")
 
 
 def test_its_verdicts_and_wandb_runs_are_the_same(tmp_path):
     shutil.copy(OWN / "results.sqlite", tmp_path)
-    rows = json.loads(cli("compare", ".", "kron_whiten", "kron_newton", "--json", cwd=tmp_path).stdout)
     # The release's sentence miscounted: beside it stands "seeds": 0.
     released = (OWN / "compare.json").read_text("utf-8").replace("to compare; 1 seed", "to compare; 0 seeds")
-    for now, then in zip(rows, json.loads(released), strict=True):
-        assert {name: now[name] for name in then} == {name: pytest.approx(x) if x else x for name, x in then.items()}
+    assert_compares_as_then(tmp_path, "kron_whiten", "kron_newton", released)
     with Store(tmp_path) as store:
         marks = [upload.mark for upload in study_uploads(Study(store), set(), False)]
     assert marks == (OWN / "wandb_marks.txt").read_text().split()
-
-
-def stored_rows(folder):
-    with contextlib.closing(sqlite3.connect(folder / "results.sqlite")) as db:
-        query = "SELECT key, trial, outcome, points FROM trials JOIN curves USING (key)"
-        return set(db.execute(query)) | set(db.execute("SELECT * FROM checks"))
 
 
 def test_a_rerun_says_why_loses_nothing_and_scores_the_same(tmp_path):
@@ -128,24 +109,11 @@ PICKLED = pickle.loads((FIXTURES / "pickled.pkl").read_bytes())
 
 @pytest.mark.parametrize("name", sorted(PICKLED.keys() - {"names"}))
 def test_a_pickled_optimizer_trains_on(name):
-    optimizer, *diagnostics = pickle.loads(PICKLED[name]["pickle"])
-    params = optimizer.param_groups[0]["params"]
-    assert type(optimizer) is getattr(psgd, name) and all(found == optimizer.diagnostics() for found in diagnostics)
-
-    def closure():
-        loss = sum((p**4).sum() + (p**2).sum() for p in params)
-        if not diagnostics:
-            optimizer.zero_grad()
-            loss.backward()
-        return loss
-
-    for _ in range(2):
-        optimizer.step(closure)
-    torch.testing.assert_close(params, PICKLED[name]["two_steps_later"])
+    assert_pickle_trains_on(name, PICKLED[name])
 
 
 def test_every_public_name_unpickles():
-    assert all(value is getattr(psgd, name) for name, value in pickle.loads(PICKLED["names"]).items())
+    assert_names_unpickle(PICKLED["names"])
 
 
 def test_every_python_name_takes_the_same_arguments():

@@ -1,0 +1,56 @@
+"""What is asked of the files that any release stored."""
+
+import contextlib
+import csv
+import io
+import json
+import pickle
+import shutil
+import sqlite3
+
+import pytest
+import torch
+from fixtures.quartic import train
+from harness_tools import cli
+
+import psgd
+from psgd_bench.results import load_results
+
+
+def assert_exports_as_then(folder, fixtures):
+    for name in ("trials", "curves", "summary"):
+        exported = csv.DictReader(io.StringIO(cli("export", ".", "--table", name, cwd=folder).stdout))
+        with (fixtures / f"{name}.csv").open(encoding="utf-8") as file:
+            for now, then in zip(exported, csv.DictReader(file), strict=True):
+                assert list(then.items()) == list(now.items())[: len(then)]
+
+
+def assert_opens_whole_and_is_left_alone(folder, fixtures, checked_label):
+    shutil.copy(fixtures / "results.sqlite", folder)
+    assert_exports_as_then(folder, fixtures)
+    assert "processor" in load_results(folder).report().read_text("utf-8")
+    assert checked_label in cli("history", ".", cwd=folder).stdout
+    assert (folder / "results.sqlite").read_bytes() == (fixtures / "results.sqlite").read_bytes()
+
+
+def assert_compares_as_then(folder, a, b, released):
+    rows = json.loads(cli("compare", ".", a, b, "--json", cwd=folder).stdout)
+    for now, then in zip(rows, json.loads(released), strict=True):
+        assert {name: now[name] for name in then} == {name: pytest.approx(x) if x else x for name, x in then.items()}
+
+
+def stored_rows(folder):
+    with contextlib.closing(sqlite3.connect(folder / "results.sqlite")) as db:
+        query = "SELECT key, trial, outcome, points FROM trials JOIN curves USING (key)"
+        return set(db.execute(query)) | set(db.execute("SELECT * FROM checks"))
+
+
+def assert_pickle_trains_on(class_name, kept):
+    optimizer, *diagnostics = pickle.loads(kept["pickle"])
+    assert type(optimizer) is getattr(psgd, class_name)
+    assert all(found == optimizer.diagnostics() for found in diagnostics)
+    torch.testing.assert_close(train(optimizer, 2), kept["two_steps_later"])
+
+
+def assert_names_unpickle(names):
+    assert all(value is getattr(psgd, name) for name, value in pickle.loads(names).items())
