@@ -1,71 +1,32 @@
-"""Every use of torch's private interfaces. Each does without them if they go."""
+"""Every use of torch's private interfaces."""
 
 import sys
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-
-HAS_VERSIONS = hasattr(Tensor, "_version")
-HAS_FOREACH = all(hasattr(torch, f"_foreach_{name}_") for name in ("add", "mul", "copy"))
-HAS_AUTOCAST_FLAG = hasattr(torch._C, "_is_any_autocast_enabled")
-HAS_ONEDNN_LINEAR = hasattr(torch.ops.mkldnn, "_linear_pointwise")
-HAS_TENSOR_TABLES = {"_parameters", "_buffers"} <= vars(nn.Module()).keys()
-_FUNCTORCH: Any = getattr(torch._C, "_functorch", None)
-HAS_MAPPED_AXES = all(hasattr(_FUNCTORCH, name) for name in ("current_level", "_unwrap_batched", "_add_batch_dim"))
-_OPTIMIZERS: Any = sys.modules[torch.optim.Optimizer.__module__]
-HAS_HOOK_TABLES = (
-    {"_global_optimizer_pre_hooks", "_global_optimizer_post_hooks"} <= vars(_OPTIMIZERS).keys()
-    and {"_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"} <= torch.optim.Optimizer.__annotations__.keys()
-    and hasattr(torch.autograd, "_profiler_enabled")
-)
-
-# Stands for a tensor's content at one moment: the count of writes to it, or else a copy.
-Mark = int | Tensor
+from torch._C import _functorch
 
 
-def mark(x: Tensor) -> Mark:
-    return x._version if HAS_VERSIONS else x.detach().clone()
-
-
-def written_since(x: Tensor, earlier: Mark) -> bool:
-    if isinstance(earlier, int):
-        return x._version != earlier
-    return not torch.equal(x.to_dense(), earlier.to_dense())
+def write_count(x: Tensor) -> int:
+    """It rises with each change in place."""
+    return x._version
 
 
 def add_each_(targets: list[Tensor], sources: Sequence[Tensor], alpha: float) -> None:
-    if HAS_FOREACH:
-        torch._foreach_add_(targets, list(sources), alpha=alpha)
-    else:
-        for target, source in zip(targets, sources):
-            target.add_(source, alpha=alpha)
+    torch._foreach_add_(targets, list(sources), alpha=alpha)
 
 
 def scale_each_(targets: list[Tensor], factor: float | Tensor) -> None:
     """A tensor `factor` has no axes."""
-    if HAS_FOREACH:
-        torch._foreach_mul_(targets, factor)
-    else:
-        for target in targets:
-            target.mul_(factor)
+    torch._foreach_mul_(targets, factor)
 
 
 def copy_each_(targets: list[Tensor], sources: list[Tensor]) -> None:
-    if HAS_FOREACH:
-        torch._foreach_copy_(targets, sources)
-    else:
-        for target, source in zip(targets, sources):
-            target.copy_(source)
-
-
-def may_autocast() -> bool:
-    """False only if autocast is surely off."""
-    # torch's flag leaves MPS out.
-    return not HAS_AUTOCAST_FLAG or torch._C._is_any_autocast_enabled() or torch.is_autocast_enabled("mps")
+    torch._foreach_copy_(targets, sources)
 
 
 def is_flattened(param: Tensor) -> bool:
@@ -94,8 +55,6 @@ def compiled(graph: Any, examples: Sequence[Tensor]) -> Callable[..., Any]:
     """For the shapes, strides and dtypes of the examples. torch caches the result on disk."""
     from torch import _inductor
 
-    if not hasattr(_inductor, "standalone_compile"):
-        return torch.compile(graph, dynamic=False)
     # A wrapper in C++ makes one file of the loops, which is quicker to build and to call. CUDA's needs its toolkit.
     options = {"config_patches": {"cpp_wrapper": examples[0].is_cpu, "cpp.enable_tiling_heuristics": False}}
     with warnings.catch_warnings(action="ignore", category=FutureWarning):  # They are about torch's own code.
@@ -119,32 +78,17 @@ def _own_copy(result: Tensor, given: Tensor) -> Tensor:
 
 def find_cpp_compiler() -> None:
     """Raises if torch's compiler would find none."""
-    with suppress(ImportError):
-        from torch._inductor.cpp_builder import get_cpp_compiler
+    from torch._inductor.cpp_builder import get_cpp_compiler
 
-        try:
-            get_cpp_compiler()
-        except RuntimeError as error:
-            raise RuntimeError("no working C++ compiler was found") from error
+    try:
+        get_cpp_compiler()
+    except RuntimeError as error:
+        raise RuntimeError("no working C++ compiler was found") from error
 
 
 def onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
     """x·weightᵀ by oneDNN's kernel: (m, k), (n, k) → (m, n)."""
-    if HAS_ONEDNN_LINEAR:
-        return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
-    return nn.functional.linear(x, weight)
-
-
-def is_watched(optimizer: Any) -> bool:
-    """False only if a step has surely no hooks to call, and no profiler to report to."""
-    return bool(
-        not HAS_HOOK_TABLES
-        or optimizer._optimizer_step_pre_hooks
-        or optimizer._optimizer_step_post_hooks
-        or _OPTIMIZERS._global_optimizer_pre_hooks
-        or _OPTIMIZERS._global_optimizer_post_hooks
-        or torch.autograd._profiler_enabled()
-    )
+    return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
 
 
 def without_compiler_import(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -156,32 +100,18 @@ def without_compiler_import(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def has_gradient_hooks(x: Tensor) -> bool:
-    """True too if there is no telling."""
-    return any(getattr(x, name, True) for name in ("_backward_hooks", "_post_accumulate_grad_hooks"))
+    return bool(x._backward_hooks or x._post_accumulate_grad_hooks)
 
 
 def with_mapped_axis(x: Tensor) -> Tensor | None:
     """Within `vmap`, x with the axis that it is mapped over in front. None if it has none."""
-    if not HAS_MAPPED_AXES:
-        return None
-    whole, axis = _FUNCTORCH._unwrap_batched(x, _FUNCTORCH.current_level())
+    whole, axis = _functorch._unwrap_batched(x, _functorch.current_level())
     return None if axis is None else whole.movedim(axis, 0) if axis else whole
 
 
 def as_mapped(x: Tensor) -> Tensor:
     """The inverse of `with_mapped_axis`."""
-    return _FUNCTORCH._add_batch_dim(x, 0, _FUNCTORCH.current_level())
-
-
-class _Bound(nn.Module):
-    """Lets `functional_call` run any function of a model, and not only its forward pass."""
-
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, function: Callable[[], Any]) -> Any:
-        return function()
+    return _functorch._add_batch_dim(x, 0, _functorch.current_level())
 
 
 def tensor_binder(model: nn.Module, names: list[str]) -> Callable[[Sequence[Tensor], Callable[[], Any]], Any]:
@@ -189,9 +119,6 @@ def tensor_binder(model: nn.Module, names: list[str]) -> Callable[[Sequence[Tens
 
     `functional_call` finds their places anew on each call, which takes longer than a small model's forward pass.
     """
-    if not HAS_TENSOR_TABLES:
-        bound, keys = _Bound(model), [f"model.{name}" for name in names]
-        return lambda tensors, function: torch.func.functional_call(bound, dict(zip(keys, tensors)), (function,))
     named = dict(model.named_parameters()) | dict(model.named_buffers())
     indices = {id(named[name]): index for index, name in enumerate(names)}
     tables: list[Any] = [table for module in model.modules() for table in (module._parameters, module._buffers)]

@@ -27,7 +27,7 @@ from psgd._linalg.products import product
 from psgd._preconditioners.geometry import Geometry
 from psgd._preconditioners.moves import DiagonalStep, Fit, MatrixStep
 from psgd._preconditioners.noise import Noise
-from psgd._torch_private import Mark, mark, written_since
+from psgd._torch_private import write_count
 
 # The factors' scales drift apart slowly, so it is enough to balance them on one fit in a hundred.
 _BALANCE_PROBABILITY = 0.01
@@ -71,11 +71,11 @@ class Bank:
         self.samples = torch.tensor(samples, dtype=at_least_single(q.dtype).to_real(), device=q.device)
         self._identity = cast(self.samples, q.dtype)[:, None]
         self.keeps_p = keeps_p
-        self._kept: tuple[Mark, Tensor] | None = None
+        self._kept: tuple[int, Tensor] | None = None
 
     def square(self) -> Tensor:
         """QᴴQ, kept between fits where the memory budget allows."""
-        if self._kept and not written_since(self.q, self._kept[0]):
+        if self._kept and self._kept[0] == write_count(self.q):
             return self._kept[1]
         p = product(self.q.mH, self.q) if self.dense else self.q.conj() * self.q
         self.keep(p)
@@ -83,7 +83,7 @@ class Bank:
 
     def keep(self, p: Tensor) -> None:
         if self.keeps_p and not self.q.is_inference():
-            self._kept = (mark(self.q), p)
+            self._kept = (write_count(self.q), p)
 
     def with_factors(self, q: Tensor, lipschitz: Tensor, samples: Tensor) -> "Bank":
         """The same bank on other tensors, which keeps no P."""

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from psgd._linalg.numerics import all_finite, all_zero
 from psgd._step.options import Rule, check_options
 from psgd._step.saving import PROGRESS, STATE_VERSION, State, check_version, copied, packed, sharing_tensors, unpack_
-from psgd._torch_private import is_watched, without_compiler_import
+from psgd._torch_private import without_compiler_import
 
 Criterion = Literal["whitening", "newton"]
 Params = Tensor | Iterable[Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, Tensor]]
@@ -45,14 +45,14 @@ class BaseOptimizer(Optimizer):
 
     @staticmethod
     def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
-        """torch wraps `step` in this. Its own wrapper is a tenth of a small step, so it runs only where it matters."""
-        watched = Optimizer.profile_hook_step(func)
+        """torch wraps `step` in this, to call its hooks."""
+        hooked = Optimizer.profile_hook_step(func)
 
         @functools.wraps(func)
         def step(self: Optimizer, *arguments: Any, **options: Any) -> Any:
             if torch.compiler.is_compiling():  # Traced as it is, a step would break into a hundred graphs.
-                return torch.compiler.disable(watched)(self, *arguments, **options)
-            return (watched if is_watched(self) else func)(self, *arguments, **options)
+                return torch.compiler.disable(hooked)(self, *arguments, **options)
+            return hooked(self, *arguments, **options)
 
         return step
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from psgd._linalg.numerics import lifted, peak, spread
-from psgd._torch_private import copy_each_, mark, uncompiled, written_since
+from psgd._torch_private import copy_each_, uncompiled, write_count
 
 Closure = Callable[[], Any]
 # Gaussian noise like each tensor of a list over the parameters, and None for None.
@@ -83,13 +83,13 @@ def _evaluate(closure: Closure | None, params: Sequence[Tensor], create_graph: b
     """Run the closure, and say whether the gradients are from the caller's own backward()."""
     if closure is None:
         return Derivatives(None, stored_gradients(params)), True
-    before = [(g, mark(g)) if (g := p.grad) is not None else (None, 0) for p in params]
+    before = [(g, write_count(g)) if (g := p.grad) is not None else (None, 0) for p in params]
     with torch.enable_grad():
         returned = closure()
         loss = returned[0] if isinstance(returned, tuple | list) else returned
         written = [
             g for p, (old, earlier) in zip(params, before)
-            if (g := p.grad) is not None and (g is not old or written_since(g, earlier))
+            if (g := p.grad) is not None and (g is not old or write_count(g) != earlier)
         ]  # fmt: skip
         differentiable = isinstance(loss, Tensor) and loss.requires_grad
         if not written and isinstance(loss, Tensor) and not differentiable and all(p.grad is None for p in params):

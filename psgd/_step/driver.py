@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -21,7 +21,6 @@ from psgd._step.options import PSGD_RULES, GroupOption, check_options
 from psgd._step.saving import State, tile_states
 from psgd._step.sharding import Sharding
 from psgd._step.units import Feed, Unit
-from psgd._torch_private import may_autocast
 
 Feeder = Callable[[Unit], Feed]
 
@@ -266,10 +265,9 @@ class PSGD(ArrangedOptimizer):
         return Diagnostics(progress["steps"], self.skipped_steps, progress["fits"], progress["hvps"], rate, lipschitz)
 
 
-def _without_autocast(params: Sequence[Tensor | None]) -> AbstractContextManager[Any]:
-    if not may_autocast():
-        return nullcontext()
+def _without_autocast(params: Sequence[Tensor | None]) -> ExitStack:
     stack = ExitStack()
-    for device_type in {p.device.type for p in params if p is not None}:
-        stack.enter_context(torch.autocast(device_type, enabled=False))
+    for device in {p.device for p in params if p is not None}:
+        if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
+            stack.enter_context(torch.autocast(device.type, enabled=False))
     return stack

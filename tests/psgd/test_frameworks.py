@@ -15,7 +15,6 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from variants import LOOPBACK, bowl, flat, parameters, step
 
 import psgd
-from psgd._torch_private import may_autocast
 
 WHITEN = {"lr": 0.01, "momentum": 0.9, "grad_clip_max_amp": 1.0, "preconditioner_update_probability": 0.7, "seed": 0}
 NEWTON = {"lr": 0.1, "momentum": 0.5, "grad_clip_max_norm": 1.0, "preconditioner_update_probability": 0.7, "seed": 0}
@@ -324,15 +323,6 @@ def test_an_operation_without_a_second_derivative_says_what_to_do():
     (x,) = parameters([(4, 3)])
     with pytest.raises(RuntimeError, match="set exact_hessian_vector_product=False"):
         psgd.KronNewton([x]).step(lambda: nn.functional.multi_margin_loss(x, torch.arange(4) % 3, p=2))
-
-
-def test_autocast_on_mps_is_noticed():
-    assert not may_autocast()
-    torch.set_autocast_enabled("mps", True)
-    try:
-        assert may_autocast()
-    finally:
-        torch.set_autocast_enabled("mps", False)
 
 
 def test_flat_parameters_are_refused():

@@ -83,12 +83,6 @@ def test_a_mapped_call_is_each_trials_own(name, twice, monkeypatch):
     torch.testing.assert_close(derivatives(together, tensors, twice), derivatives(alone, tensors, twice))
 
 
-def test_without_torchs_private_interface_vmap_does_it_all(monkeypatch):
-    monkeypatch.setattr(_torch_private, "HAS_MAPPED_AXES", False)
-    x, w, b = torch.ones(TRIALS, 5, 4), torch.ones(TRIALS, 2, 4), torch.ones(TRIALS, 2)
-    assert torch.equal(mapping.mapped(F.linear, [x, w, b], "error", with_rules=True), torch.full((TRIALS, 5, 2), 5.0))
-
-
 def test_one_linear_layer_goes_without_rules():
     assert not mapping.gains_from_rules(nn.Linear(2, 2))
     assert mapping.gains_from_rules(nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)))
