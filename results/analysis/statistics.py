@@ -49,6 +49,13 @@ def t_quantile(freedom: int, level: float) -> float:
     return -float(special.stdtrit(freedom, level / 2))
 
 
+@lru_cache(maxsize=4096)
+def _fisher_p_value(first: int, second: int, seeds: int) -> float:
+    from scipy.stats import fisher_exact  # Importing it takes a second.
+
+    return float(fisher_exact([[first, seeds - first], [second, seeds - second]]).pvalue)
+
+
 def _half_width(deviation: float, seeds: int, level: float) -> float:
     return t_quantile(seeds - 1, level) * deviation / math.sqrt(seeds)
 
@@ -173,11 +180,10 @@ class Paired:
 
     def diverges_more(self, level: float, is_last_look: bool) -> bool:
         """Whether one side does, by Fisher's exact test. In the end, all of three or more against none counts too."""
-        fewer, total, count = min(self.diverged), sum(self.diverged), self.seeds
-        if not total or (fewer == 0 and total == count >= 3 and is_last_look):
-            return bool(total)
-        tail = sum(math.comb(count, k) * math.comb(count, total - k) for k in range(fewer + 1))
-        return 2 * tail / math.comb(2 * count, total) < level
+        fewer, more = sorted(self.diverged)
+        if fewer == 0 and more == self.seeds >= 3 and is_last_look:
+            return True
+        return fewer < more and _fisher_p_value(fewer, more, self.seeds) < level
 
     def margin(self, fraction: float) -> float:
         if self.ratio or not len(self.a):

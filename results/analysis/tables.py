@@ -5,6 +5,8 @@ import statistics
 from collections.abc import Iterator
 from typing import Any
 
+from scipy import special
+
 from psgd_bench.results.analysis.caveats import warnings_by_entry
 from psgd_bench.results.analysis.comparison import against_reference
 from psgd_bench.results.analysis.speedups import Speedup, speedups
@@ -62,13 +64,9 @@ def curve_rows(study: Study) -> Iterator[Row]:
 
 def median_interval(scores: list[float]) -> tuple[float, float]:
     """The order statistics that hold the true median with 95% confidence; for up to 8 seeds, the extremes."""
-    count, cut = len(scores), 0
-    term = count  # C(count, cut + 1)
-    tail = 1 + term  # Σ C(count, i) for i ≤ cut + 1
-    while 40 * tail <= 2**count:  # One more score can go while the tail's probability is at most 1/40.
-        cut += 1
-        term = term * (count - cut) // (cut + 1)
-        tail += term
+    count = len(scores)
+    # The binomial's quantile. scipy.stats has it by name, but would add a second to every ranking.
+    cut = max(0, int(special.bdtr(range(count), count, 0.5).searchsorted(0.025)) - 1)
     ordered = sorted(scores)
     return ordered[cut], ordered[-1 - cut]
 
