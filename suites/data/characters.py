@@ -1,26 +1,29 @@
 """Character-level text data sets."""
 
+import codecs
 import hashlib
+import io
 import os
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
 import torch
+import webencodings
 from torch import Tensor
 
 from psgd_bench.common.names import match, unknown
 from psgd_bench.suites.data.downloads import data_folder, download
-from psgd_bench.suites.text import encoding_of, pieces
 
 NAMES = ["tiny_shakespeare", "python_docs"]
 SHAKESPEARE_URL = "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt"
 SHAKESPEARE_SHA256 = "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed"
 # A repeat of this many characters is a passage, and no longer a common phrase.
 PASSAGE = 32
+_PIECE_BYTES = 1 << 20
 
 
 @dataclass
@@ -37,6 +40,16 @@ class Characters:
     fingerprint: str
 
 
+def _pieces(path: Path, encoding: str) -> Iterator[str]:
+    """The file's text, with Unix line ends. A byte-order mark overrules `encoding`."""
+    decoder = webencodings.IncrementalDecoder(webencodings.Encoding(encoding, codecs.lookup(encoding)), "strict")
+    lines = io.IncrementalNewlineDecoder(decoder, translate=True)
+    with path.open("rb") as file:
+        while piece := file.read(_PIECE_BYTES):
+            yield lines.decode(piece)
+    yield lines.decode(b"", final=True)
+
+
 def _code_points(text: str) -> np.ndarray:
     return np.frombuffer(text.encode("utf-32-le"), dtype="<u4")
 
@@ -48,6 +61,8 @@ def _indexed(read: Callable[[], Iterable[str]]) -> Characters:
         occurs[points] = True
         checksum.update(points.data)
         size += len(points)
+    if occurs[0]:  # UTF-16 without its mark passes for UTF-8 with these.
+        raise UnicodeError("it has null characters")
     alphabet = int(occurs.sum())
     dtype = np.uint8 if alphabet <= 2**8 else np.int16 if alphabet <= 2**15 else np.int32
     index_of, indices, start = (occurs.cumsum(dtype=np.int32) - 1).astype(dtype), np.empty(size, dtype), 0
@@ -82,11 +97,11 @@ def _python_docs() -> Characters:
 
 
 def load_characters(dataset: str, encoding: str | None = None) -> Characters:
-    return _load(match(dataset, NAMES) or os.path.abspath(os.path.expanduser(dataset)), encoding)
+    return _load(match(dataset, NAMES) or os.path.abspath(os.path.expanduser(dataset)), encoding or "utf-8")
 
 
 @lru_cache(maxsize=4)
-def _load(dataset: str, encoding: str | None) -> Characters:
+def _load(dataset: str, encoding: str) -> Characters:
     if dataset == "python_docs":
         return _python_docs()
     path = Path(dataset)
@@ -97,7 +112,7 @@ def _load(dataset: str, encoding: str | None) -> Characters:
     elif not path.is_file():
         raise ValueError(f"there is no file {path}, and {unknown('dataset', path.name, NAMES)}")
     try:
-        chosen = encoding or encoding_of(path)
-        return _indexed(lambda: pieces(path, chosen))
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}. The option `encoding` names any other, such as shift_jis") from None
+        return _indexed(lambda: _pieces(path, encoding))
+    except UnicodeError:
+        advice = "Save it as UTF-8, or name its own with the option `encoding`, as in `encoding: cp1252`"
+        raise ValueError(f"{path} is not text in {encoding}, or is damaged. {advice}") from None

@@ -18,7 +18,7 @@ class GPT(Problem):
     """A character-level GPT on tiny_shakespeare, python_docs (no download) or a text file.
 
     The validation and test losses are over `eval_windows` evenly spaced windows of the held-out text.
-    `encoding` is for a file that isn't in UTF-8, UTF-16, UTF-32 or Windows-1252.
+    `encoding` is for a file that isn't in UTF-8, or in UTF-16 with a byte-order mark.
     """
 
     def __init__(

@@ -146,7 +146,7 @@ def test_text_encodings_and_short_texts(tmp_path):
     fingerprints = set()
     for encoding in ("utf-8", "utf-8-sig", "utf-16", "latin-1"):
         (tmp_path / encoding).write_bytes(("Voilà, ça va.\r\n" * 50).encode(encoding))
-        fingerprints.add(GPT(str(tmp_path / encoding), context=8).fingerprint())
+        fingerprints.add(GPT(str(tmp_path / encoding), context=8, encoding=encoding).fingerprint())
     assert len(fingerprints) == 1
     with pytest.raises(ValueError, match="too short"):
         GPT(str(tmp_path / "utf-8"), context=64)
