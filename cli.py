@@ -14,12 +14,7 @@ from typing import Annotated, Any, TextIO
 
 import typer
 
-app = typer.Typer(
-    help="Tune, compare and track optimizers.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-)
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
 
 class Exit(IntEnum):
@@ -56,6 +51,21 @@ OnlyOption = Annotated[
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 WandbOption = Annotated[WandbMode | None, typer.Option(help="Overrides WANDB_MODE and the suite.")]
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        print(f"psgd-bench {version('psgd-bench')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Tune, compare and track optimizers."""
 
 
 def _say(message: str) -> None:
@@ -116,13 +126,19 @@ def run(
     from psgd_bench.runners.folders import default_folder
     from psgd_bench.runners.session import preview_suite, run_suite
     from psgd_bench.suites import load_suite
+    from psgd_bench.suites.data import downloads
 
     if context.args and not reuse:
         context.fail(f"Got unexpected extra arguments: {' '.join(context.args)}")
     loaded, others = load_suite(suite), [*(reuse or []), *map(Path, context.args)]
     folder = out or default_folder(loaded)
     if dry_run:
-        print("\n".join(preview_suite(loaded, folder, device.value, rerun, scheduler is not None, others)))
+        try:
+            with downloads.dry_run():
+                lines = preview_suite(loaded, folder, device.value, rerun, scheduler is not None, others)
+        except downloads.WouldDownload as missing:
+            lines = [*missing.args, "Nothing was downloaded. Checking the rest and counting the trials need that data."]
+        print("\n".join(lines))
         return
     run_suite(
         loaded,

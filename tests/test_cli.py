@@ -2,16 +2,22 @@ import os
 import shutil
 import subprocess
 import sys
+import tomllib
 
 import pytest
-from harness_tools import COMMAND, FIXTURES, cli, write
+from harness_tools import COMMAND, FIXTURES, ROOT, cli, write
 
 
 def test_help_and_exports_import_no_torch(tmp_path):
     shutil.copy(FIXTURES / "results.sqlite", tmp_path)
-    for arguments in (["--help"], ["export", "."]):
+    for arguments in (["--help"], ["--version"], ["export", "."]):
         imported = cli(*arguments, cwd=tmp_path, env={**os.environ, "PYTHONPROFILEIMPORTTIME": "1"}).stderr
         assert "typer" in imported and "torch" not in imported
+
+
+def test_the_version_is_the_projects(tmp_path):
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]["version"]
+    assert cli("--version", cwd=tmp_path).stdout == f"psgd-bench {version}\n"
 
 
 def test_smoke_in_a_folder_with_clashing_files(tmp_path):

@@ -14,14 +14,39 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from psgd_bench.suites.errors import SuiteError
+
 STALL_SECONDS = 30.0
 PROGRESS_SECONDS = 5.0
 _CHUNK_BYTES = 1 << 20
+# A variable, so that workers inherit it.
+_DRY_RUN = "PSGD_BENCH_DRY_RUN"
+
+
+class WouldDownload(SuiteError):
+    """A dry run needs files that aren't here. Each argument is a line about one."""
 
 
 def data_folder() -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "psgd-bench"
     return Path(os.environ.get("PSGD_BENCH_DATA") or default).expanduser()
+
+
+@contextmanager
+def dry_run() -> Iterator[None]:
+    """Within this, and in the processes that start within it, a download raises WouldDownload."""
+    os.environ[_DRY_RUN] = "1"
+    try:
+        yield
+    finally:
+        del os.environ[_DRY_RUN]
+
+
+def stop_a_dry_run(urls: dict[Path, str]) -> None:
+    """If any of these files is missing."""
+    missing = [f"would download {url} to {path}" for path, url in urls.items() if not path.is_file()]
+    if missing and _DRY_RUN in os.environ:
+        raise WouldDownload(*missing)
 
 
 def _say(message: str) -> None:
@@ -100,6 +125,7 @@ def download(urls: Sequence[str], path: Path, algorithm: str, digest: str) -> Pa
     """Make sure that `path` holds the file with this checksum, trying each mirror in turn."""
     if path.is_file() and _matches(path, algorithm, digest):
         return path
+    stop_a_dry_run({path: urls[0]})
     partial, cause = Path(f"{path}.part"), ""
     with writing_alone(path):
         if path.is_file():

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from psgd_bench.common.files import replacing
 from psgd_bench.common.names import match, unknown
-from psgd_bench.suites.data.downloads import data_folder, download, writing_alone
+from psgd_bench.suites.data.downloads import data_folder, download, stop_a_dry_run, writing_alone
 from psgd_bench.suites.data.image_files import ImageSource, content_digest
 
 Arrays = dict[str, np.ndarray]  # SPLIT_x and SPLIT_y
@@ -119,6 +119,7 @@ def _archives(cls: Any, root: Path) -> list[Path]:
     if hasattr(cls, "tgz_md5"):
         return [download([cls.url], root / cls.filename, "md5", cls.tgz_md5)]
     raw = root / cls.__name__ / "raw"
+    stop_a_dry_run({raw / file: cls.mirrors[0] + file for file, _ in cls.resources})
     return [download([mirror + file for mirror in cls.mirrors], raw / file, "md5", md5) for file, md5 in cls.resources]
 
 

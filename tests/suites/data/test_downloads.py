@@ -4,7 +4,8 @@ import time
 from http.server import BaseHTTPRequestHandler
 
 import pytest
-from servers import handling
+from harness_tools import cli, write
+from servers import handling, serving
 
 from psgd_bench.suites.data import downloads
 
@@ -52,3 +53,30 @@ def test_what_an_earlier_run_left(tmp_path, left, ranges, asked):
     with server(requests := [], [9999] * 2, ranges) as url:
         assert fetch(url, tmp_path) == CONTENT
     assert requests == asked
+
+
+def test_a_dry_run_names_every_download_and_makes_none(tmp_path):
+    text, requests = b"to be, or not to be\n" * 200, []
+    with serving(lambda _, path, __: requests.append(path) or (200, text)) as url:
+        mirrors = f"""
+            from torchvision import datasets
+            from psgd_bench.suites.data import characters
+            datasets.CIFAR10.url, datasets.CIFAR100.url = "{url}/10", "{url}/100"
+            datasets.MNIST.mirrors, datasets.FashionMNIST.mirrors = ["{url}/m/"], ["{url}/f/"]
+            characters.SHAKESPEARE_URL, characters.SHAKESPEARE_SHA256 = "{url}/s", "{hashlib.sha256(text).hexdigest()}"
+        """
+        write(tmp_path / "mirrors.py", mirrors)
+        proxies = {"http_proxy": url, "https_proxy": url, "no_proxy": "127.0.0.1"}  # Nothing can leave this machine.
+        environment = {**os.environ, **proxies, "PSGD_BENCH_DATA": str(tmp_path / "data")}
+
+        def run(problems, *flags):
+            top = "imports: [mirrors.py], steps: 1, seeds: 1, optimizers: [{name: accsgd, lr: 0.01}]"
+            write(tmp_path / "s.yaml", f"{{{top}, problems: [{problems}]}}")
+            return cli("run", "s.yaml", "--no-report", "--workers", "1", *flags, cwd=tmp_path, env=environment).stdout
+
+        images = "{name: vit, sweep: {dataset: [digits, cifar10, cifar100, mnist, fashion_mnist]}}, cifar_resnet"
+        said = run(f"{images}, gpt", "--dry-run")
+        assert said.count(f"would download {url}/") == 11 and f"{url}/s to {tmp_path}/data/tinyshakespeare.txt" in said
+        assert requests == [] and not (tmp_path / "data").exists()
+        run("gpt")
+        assert "in all: 0 to run, 1 stored" in run("gpt", "--dry-run") and requests == ["/s"]
