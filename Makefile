@@ -1,7 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-all test-gpu compiled lint check baseline
+FLOORS := .venv/floors
+# Between them, these use every dependency.
+FLOOR_TESTS := tests/test_cli.py tests/test_packaging.py tests/test_release_2.py tests/psgd/test_reference.py \
+	tests/suites/data tests/suites/format tests/results/report tests/results/analysis/test_statistics.py \
+	tests/runners/rounds/test_searches.py tests/runners/test_tracking.py tests/runners/workers/test_cluster.py
+
+.PHONY: demo test test-slow test-all test-gpu floors compiled lint check baseline
 
 demo: .venv/installed
 	$(BIN)/psgd-bench run quickstart
@@ -9,13 +15,25 @@ demo: .venv/installed
 test: compiled
 	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow and not gpu"
 
-test-all: compiled
-	$(BIN)/pytest -q -n 2 --dist worksteal
+test-slow: compiled
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "slow and not gpu"
+
+test-all: test test-slow
 
 test-gpu: compiled
 	@$(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "make test-gpu needs a GPU, and torch finds no CUDA device")'
 	$(BIN)/pytest -q -m gpu tests/gpu
 	$(BIN)/python -m benchmarks.peers --device cuda --widths 256
+
+# A second environment has the lowest versions that we allow, and borrows the rest, such as torch, from the first.
+floors: compiled
+	$(BIN)/python -m venv --clear $(FLOORS)
+	$(BIN)/python .ci/floors.py > $(FLOORS)/pins.txt
+	$(BIN)/python -c 'import torch, pathlib; print(pathlib.Path(torch.__file__).parents[1])' \
+		> "$$($(FLOORS)/bin/python -c 'import site; print(site.getsitepackages()[0])')/borrowed.pth"
+	$(FLOORS)/bin/pip install --quiet --no-deps --ignore-installed -r $(FLOORS)/pins.txt
+	$(FLOORS)/bin/pip install --quiet --no-warn-conflicts -r $(FLOORS)/pins.txt -e . pytest-xdist build
+	$(FLOORS)/bin/python -m pytest -q -n 2 --dist worksteal -m "not slow and not gpu" $(FLOOR_TESTS)
 
 # The tests start hundreds of processes, which may not be allowed to cache bytecode themselves.
 compiled: .venv/installed

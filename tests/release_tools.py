@@ -22,7 +22,12 @@ def assert_exports_as_then(folder, fixtures):
         exported = csv.DictReader(io.StringIO(cli("export", ".", "--table", name, cwd=folder).stdout))
         with (fixtures / f"{name}.csv").open(encoding="utf-8") as file:
             for now, then in zip(exported, csv.DictReader(file), strict=True):
-                assert list(then.items()) == list(now.items())[: len(then)]
+                assert list(then) == list(now)[: len(then)]
+                for column, cell in then.items():
+                    if column.startswith("speedup") and cell:  # scipy's versions differ in the last digits of these.
+                        assert float(now[column]) == pytest.approx(float(cell), rel=1e-9), column
+                    else:
+                        assert now[column] == cell, column
 
 
 def assert_opens_whole_and_is_left_alone(folder, fixtures, checked_label):

@@ -80,6 +80,8 @@ class Replay(TorchDispatchMode):
 
     def __torch_dispatch__(self, function, types, arguments=(), options=None):
         result = function(*arguments, **(options or {}))
+        if function.namespace == "profiler":  # It marks each step for torch's profiler, on the host.
+            return result
         assert result is None or tensors(result), f"{function} reads from the device"
         self._calls.append((function, arguments, options or {}, tensors(result)))
         return result

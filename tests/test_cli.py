@@ -20,6 +20,10 @@ def test_the_version_is_the_projects(tmp_path):
     assert cli("--version", cwd=tmp_path).stdout == f"psgd-bench {version}\n"
 
 
+def test_a_missing_argument_is_bad_input(tmp_path):
+    assert "Missing argument" in cli("run", cwd=tmp_path, code=2).stderr
+
+
 def test_smoke_in_a_folder_with_clashing_files(tmp_path):
     for name in ("cli", "results", "psgd", "runners", "suites"):
         write(tmp_path / f"{name}.py", "raise SystemExit('shadowed')")

@@ -73,6 +73,12 @@ def test_black_and_white_ink_both_stay_visible(tmp_path):
     assert (x.amax((1, 2, 3)) - x.amin((1, 2, 3))).min() > 100
 
 
+@pytest.mark.parametrize("suffix", ["jpg", "bmp", "gif", "ppm", "webp", "avif", "jp2", "tga"])
+def test_every_format_of_the_manual_is_read(tmp_path, suffix):
+    pixels = load(saved(tmp_path / "set", lambda _: Image.new("L", (8, 6), 100), "{}." + suffix)).test[0]
+    assert pixels.shape == (8, 3, 6, 8) and (pixels.int() - 100).abs().max() <= 2
+
+
 def test_a_jpeg_counts_whatever_it_is_called(tmp_path):
     root = saved(tmp_path / "images", name="{}.jpg")
     clean = load(root).fingerprint

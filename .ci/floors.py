@@ -1,0 +1,14 @@
+"""Prints each requirement of pyproject.toml that has a floor, pinned to that floor."""
+
+import tomllib
+from pathlib import Path
+
+# Their wheels take gigabytes, so their floors are tested by hand: install them in .venv, and run `make test`.
+BORROWED = ("torch", "torchvision")
+
+project = tomllib.loads(Path("pyproject.toml").read_text("utf-8"))["project"]
+for requirements in [project["dependencies"], *project["optional-dependencies"].values()]:
+    for requirement in requirements:
+        name, _, floor = requirement.partition(">=")
+        if floor and name not in BORROWED:
+            print(f"{name}=={floor}")
