@@ -9,6 +9,7 @@ from psgd_bench.common.names import match, unknown
 from psgd_bench.runners.planning.contestants import OptimizerItem
 from psgd_bench.runners.planning.designs import read_power_law, resolve_reference
 from psgd_bench.runners.planning.devices import choose_device
+from psgd_bench.runners.planning.downloads import naming_every_download
 from psgd_bench.runners.planning.membership import Membership
 from psgd_bench.runners.planning.plan import Plan, PlannedEntry, PlannedProblem
 from psgd_bench.runners.planning.problems import MAX_PROBLEMS, ProblemItem
@@ -49,6 +50,7 @@ def _trial_count(entry: PlannedEntry) -> int:
     return entry.problem.seeds * max(1, lengths) + (searched if entry.axes else 0)
 
 
+@naming_every_download
 def make_plan(suite: Suite, device: str, remote: bool) -> Plan:
     os.chdir(suite.path.parent)
     sources = Sources(suite)
