@@ -1,7 +1,9 @@
+import errno
 import hashlib
 import os
 import time
 from http.server import BaseHTTPRequestHandler
+from unittest import mock
 
 import pytest
 from harness_tools import cli, write
@@ -53,6 +55,13 @@ def test_what_an_earlier_run_left(tmp_path, left, ranges, asked):
     with server(requests := [], [9999] * 2, ranges) as url:
         assert fetch(url, tmp_path) == CONTENT
     assert requests == asked
+
+
+@pytest.mark.filterwarnings("ignore:flock")
+def test_a_file_system_without_flock_works(tmp_path):
+    """Some clusters mount theirs so."""
+    with server([], [9999]) as url, mock.patch("fcntl.flock", side_effect=OSError(errno.ENOSYS, "no flock")):
+        assert fetch(url, tmp_path) == CONTENT
 
 
 def test_a_dry_run_names_every_download_and_makes_none(tmp_path):
