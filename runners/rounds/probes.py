@@ -71,11 +71,9 @@ class Probes:
         """Where the problem or an optimizer is the user's. A crash or a hang is left to cost only its trials."""
         for entry in entries:
             names = [entry.name, *(group.get("optimizer", entry.name) for group in entry.recipe.get("groups", []))]
-            if self.found[entry.problem.label].complete and not (
-                entry.problem.built_in and OPTIMIZERS.keys() >= set(names)
-            ):
+            is_known, plan = entry.problem.built_in and OPTIMIZERS.keys() >= set(names), self._plan
+            if self.found[entry.problem.label].complete and not is_known:
                 with suppress(ProcessLost, TimeoutError):
-                    plan = self._plan
                     self._worker.call_within(_seconds(entry.problem), calls.try_step, entry, plan.folder, plan.imports)
 
     def save(self, store: Store) -> None:
