@@ -21,6 +21,44 @@ from psgd._preconditioners.lra import LowRank, low_rank_product
 from psgd._preconditioners.moves import Fit
 from psgd._preconditioners.noise import GlobalNoise
 
+__all__ = [
+    "IpUVtmatvec",
+    "balance_kron_precond",
+    "init_kron",
+    "lift2single",
+    "norm_lower_bound_skh",
+    "norm_lower_bound_spd",
+    "precond_grad_kron",
+    "precond_grad_lra",
+    "procrustes_step2",
+    "procrustes_step3",
+    "update_precond_dense_eq",
+    "update_precond_dense_pro4p",
+    "update_precond_dense_q0p5eq1p5",
+    "update_precond_dense_qep",
+    "update_precond_dense_qeq",
+    "update_precond_dense_quad",
+    "update_precond_dense_quad4p",
+    "update_precond_kron_eq",
+    "update_precond_kron_newton_eq",
+    "update_precond_kron_newton_pro4p",
+    "update_precond_kron_newton_q0p5eq1p5",
+    "update_precond_kron_newton_qep",
+    "update_precond_kron_newton_qeq",
+    "update_precond_kron_newton_quad",
+    "update_precond_kron_newton_quad4p",
+    "update_precond_kron_whiten_eq",
+    "update_precond_kron_whiten_pro4p",
+    "update_precond_kron_whiten_q0p5eq1p5",
+    "update_precond_kron_whiten_qep",
+    "update_precond_kron_whiten_qeq",
+    "update_precond_kron_whiten_quad",
+    "update_precond_kron_whiten_quad4p",
+    "update_precond_lra",
+    "update_precond_lra_newton",
+    "update_precond_lra_whiten",
+]
+
 Tensors = Sequence[Tensor]
 
 
