@@ -1,7 +1,7 @@
 """The folders of a run: its own, which it locks, and those that it only reads."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 
 from psgd_bench.results.formatting import file_stem
@@ -20,23 +20,17 @@ def default_folder(suite: Suite) -> Path:
     )
 
 
-@contextmanager
-def locked(folder: Path) -> Iterator[None]:
+def locked(folder: Path) -> AbstractContextManager[object]:
     """For one writer at a time. The system frees the lock when its process dies."""
     from filelock import FileLock, Timeout
 
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(folder / LOCK, timeout=0)
-        lock.acquire()
+        return FileLock(folder / LOCK, timeout=0).acquire()
     except Timeout:
         raise StoreError(f"another psgd-bench is running in {folder}; wait for it, or use another --out") from None
     except OSError as error:
         raise StoreError(f"can't use {folder} for results: {error.strerror}") from None
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 @contextmanager

@@ -8,7 +8,7 @@ import time
 import urllib.error
 import urllib.request
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from http import HTTPStatus
 from pathlib import Path
 
@@ -53,23 +53,18 @@ def _say(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
 
-@contextmanager
-def writing_alone(path: Path) -> Iterator[None]:
+def writing_alone(path: Path) -> AbstractContextManager[object]:
     """Waits while another process makes `path`. Raises ValueError if its folder can't be written."""
     lock = FileLock(f"{path}.lock")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        lock.acquire(timeout=PROGRESS_SECONDS)
+        return lock.acquire(timeout=PROGRESS_SECONDS)
     except Timeout:
         _say(f"waiting for another process to fetch {path.name}")
-        lock.acquire()
+        return lock.acquire()
     except OSError as error:
         cause = f"{path} is missing or damaged, and its folder can't be written ({error.strerror})"
         raise ValueError(f"{cause}; PSGD_BENCH_DATA moves the folder") from None
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 def _matches(path: Path, algorithm: str, digest: str) -> bool:
