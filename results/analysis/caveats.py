@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Container, Iterator
 from dataclasses import dataclass
 
-from psgd_bench.results.analysis.comparison import planned_verdicts
+from psgd_bench.results.analysis.comparison import Field
 from psgd_bench.results.analysis.direction import sign
 from psgd_bench.results.analysis.speedups import scaling_curve
 from psgd_bench.results.analysis.study import ScoredEntry, Study
@@ -73,7 +73,7 @@ def _lucky_searches(study: Study, problem: str) -> Iterator[str]:
     entries = {entry.label: entry for entry in study.ranked[problem]}
     if all(len(entry.searches) < 2 for entry in entries.values()):
         return
-    for labels, verdict in planned_verdicts(study, problem).items():
+    for labels, verdict in Field.of(study, problem).planned_verdicts().items():
         if verdict.verdict not in ("better", "worse"):
             continue
         first, second = (entries[label] for label in labels[:: 1 if verdict.verdict == "better" else -1])

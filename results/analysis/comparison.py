@@ -39,6 +39,13 @@ class Field:
     maximize: bool
     dtype: str
 
+    @classmethod
+    def of(cls, study: Study, problem: str) -> "Field":
+        entries = [entry for entry in study.entries if entry.problem == problem and entry.final]
+        finals = [Finals(e.label, e.criterion, {run.trial.seed: run.outcome for run in e.final}) for e in entries]
+        dtype = entries[0].final[0].trial.dtype
+        return cls(finals, study.design(problem), study.manifest.margin, study.maximize[problem], dtype)
+
     def _leagues(self) -> list[list[Finals]]:
         names = (outcome.metric for each in self.finals for outcome in each.outcomes.values())
         return in_leagues(self.finals, next(filter(None, names), ""))
@@ -88,23 +95,8 @@ class Field:
         return found
 
 
-def _field(study: Study, problem: str) -> Field:
-    entries = [entry for entry in study.entries if entry.problem == problem and entry.final]
-    finals = [Finals(e.label, e.criterion, {run.trial.seed: run.outcome for run in e.final}) for e in entries]
-    dtype = entries[0].final[0].trial.dtype
-    return Field(finals, study.design(problem), study.manifest.margin, study.maximize[problem], dtype)
-
-
-def all_verdicts(study: Study, problem: str) -> dict[Labels, Verdict]:
-    return _field(study, problem).all_verdicts()
-
-
-def planned_verdicts(study: Study, problem: str) -> dict[Labels, Verdict]:
-    return _field(study, problem).planned_verdicts()
-
-
 def against_reference(study: Study, problem: str) -> dict[str, Verdict]:
     """By the contestant's label. It is empty without a reference."""
     reference = study.reference(problem)
-    found = planned_verdicts(study, problem) if reference else {}
+    found = Field.of(study, problem).planned_verdicts() if reference else {}
     return {a: verdict for (a, b), verdict in found.items() if reference and b == reference.label}

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from psgd_bench.results.analysis.direction import by_name, sign
-from psgd_bench.results.analysis.study import COSTS, ScoredEntry, Study, cost
+from psgd_bench.results.analysis.study import COSTS, Study, cost
 from psgd_bench.results.storage.records import AXES
 from psgd_bench.results.storage.store import StoredTrial
 
@@ -47,10 +47,6 @@ class Band:
     low: np.ndarray
     middle: np.ndarray
     high: np.ndarray
-
-
-def curves_of(entry: ScoredEntry) -> list[Curve]:
-    return [Curve.of(run) for run in entry.final]
 
 
 def metric_names(curves: list[Curve]) -> list[str]:

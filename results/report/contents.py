@@ -2,8 +2,8 @@
 
 from functools import cached_property
 
-from psgd_bench.results.analysis.comparison import Labels, all_verdicts
-from psgd_bench.results.analysis.curves import Curve, curves_of
+from psgd_bench.results.analysis.comparison import Field, Labels
+from psgd_bench.results.analysis.curves import Curve
 from psgd_bench.results.analysis.profiles import Profile, profiles
 from psgd_bench.results.analysis.speedups import Speedup, speedups
 from psgd_bench.results.analysis.statistics import Verdict
@@ -39,7 +39,7 @@ class Contents:
     def verdicts(self) -> dict[str, dict[Labels, Verdict]]:
         """By problem, for every pair of the whole study. There are none where too many contestants are shown."""
         are_few = {problem: len(self.shown.ranked(problem)) <= MAX_PAIRED for problem in self.problems}
-        return {problem: all_verdicts(self.study, problem) if few else {} for problem, few in are_few.items()}
+        return {name: Field.of(self.study, name).all_verdicts() if few else {} for name, few in are_few.items()}
 
     @cached_property
     def importances(self) -> dict[str, dict[str, dict[str, float]]]:
@@ -52,4 +52,4 @@ class Contents:
 
     def curves(self, problem: str) -> dict[str, list[Curve]]:
         """By label. They aren't kept, so memory holds one problem's at a time."""
-        return {entry.label: curves_of(entry) for entry in self.shown.ranked(problem)}
+        return {entry.label: [Curve.of(run) for run in entry.final] for entry in self.shown.ranked(problem)}

@@ -6,7 +6,7 @@ from typing import Any
 
 from psgd_bench.common.names import chosen_label
 from psgd_bench.results.analysis.caveats import warnings_by_entry
-from psgd_bench.results.analysis.comparison import all_verdicts
+from psgd_bench.results.analysis.comparison import Field
 from psgd_bench.results.analysis.speedups import speedups
 from psgd_bench.results.analysis.statistics import Verdict
 from psgd_bench.results.analysis.study import COSTS, Study
@@ -38,7 +38,7 @@ def compare(study: Study, a: str, b: str) -> list[dict[str, Any]]:
         if a not in by_label or b not in by_label:
             continue
         nothing = Verdict("inconclusive", math.nan, math.nan, math.nan, "difference", 0, None, (0, 0))
-        verdict = all_verdicts(study, problem).get((a, b), nothing)
+        verdict = Field.of(study, problem).all_verdicts().get((a, b), nothing)
         costs = {}
         for field in ("seconds", "state_bytes"):
             first, second = by_label[a].typical(field), by_label[b].typical(field)
