@@ -32,7 +32,7 @@ class _Code:
 
     text: str
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         return self.text
 
 
@@ -47,8 +47,6 @@ def _looked_up(text: str) -> str | _Code:
 
 
 def _literal(value: Any) -> str:
-    if isinstance(value, _Code):
-        return value.text
     if isinstance(value, float) and not math.isfinite(value):
         return f'float("{value}")'
     if isinstance(value, dict):
