@@ -7,7 +7,7 @@ import os
 import tempfile
 import zipfile
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
@@ -41,6 +41,7 @@ class Labelled:
     validation: tuple[Tensor, Tensor]
     test: tuple[Tensor, Tensor]
     classes: int
+    _placed_moments: dict[torch.device, list[Tensor]] = field(default_factory=dict, init=False)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -63,10 +64,6 @@ class Labelled:
         for part in parts:
             variance += (part - mean).square_().sum(axes, keepdim=True) / count
         return mean.float(), variance.sqrt().float().clamp_min(1e-6)
-
-    @cached_property
-    def _placed_moments(self) -> dict[torch.device, list[Tensor]]:
-        return {}
 
     def standardised(self, x: Tensor) -> Tensor:
         """By the training set's mean and deviation of each channel or feature."""
