@@ -42,11 +42,9 @@ class Geometry:
     def _is_built_in(self) -> bool:
         return self in _BUILT_IN
 
-    def _retracted(self, moved: Tensor) -> Tensor:
-        return self.retract(moved) if self.retract and moved.ndim == 3 else moved
-
     def _update(self, q: Tensor, step: Step) -> None:
-        q.copy_(self._retracted(self.move(q, step)))
+        moved = self.move(q, step)
+        q.copy_(self.retract(moved) if self.retract and moved.ndim == 3 else moved)
 
 
 def _left(q: Tensor, step: Step) -> Tensor:
