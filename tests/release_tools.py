@@ -17,6 +17,11 @@ import psgd
 from psgd_bench.results import load_results
 
 
+def has_old_target(fixtures, row):
+    """An untrained model meets this one, which the first release allowed. Targets are derived, and not stored."""
+    return fixtures.name == "own" and row["problem"] == "quadratic"
+
+
 def assert_exports_as_then(folder, fixtures):
     for name in ("trials", "curves", "summary"):
         exported = csv.DictReader(io.StringIO(cli("export", ".", "--table", name, cwd=folder).stdout))
@@ -26,7 +31,9 @@ def assert_exports_as_then(folder, fixtures):
                 for column, cell in then.items():
                     if column.startswith("speedup") and cell:  # scipy's versions differ in the last digits of these.
                         assert float(now[column]) == pytest.approx(float(cell), rel=1e-9), column
-                    else:
+                    elif column == "warnings":  # Old results get today's warnings too.
+                        assert set(json.loads(cell)) <= set(json.loads(now[column]))
+                    elif not (has_old_target(fixtures, then) and ("target" in column or column == "reached")):
                         assert now[column] == cell, column
 
 

@@ -55,11 +55,7 @@ def test_a_rerun_says_why_loses_nothing_and_scores_the_same(tmp_path):
     before, rows = table(folder, "trials"), stored_rows(folder)
     run = ("run", "suite.yaml", "--out", ".", "--no-report", "--workers", "1")
     output = cli(*run, cwd=folder).stderr
-<<<<<<< HEAD
     assert "18 to run" in output and "stored by an earlier release" in output and "can't be proved fresh" in output
-=======
-    assert "final trials: 18 to run" in output and "can't be proved fresh" in output
->>>>>>> release
     assert rows < stored_rows(folder)
     assert_exports_as_then(folder / "before-upgrade", OWN)
     assert len(list(folder.glob("before-upgrade/checkpoints/*.pt"))) == 4

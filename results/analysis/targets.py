@@ -59,9 +59,7 @@ def _attainments(study: Study, problem: str) -> dict[str, float]:
     entries, maximize = study.ranked[problem], study.maximize[problem]
     starts = [run.outcome.initial_score for entry in entries for run in entry.final]
     scores = {entry.label: _middle(entry.scores, maximize) for entry in entries if math.isfinite(entry.median)}
-    if study.store.version > 1:  # An older store reports as it did, until it is run again.
-        scores = {name: score for name, score in scores.items() if not any(_meets(x, score, maximize) for x in starts)}
-    return scores
+    return {name: score for name, score in scores.items() if not any(_meets(x, score, maximize) for x in starts)}
 
 
 def learned_nothing(study: Study, problem: str) -> bool:
