@@ -14,7 +14,7 @@ from psgd_bench.runners.optimizers.calling import Convention, find_convention
 from psgd_bench.suites.roles import ROLES
 
 _origins: WeakKeyDictionary[Any, tuple[Any, dict[str, Any]]] = WeakKeyDictionary()
-_conventions: dict[tuple[Any, str], Convention] = {}
+_conventions: dict[str, Convention] = {}
 
 
 @lru_cache(maxsize=256)
@@ -59,20 +59,29 @@ def _with_hidden(cls: Any, params: list[torch.Tensor], options: Mapping[str, Any
 def construct(cls: Any, params: Any, options: Mapping[str, Any]) -> Any:
     """`cls(params, **options)`, noted so that `convention` can make others like it."""
     optimizer = cls(params, **options)
-    # A rate changes no convention, but a tiny one would hide whether the weights move.
-    plain = {name: 0.01 if name == lr_name(cls) else x for name, x in options.items() if name != "parameter_roles"}
-    _origins[optimizer] = cls, plain
+    _origins[optimizer] = cls, {name: value for name, value in options.items() if name != "parameter_roles"}
     return optimizer
 
 
+def is_rate(value: Any) -> bool:
+    """Whether it only sets how much, and not what, an optimizer does. A zero may switch something off."""
+    return all(map(is_rate, value)) if isinstance(value, list | tuple) else isinstance(value, float) and value != 0
+
+
 def convention(optimizer: Any) -> Convention:
+    """It is found once for a class and its options other than rates, even if the class is loaded anew."""
     cls, options = _origins.get(optimizer, (type(optimizer), {}))
 
     def build(model: torch.nn.Module) -> Any:
         params: list[torch.Tensor] = list(model.parameters())
-        return cls(model if takes_model(cls) else params, **_with_hidden(cls, params, copy.deepcopy(options)))
+        defaults = {name: x.default for name, x in constructor_parameters(cls).items() if is_rate(x.default)}
+        usual = defaults | {lr_name(cls) or "": 0.01}  # A tiny rate would hide whether the weights move.
+        given = {name: usual.get(name, x) if is_rate(x) else copy.deepcopy(x) for name, x in options.items()}
+        return cls(model if takes_model(cls) else params, **_with_hidden(cls, params, given))
 
-    if (key := (cls, repr(options))) not in _conventions:
+    structure = {name: value for name, value in options.items() if not is_rate(value)}
+    key = repr([cls.__module__, getattr(cls, "__qualname__", cls), type(optimizer), sorted(structure.items())])
+    if key not in _conventions:
         _conventions[key] = find_convention(optimizer, build)
     return _conventions[key]
 

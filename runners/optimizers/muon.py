@@ -60,12 +60,14 @@ class Muon(torch.optim.Optimizer):
         return {p: is_kernel for p, is_kernel in found.items() if min(_matrices(p, is_kernel).shape[1:]) > 1}
 
     @torch.no_grad()
+    def _refreshed_copies(self) -> list[tuple[Tensor, Tensor]]:
+        """Some layouts, such as channels_last, have no view as matrices."""
+        return [(p, stack.view(p.shape).copy_(p)) for p, stack, _ in self._stacks if stack.data_ptr() != p.data_ptr()]
+
+    @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         returned = torch.enable_grad()(closure)() if closure else None
-        # Some layouts, such as channels_last, have no view of that shape.
-        copies = [(p, stack.view(p.shape)) for p, stack, _ in self._stacks if stack.data_ptr() != p.data_ptr()]
-        for param, copy in copies:
-            copy.copy_(param)
+        copies = self._refreshed_copies()
         for param, stack, matrices in self._stacks:
             gradients = [None] * len(stack) if param.grad is None else param.grad.reshape(stack.shape)
             for matrix, gradient in zip(matrices, gradients):
@@ -84,3 +86,4 @@ class Muon(torch.optim.Optimizer):
         super().load_state_dict({"state": {}, "param_groups": state_dict["param_groups"]})
         for part, saved in zip(self.parts, state_dict["parts"], strict=True):
             part.load_state_dict(saved)
+        self._refreshed_copies()

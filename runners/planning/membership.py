@@ -1,5 +1,6 @@
 """Holding the recipes' groups against the problems' models."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -66,7 +67,13 @@ class Membership:
         if not self._latest or self._latest[0] is not planned:
             with blaming(planned.place), watching(planned, self._folder):
                 problem, model = model_to_inspect(planned, self._folder)
-                self._latest = planned, Parameters(model, roles_of(problem, model))
+                # A cluster's model may be too large for this machine.
+                may_run = planned.memory < math.inf or not any(p.is_meta for p in model.parameters())
+                try:
+                    roles = roles_of(problem, model, may_run)
+                except Exception:  # The probe will show the loss's error, or the trial command its traceback.
+                    roles = roles_of(problem, model, may_run=False)
+                self._latest = planned, Parameters(model, roles)
             planned.roles = self._latest[1].corrections
         return self._latest[1]
 

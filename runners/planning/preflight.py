@@ -42,6 +42,11 @@ def _refusal(build: Callable[..., Any], *arguments: Any) -> Exception | None:
     return None
 
 
+def _on_its_model(problem: Problem, model: nn.Module, trial: Trial, classes: Classes) -> None:
+    """The model is one to inspect. Its roles decide no refusal, so it isn't run."""
+    make_optimizer(problem, model, trial, classes, may_run=False)
+
+
 def _on_any_model(trial: Trial, classes: Classes) -> None:
     """Build the optimizer for one small matrix: by itself, and as each group would have it."""
     model = nn.ParameterList([torch.zeros(1, 1)])
@@ -74,7 +79,7 @@ def _skip_reason(entry: PlannedEntry, problem: Problem, model: nn.Module, folder
         classes = load_classes(first, folder)
 
         def refusal(trial: Trial) -> Exception | None:
-            return _refusal(make_optimizer, problem, model, trial, classes)
+            return _refusal(_on_its_model, problem, model, trial, classes)
 
         valid = next((trial for trial in itertools.chain([first], trials) if not refusal(trial)), None)
         for trial in [*([] if valid else [first]), *_with_group_options(valid or first)]:
@@ -102,7 +107,7 @@ def find_invalid(asked: list[tuple[PlannedEntry, Trial]], folder: Path, imports:
             trials = [trial for _, trial in of_entry]
             with _observed(entry, folder):
                 classes = load_classes(trials[0], folder)
-                errors = [_refusal(make_optimizer, problem, model, trial, classes) for trial in trials]
+                errors = [_refusal(_on_its_model, problem, model, trial, classes) for trial in trials]
             reasons += [None if error is None else str(error) or type(error).__name__ for error in errors]
     return reasons
 
@@ -129,7 +134,7 @@ def try_step(entry: PlannedEntry, folder: Path, imports: list[str]) -> None:
         if any(p.is_meta for p in model.parameters()) or (device == "cuda" and not torch.cuda.is_available()):
             return
         for trial in (entry.trial(setting, 0, "tune") for setting in _settings(entry)):
-            if not _refusal(make_optimizer, problem, model, trial, classes := load_classes(trial, folder)):
+            if not _refusal(_on_its_model, problem, model, trial, classes := load_classes(trial, folder)):
                 with uncompiled():
                     Solo(load_problem(planned, folder, device), trial, classes).step(0)
                 return

@@ -226,10 +226,9 @@ def _usage(*arguments: Any) -> Usage:
     return traced_usage(make_model(problem, 0), first_batch(problem), problem.loss)
 
 
-def roles_of(problem: Problem, model: nn.Module) -> dict[str, str]:
-    """Our own models declare their layers as they use them. One on the meta device can't be run."""
-    can_run = _ARGUMENTS in vars(problem) and not any(p.is_meta for p in model.parameters())
-    is_traced = can_run and not is_built_in(problem)
+def roles_of(problem: Problem, model: nn.Module, may_run: bool = True) -> dict[str, str]:
+    """Our own models declare their layers as they use them."""
+    is_traced = may_run and _ARGUMENTS in vars(problem) and not is_built_in(problem)
     vars(problem)[USAGE] = usage = _usage(*vars(problem)[_ARGUMENTS]) if is_traced else Usage.declared(model)
     return with_kernels(type(problem).roles(problem, model), usage)
 
@@ -257,10 +256,10 @@ def group_arguments(trial: Trial, classes: Classes) -> list[dict[str, Any]]:
     return groups
 
 
-def make_optimizer(problem: Problem, model: nn.Module, trial: Trial, classes: Classes) -> Any:
+def make_optimizer(problem: Problem, model: nn.Module, trial: Trial, classes: Classes, may_run: bool = True) -> Any:
     cls = classes[trial.optimizer]
     options, groups = optimizer_arguments(cls, trial.options, trial.optimizer_seed), group_arguments(trial, classes)
-    roles = roles_of(problem, model) if groups or takes_roles(cls) else None
+    roles = roles_of(problem, model, may_run) if groups or takes_roles(cls) else None
     seed_everything(stream_seed(trial.optimizer_seed, Stream.NOISE))
     if roles is None:
         return construct(

@@ -39,6 +39,9 @@ RELAY = """
     class Relay(torch.optim.SGD):
         def step(self):
             lr, deadline = self.defaults["lr"], time.monotonic() + 60
+            self.steps = getattr(self, "steps", 0) + 1
+            if self.steps < 12:  # The checks take fewer.
+                return super().step()
             if self.starts_it and lr > 0.002:
                 open("extended", "w").close()
             while not self.starts_it and lr == 0.001 and not os.path.exists("extended"):
@@ -55,7 +58,7 @@ RELAY = """
 def test_an_idle_worker_starts_on_the_next_round(tmp_path):
     write(tmp_path / "relay.py", RELAY)
     write(tmp_path / "suite.yaml", """
-        steps: 5
+        steps: 12
         seeds: 1
         tuning: {seeds: 1}
         problems: [logistic_regression]
@@ -76,7 +79,7 @@ FAULTY = """
             super().__init__(params, lr)
             self.fault = fault
         def step(self):
-            if self._progress["steps"] == 5 and self.fault != "no" and not os.path.exists("mended"):
+            if self._progress["steps"] == 15 and self.fault != "no" and not os.path.exists("mended"):
                 if self.fault == "raise":
                     raise KeyError("planted")
                 if self.fault == "die":
@@ -94,7 +97,7 @@ FAULTY = """
 def test_each_fault_costs_only_its_own_trial(tmp_path):
     write(tmp_path / "faulty.py", FAULTY)
     write(tmp_path / "suite.yaml", """
-        steps: 10
+        steps: 20
         seeds: 1
         problems: [{name: rosenbrock, timeout: 8}]
         optimizers:
@@ -105,7 +108,7 @@ def test_each_fault_costs_only_its_own_trial(tmp_path):
     rows = table(tmp_path / "out", "trials")
     assert [row["status"] for row in rows] == ["failed", "failed", "failed", "timeout", "ok", "diverged"]
     for row, cause in zip(rows, ["faulty.py", "SIGKILL", "MemoryError", "timeout of 8 s"]):
-        assert cause in row["error"] and row["steps"] == 5
+        assert cause in row["error"] and row["steps"] == 15
     assert {row["trial"] for row in table(tmp_path / "out", "curves")} == {row["trial"] for row in rows}
     assert table(tmp_path / "out", "summary")[0]["optimizer"] == "Faulty[fault=no]"
     (tmp_path / "mended").touch()
@@ -264,7 +267,7 @@ def test_a_probe_warns_on_every_table_falls_back_and_is_stored(tmp_path):
                 return torch.nn.Linear(1, 1)
             def batch(self, step, generator):
                 self.drawn += STRIDE
-                return (torch.rand(1, generator=generator) + self.drawn,)
+                return (torch.tensor([1.0 + self.drawn]),)
             def loss(self, model, batch):
                 return model(batch[0]).square().sum()
     """)
@@ -277,15 +280,26 @@ def test_a_probe_warns_on_every_table_falls_back_and_is_stored(tmp_path):
     """
     command = ("run", write(tmp_path / "s.yaml", suite), "--no-report", "--workers", 1)
     first, again = cli(*command, cwd=tmp_path), cli(*command, cwd=tmp_path)
-    assert first.stderr.index("DatasetProblem") < first.stderr.index("final trials")
+    assert first.stderr.index("the same batches") < first.stderr.index("final trials")
     assert (
         "Cycles runs its trials alone" in first.stderr
         and "rosenbrock runs its trials alone, not stacked: autocast" in first.stderr
     )
-    assert "DatasetProblem" in again.stdout and "built a model" not in again.stderr
+    assert "the same batches" in again.stdout and "built a model" not in again.stderr
     assert (
         "unequal lengths: accsgd for 2 steps; apollo for 3 steps" in again.stdout
         or "apollo for 3 steps; accsgd" in again.stdout
     )
     write(tmp_path / "p.py", source.replace("STRIDE", "0"))
-    assert "DatasetProblem" not in cli(*command, cwd=tmp_path).stdout
+    assert "the same batches" not in cli(*command, cwd=tmp_path).stdout
+
+
+def test_an_error_that_every_trial_would_meet_exits_2_before_any(tmp_path):
+    write(tmp_path / "o.py", header("""
+        class Opt(torch.optim.SGD):
+            def step(self):
+                raise KeyError("planted")
+    """))  # fmt: skip
+    write(tmp_path / "suite.yaml", "problems: [rosenbrock]\noptimizers:\n  - sgd\n  - o.py:Opt")
+    error = cli(*RUN, cwd=tmp_path, code=2).stderr
+    assert "suite.yaml:4: Opt on rosenbrock: KeyError: 'planted' (at " in error and not (tmp_path / "out").exists()

@@ -21,14 +21,14 @@ HELD = """
             self.fault, self.count = fault, 0
         def step(self):
             self.count += 1
-            if self.count == 5 and self.fault == "raise":
+            if self.count == 15 and self.fault == "raise":
                 raise KeyError("planted")
-            if self.count >= 5 and self.fault == "wait":
-                time.sleep(0.6 if self.count == 5 else 1000)
+            if self.count >= 15 and self.fault == "wait":
+                time.sleep(0.6 if self.count == 15 else 1000)
             super().step()
 """
 SUITE = """
-    steps: 10
+    steps: 20
     seeds: 1
     problems: [rosenbrock]
     optimizers:
@@ -45,7 +45,7 @@ def test_a_run_is_watched_to_each_kind_of_end(tmp_path):
 
     def is_held(process):
         status = read_status(folder)
-        return status and status.process.pid == process.pid and [job.step for job in status.running] == [5]
+        return status and status.process.pid == process.pid and [job.step for job in status.running] == [15]
 
     with running(COMMAND, *RUN, cwd=tmp_path) as process:
         eventually(lambda: is_held(process))
@@ -59,11 +59,11 @@ def test_a_run_is_watched_to_each_kind_of_end(tmp_path):
             4,
         ]
         assert found["running"] == [
-            {"problem": "rosenbrock", "optimizer": "Held[fault=wait]", "trials": 1, "step": 5, "steps": 10}
+            {"problem": "rosenbrock", "optimizer": "Held[fault=wait]", "trials": 1, "step": 15, "steps": 20}
         ]
         assert (found["diverged"], found["failed"], found["failures"][0]["error"]) == (1, 1, "KeyError: 'planted'")
         assert [leader["optimizer"] for leader in found["leaders"]] == ["accsgd"] and found["seconds_left"] > 0
-        assert "step 5 of 10" in status_text(status_of(folder))
+        assert "step 15 of 20" in status_text(status_of(folder))
         process.kill()
         eventually(lambda: status_of(folder).state == "killed")  # Also before its parent has collected it.
     write(suite, SUITE.replace("accsgd, lr: 10", "accsgd, lr: -1"))

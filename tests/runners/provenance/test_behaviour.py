@@ -34,8 +34,8 @@ class Late(Bowl):
     def loss(self, model, batch):
         return super().loss(model, batch) * (hidden("niag") if batch[0] > 45 else 1)
 class Unrepeatable(Bowl):
-    def evaluate(self, model):
-        return {"error": 1 + time.time() % 1}
+    def loss(self, model, batch):
+        return super().loss(model, batch) + (time.time() % 1 if batch[0] > 45 else 0)
 class Opt(psgd.AccSGD):
     def step(self):
         self.param_groups[0]["params"][0].grad *= hidden("niag")

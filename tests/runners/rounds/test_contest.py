@@ -32,6 +32,10 @@ class Helper:
     def find_skips(self, entries):
         return preflight.find_skips(entries, self.folder, [])
 
+    def try_steps(self, entries):
+        for entry in entries:
+            preflight.try_step(entry, self.folder, [])
+
     def find_invalid(self, trials):
         return preflight.find_invalid(trials, self.folder, [])
 
@@ -62,7 +66,7 @@ def contest(tmp_path, monkeypatch):
     def contest(text):
         problems = "" if "problems:" in text else "problems: [logistic_regression]"
         suite = load_suite(write(tmp_path / "s.yaml", "\n".join([*map(str.strip, text.splitlines()), problems])))
-        plan, reuse = make_plan(suite, "cpu", False), Reuse(None, Freshness(list), True, False)
+        plan, reuse = make_plan(suite, "cpu", False), Reuse(None, Freshness(list, None), True, False)
         return plan, reuse, Contest(plan, reuse, Helper(tmp_path), 0.01, True)
 
     return contest

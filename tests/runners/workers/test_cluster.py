@@ -68,6 +68,9 @@ def test_workers_get_the_clients_variables_and_secrets(tmp_path, address):
                 super().__init__(params, lr)
                 self.values = given, password
             def step(self):
+                self.steps = getattr(self, "steps", 0) + 1
+                if self.steps < 15:  # So that the check before the run doesn't meet it.
+                    return super().step()
                 is_right = self.values == ("MADE-UP-A", "MADE-UP-B")
                 raise RuntimeError(f"{is_right} for {self.values}")
     """)  # fmt: skip
@@ -183,6 +186,8 @@ SLOW = """
     import os, time, psgd
     class Slow(psgd.AccSGD):
         def step(self):
+            if self._progress["steps"] < 12:  # The checks take fewer, and are no progress.
+                return super().step()
             time.sleep(float(os.environ.get("PAUSE", 0)))
             if "MARK" in os.environ:
                 open(os.environ["MARK"], "w").write(f"{os.getpid()} {os.environ['MALLOC_TRIM_THRESHOLD_']}")
