@@ -19,7 +19,7 @@ from psgd_bench.results import load_results
 
 def has_old_target(fixtures, row):
     """An untrained model meets this one, which the first release allowed. Targets are derived, and not stored."""
-    return fixtures.name == "own" and row["problem"] == "quadratic"
+    return fixtures.name == "own" and row.get("problem") == "quadratic"
 
 
 def assert_exports_as_then(folder, fixtures):
