@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Iterator
 
 import torch
 
@@ -9,13 +10,13 @@ from psgd_bench.common.names import match, unknown
 from psgd_bench.runners.planning.contestants import OptimizerItem
 from psgd_bench.runners.planning.designs import read_power_law, resolve_reference
 from psgd_bench.runners.planning.devices import choose_device
-from psgd_bench.runners.planning.downloads import naming_every_download
 from psgd_bench.runners.planning.membership import Membership
 from psgd_bench.runners.planning.plan import Plan, PlannedEntry, PlannedProblem
 from psgd_bench.runners.planning.problems import MAX_PROBLEMS, ProblemItem
 from psgd_bench.runners.planning.recipes import read_recipe
 from psgd_bench.runners.planning.sources import Sources
 from psgd_bench.runners.provenance import machine
+from psgd_bench.suites.data.downloads import WouldDownload
 from psgd_bench.suites.errors import Place
 from psgd_bench.suites.format.schema import MAX_TRIALS, Suite, seed_range
 
@@ -50,10 +51,25 @@ def _trial_count(entry: PlannedEntry) -> int:
     return entry.problem.seeds * max(1, lengths) + (searched if entry.axes else 0)
 
 
-@naming_every_download
+def _downloads(suite: Suite, sources: Sources) -> Iterator[str]:
+    for item in (ProblemItem(suite, item, sources) for item in suite.problems):
+        for label, nodes in item.variations():
+            try:
+                item.arena(label, nodes, "cpu", math.inf)
+            except WouldDownload as missing:
+                yield from missing.args
+
+
 def make_plan(suite: Suite, device: str, remote: bool) -> Plan:
     os.chdir(suite.path.parent)
     sources = Sources(suite)
+    try:
+        return _plan(suite, sources, device, remote)
+    except WouldDownload as first:  # A dry run names all that it would fetch.
+        raise WouldDownload(*dict.fromkeys([*first.args, *_downloads(suite, sources)])) from None
+
+
+def _plan(suite: Suite, sources: Sources, device: str, remote: bool) -> Plan:
     # Optimizers and the recipe come first: their mistakes then show before any data is loaded.
     contestants = [(item, *each) for item in optimizer_items(suite, sources) for each in item.contestants]
     read_recipe(suite.recipe, sources)
@@ -78,8 +94,7 @@ def make_plan(suite: Suite, device: str, remote: bool) -> Plan:
     _check_unique([(problem.label, problem.place) for problem in problems])
     membership.refuse_unmatched()
     gpus = torch.cuda.device_count() if device == "cuda" else 0
-    imports = sources.imports.sources
-    plan = Plan(sources.folder, imports, problems, entries, machine.versions(), machine.hardware(device), gpus)
+    plan = Plan(sources.folder, sources.imports, problems, entries, machine.versions(), machine.hardware(device), gpus)
     if suite.power_law:
         plan.power_law = read_power_law(suite.power_law, problems, [label for _, label, _ in contestants])
     return plan

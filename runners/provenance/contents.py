@@ -5,6 +5,7 @@ import hashlib
 import os
 import stat
 from collections.abc import Callable, Iterator
+from functools import cache
 from typing import Any
 
 from psgd_bench.results.storage.folder import OUTPUTS, STORE
@@ -19,7 +20,6 @@ _OUTPUT_DEPTH = 3
 
 # Whatever changes when a file does.
 Signature = tuple[int, int, int, int]
-_hashes: dict[str, tuple[Signature | None, str]] = {}
 
 
 def presence(path: str) -> str:
@@ -35,19 +35,19 @@ def signature(path: str) -> Signature | None:
     return (found.st_size, found.st_mtime_ns, found.st_ctime_ns, found.st_ino) if stat.S_ISREG(found.st_mode) else None
 
 
+@cache
+def _hashed(path: str, _signature: Signature) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:20]
+
+
 def file_digest(path: str) -> str:
-    now = signature(path)
-    if now is None:
+    if (now := signature(path)) is None:
         return presence(path)
-    if now[0] > MAX_HASHED_BYTES:
-        return digest(now[:2])
-    if _hashes.get(path, (None,))[0] != now:
-        try:
-            with open(path, "rb") as file:
-                _hashes[path] = now, hashlib.file_digest(file, "sha256").hexdigest()[:20]
-        except OSError:
-            return "unreadable"
-    return _hashes[path][1]
+    try:
+        return digest(now[:2]) if now[0] > MAX_HASHED_BYTES else _hashed(path, now)
+    except OSError:
+        return "unreadable"
 
 
 def _is_written_by_run(path: str) -> bool:

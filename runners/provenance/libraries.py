@@ -24,14 +24,12 @@ def descend(spec: ModuleSpec | None, name: str) -> ModuleSpec | None:
     return spec
 
 
+_installed = cache(homes.find_installed)
+
+
 @cache
 def _locate(module: str) -> ModuleSpec | None:
-    package = module.rpartition(".")[0]
-    if not package:
-        return homes.find_installed(module)
-    parent = _locate(package)
-    folders = parent and parent.submodule_search_locations
-    return homes.find_in(module, list(folders)) if folders else None
+    return descend(_installed(module.partition(".")[0]), module)
 
 
 @cache
@@ -44,11 +42,6 @@ def content(module: str) -> bytes | None:
 
 
 def remember_loaded(*packages: str) -> None:
-    _remember(packages, len(sys.modules))
-
-
-@cache
-def _remember(packages: tuple[str, ...], _modules_loaded: int) -> None:
     for module in list(sys.modules):
         if module.partition(".")[0] in packages:
             content(module)

@@ -83,7 +83,7 @@ def _is_in_tree(path: str) -> bool:
 
 
 def condensed(uses: Iterable[Use], is_workplace: Callable[[str], bool]) -> set[Use]:
-    """Without scratch files, and with a crowded folder as one. Baselines hold digests that were condensed so."""
+    """Without scratch files, and with a crowded folder as one."""
     outputs, written_in = _outputs()
     kept: set[Use] = set()
     by_folder: dict[str, set[Use]] = defaultdict(set)

@@ -145,7 +145,7 @@ class Watch:
         """Stands for the part where a library reads on its behalf."""
         return f"<{part.source} from {self._code}>"
 
-    def _code_of(self, part: Part) -> set[Use]:
+    def code_of(self, part: Part) -> set[Use]:
         """Ours and the part's own package count module by module; others by the modules named, and by version."""
         module = plugins.load_module(part.source, self._given_code)
         if part.top == "torch":
@@ -175,7 +175,7 @@ class Watch:
         readers = {
             self._reader(part),
             part.top,
-            *(subject for kind, subject in self._code_of(part) if kind is Kind.CODE),
+            *(subject for kind, subject in self.code_of(part) if kind is Kind.CODE),
         }
         noted = (item for reader in readers for item in list(observer.uses[reader].items()))
         return {use for use, options in noted if None in options or options & self._named}
@@ -197,6 +197,12 @@ class Watch:
         for path in (path for kind, path in read if kind is Kind.FILE):
             named |= paths.named_in(path, self._folder) | paths.named_in(path, os.path.dirname(path))
         return {path for path in named if observer.users_path(path) and not self.is_workplace(path)}
+
+    def data_of(self, part: Part, code: set[Use], named: bool = True) -> set[Use]:
+        """What Python has read for the part, and with `named`, what may have been read unseen."""
+        read = paths.condensed(self.read_by(part), self.is_workplace)
+        others = [path for path in self._named_by(part, code, read) if named and not contents.is_output(path)]
+        return paths.condensed(read | set(paths.whole(others)), self.is_workplace)
 
     def _relative(self, path: str) -> str:
         """As the store names it, which is without any variable's value."""
@@ -235,11 +241,9 @@ class Watch:
         """What the parts have used so far. They must have been loaded. `own_files` are those that the code wrote."""
         inputs: Inputs = {}
         for part in self._parts:
-            uses = self._code_of(part)
+            uses = self.code_of(part)
             if not part.built_in:
-                read = paths.condensed(self.read_by(part), self.is_workplace)
-                others = [path for path in self._named_by(part, uses, read) if named and not contents.is_output(path)]
-                uses |= paths.condensed(read | set(paths.whole(others)), self.is_workplace)
+                uses |= self.data_of(part, uses, named)
             for use in uses:
                 if own_files or use[1] not in observer.written:
                     name, stamp = self.stamped(use)

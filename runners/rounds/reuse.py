@@ -61,35 +61,36 @@ class Freshness:
         find_behaviour: Callable[[list[Trial], list[Inputs]], list[dict[str, str] | None]],
     ) -> None:
         self._find_changes, self._find_behaviour = find_changes, find_behaviour
-        self._inputs: dict[str, Inputs] = {}
-        self._changes: dict[str, Changes] = {}
+        # Both are by the digest of a stored trial's inputs.
+        self.inputs: dict[str | None, Inputs] = {}
+        self._changes: dict[str | None, Changes] = {}
         self._behaviour: dict[str, dict[str, str] | None] = {}
 
-    def look_at(self, records: dict[str, Inputs]) -> None:
-        if records:
-            self._inputs |= records
-            self._changes.update(zip(records, self._find_changes(list(records.values()))))
-
-    def knows(self, inputs_digest: str) -> bool:
-        return inputs_digest in self._changes
-
-    def inputs(self, inputs_digest: str) -> Inputs:
-        return self._inputs[inputs_digest]
-
-    def look_at_behaviour(self, runs: list[tuple[Trial, str]]) -> None:
-        """Of the trials whose stored runs, given by their inputs' digests, nothing else speaks against."""
+    def look_at(self, store: Store, runs: list[tuple[Trial, str]], rerun: bool) -> None:
+        """At the inputs of stored runs, given by their digests, and at the behaviour where those are unchanged."""
+        new = {}
+        for name in {name for _, name in runs} - self.inputs.keys():
+            try:
+                new[name] = store.inputs(name)
+            except DamagedStore:
+                if not rerun:
+                    raise
+        if new:
+            self._changes.update(zip(new, self._find_changes(list(new.values()))))
+            self.inputs.update(new.items())
         by_problem: dict[str, list[tuple[Trial, str]]] = defaultdict(list)
         for trial, name in runs:
-            if trial.key not in self._behaviour and BEHAVIOUR in self._inputs[name] and not self._changes[name]:
+            if trial.key not in self._behaviour and BEHAVIOUR in self.inputs.get(name, {}) and not self._changes[name]:
                 by_problem[trial.problem].append((trial, name))
         for some in by_problem.values():
-            trials, records = [trial for trial, _ in some], [self._inputs[name] for name in {name for _, name in some}]
+            trials, records = [trial for trial, _ in some], [self.inputs[name] for name in {name for _, name in some}]
             self._behaviour.update(zip((trial.key for trial in trials), self._find_behaviour(trials, records)))
 
-    def changes(self, trial: Trial, inputs_digest: str) -> Changes:
-        stored = self._inputs[inputs_digest].get(BEHAVIOUR)
-        if self._changes[inputs_digest] or not stored:
-            return self._changes[inputs_digest]
+    def changes(self, trial: Trial, run: StoredTrial) -> Changes:
+        """A failed trial has no inputs, and under --rerun a damaged record counts as none."""
+        changes, stored = self._changes.get(run.inputs_digest), self.inputs.get(run.inputs_digest, {}).get(BEHAVIOUR)
+        if changes or not stored:
+            return changes or {}
         present = self._behaviour.get(trial.key)
         if not present or names.UNKNOWN in (*present.values(), *stored.values()):
             return {UNCHECKED: []}
@@ -159,10 +160,12 @@ class Reuse:
         """By identity, with their inputs looked at."""
         earlier: dict[str, list[StoredTrial]] = defaultdict(list)
         if store and trials:
-            candidates = store.with_identities(trial.identity for trial in trials)
-            for stored in candidates:
+            by_key, runs = {trial.key: trial for trial in trials}, []
+            for stored in store.with_identities(trial.identity for trial in trials):
                 earlier[stored.identity].append(stored)
-            self._check_inputs(store, candidates, {trial.key: trial for trial in trials})
+                if stored.inputs_digest and (trial := by_key.get(key_of(stored.id))):
+                    runs.append((trial, stored.inputs_digest))
+            self._freshness.look_at(store, runs, self._rerun)
         return earlier
 
     def _borrow(self, other: Store, trials: list[Trial]) -> None:
@@ -173,7 +176,7 @@ class Reuse:
                 own, theirs = self._decisions[trial.key], self._decision(trial, earlier[trial.identity])
                 if theirs.outcome:
                     stored = next(each for each in earlier[trial.identity] if each.id == theirs.id)
-                    inputs = self._freshness.inputs(stored.inputs_digest or "")
+                    inputs = self._freshness.inputs[stored.inputs_digest]
                     copies.append((own.id, Result(trial, theirs.outcome, stored.curve(), inputs)))
                 if theirs.outcome or own.reason == NEW:
                     decisions[trial.key] = replace(theirs, id=own.id, is_borrowed=theirs.outcome is not None)
@@ -181,30 +184,10 @@ class Reuse:
                 self._store.add(copies)
             self._decisions |= decisions
 
-    def _check_inputs(self, store: Store, candidates: list[StoredTrial], trials: dict[str, Trial]) -> None:
-        records = {}
-        runs = [(trials[key], stored.inputs_digest) for stored in candidates if (key := key_of(stored.id)) in trials]
-        for name in {name for _, name in runs}:
-            if name and not self._freshness.knows(name):
-                try:
-                    records[name] = store.inputs(name)
-                except DamagedStore:
-                    if not self._rerun:
-                        raise
-        self._freshness.look_at(records)
-        self._freshness.look_at_behaviour(
-            [(trial, name) for trial, name in runs if name and self._freshness.knows(name)]
-        )
-
-    def _changes(self, trial: Trial, stored: StoredTrial) -> Changes:
-        """A failed trial has no inputs, and under --rerun a damaged record counts as none."""
-        name = stored.inputs_digest
-        return self._freshness.changes(trial, name) if name and self._freshness.knows(name) else {}
-
     def _decision(self, trial: Trial, earlier: list[StoredTrial]) -> Decision:
         """A trial whose inputs have changed stays in the store, and serves again if they change back."""
         same_key = [stored for stored in reversed(earlier) if key_of(stored.id) == trial.key]
-        unchanged = [stored for stored in same_key if not self._changes(trial, stored)]
+        unchanged = [stored for stored in same_key if not self._freshness.changes(trial, stored)]
         new_id = trial_id(trial.key, len(same_key))
         if self._rerun:
             return Decision(unchanged[0].id if unchanged else new_id, reason="asked for by --rerun")
@@ -214,7 +197,7 @@ class Reuse:
         if unchanged:
             return Decision(unchanged[0].id, reason="failed before")
         if same_key:
-            changes = self._changes(trial, same_key[0])
+            changes = self._freshness.changes(trial, same_key[0])
             changed = [name for found in changes.values() for name in found]
             if UNCHECKED in changes:
                 return Decision(new_id, reason=UNCHECKED)
@@ -229,7 +212,7 @@ class Reuse:
         if not self._stack and stored.outcome.seconds is None:
             return Decision(stored.id, reason="stored from a stack, and --no-stack is given")
         if stored.inputs_digest:
-            self.hear(trial, self._freshness.inputs(stored.inputs_digest))
+            self.hear(trial, self._freshness.inputs[stored.inputs_digest])
         return Decision(stored.id, stored.outcome)
 
 

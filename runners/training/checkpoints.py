@@ -5,7 +5,7 @@ import io
 import pickle
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import torch
 
@@ -38,28 +38,15 @@ def frozen(state: dict[str, Any]) -> torch.Tensor:
     return torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8)
 
 
-class _Hashing:
-    """A file for `torch.save` that hashes what passes."""
-
-    def __init__(self, file: BinaryIO) -> None:
-        self._file, self.flush, self.checksum = file, file.flush, hashlib.sha256()
-
-    def write(self, data: bytes) -> int:
-        self.checksum.update(data)
-        return self._file.write(data)
-
-
 def save(path: Path, checkpoint: Checkpoint) -> None:
+    body = frozen({"version": VERSION, **vars(checkpoint)}).numpy().data
     try:
         path.parent.mkdir(exist_ok=True)  # The docs call it safe to delete.
         with replacing(path) as file:
-            hashing: Any = _Hashing(file)
-            torch.save({"version": VERSION, **vars(checkpoint)}, hashing)
-            file.write(_SEAL + hashing.checksum.digest())
-    except (OSError, RuntimeError) as error:
-        # torch reports a failed write as an error of its own.
-        cause = error.__context__ if isinstance(error.__context__, OSError) else error
-        raise write_error(path, cause, path.parents[1]) from None
+            file.write(body)
+            file.write(_SEAL + hashlib.sha256(body).digest())
+    except OSError as error:
+        raise write_error(path, error, path.parents[1]) from None
 
 
 def load(path: Path) -> Checkpoint:

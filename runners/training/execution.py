@@ -114,14 +114,12 @@ class _Execution:
             raise NotResumable("it is from an earlier release, which kept nothing to check a resumed trial by")
         if names.UNKNOWN in self._looks.values():
             raise NotResumable("its behaviour couldn't be checked, or doesn't repeat")
+        if self._behaviour.is_stateful:
+            raise NotResumable("its code keeps state outside the model and the optimizer")
         (changes,) = stamps.changes([checkpoint.inputs], self._job.folder, self._job.code)
-        changed, looks = (
-            [name for found in changes.values() for name in found],
-            checkpoint.inputs.get(names.BEHAVIOUR, {}),
-        )
-        changed = changed or [
-            name for name, stamp in self._looks.items() if not names.agree(stamp, looks.get(name, ""))
-        ]
+        looks = checkpoint.inputs.get(names.BEHAVIOUR, {})
+        other_looks = [name for name, stamp in self._looks.items() if not names.agree(stamp, looks.get(name, ""))]
+        changed = [name for found in changes.values() for name in found] or other_looks
         if changed:
             raise NotResumable(f"{_in_words(changed)} changed")
         return checkpoint
@@ -139,6 +137,7 @@ class _Execution:
             timing.warm_up(self._problem, self._trial, self._classes)
         self._starts_clean = self._behaviour.is_stateful or self._has_lost_state
         if self._starts_clean:
+            Solo(self._problem, self._trial, self._classes)  # Finding how to call the optimizer takes steps too.
             self._behaviour.load_anew()
             self._load_again()
         self._loose_state = self._behaviour.loose_state()

@@ -6,9 +6,8 @@ import random
 import sys
 import zlib
 from collections import UserDict, deque
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, suppress
-from functools import partial
+from collections.abc import Collection, Iterator
+from contextlib import suppress
 from types import ModuleType
 from typing import Any
 
@@ -18,6 +17,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from psgd._harness import DERIVED_ATTRIBUTES, BaseOptimizer
+from psgd_bench.suites.batches import map_tensors
 
 _SCALARS = (bool, int, float, complex, str, bytes, type(None), torch.dtype)
 # Loggers, locks and the like are no state of training, but a SimpleNamespace may be.
@@ -31,40 +31,6 @@ _SMALLEST_ADDRESS = 2**32
 
 class NotResumable(Exception):
     pass
-
-
-def _as_saved(saved: Any, loaded: Any, device: torch.device) -> Any:
-    """The saved value, with its tensors where the loader has put them."""
-    if isinstance(saved, Tensor):
-        return saved.to(loaded.device if isinstance(loaded, Tensor) else device)
-    if type(saved) is dict and isinstance(loaded, dict):
-        return loaded | {key: _as_saved(item, loaded.get(key), device) for key, item in saved.items()}
-    if type(saved) in (list, tuple) and isinstance(loaded, list | tuple) and len(saved) == len(loaded):
-        return type(saved)(_as_saved(*both, device) for both in zip(saved, loaded))
-    return saved
-
-
-@contextmanager
-def exact_optimizer_loading() -> Iterator[None]:
-    """torch's loader casts all state to its parameter's dtype, and garbles strings. This undoes both, also for
-    an optimizer that another one holds."""
-    plain = Optimizer.load_state_dict
-
-    def load_state_dict(self: Optimizer, state_dict: dict[str, Any]) -> None:
-        plain(self, state_dict)
-        if isinstance(self, BaseOptimizer):  # Ours restore it themselves.
-            return
-        for saved, own in zip(state_dict["param_groups"], self.param_groups):
-            for index, param in zip(saved["params"], own["params"]):
-                if index in state_dict["state"]:
-                    self.state[param] = _as_saved(state_dict["state"][index], self.state[param], param.device)
-
-    load_state_dict.__wrapped__ = inspect.unwrap(plain)  # type: ignore[attr-defined]
-    Optimizer.load_state_dict = load_state_dict  # type: ignore[method-assign]
-    try:
-        yield
-    finally:
-        Optimizer.load_state_dict = plain  # type: ignore[method-assign]
 
 
 def _is_plain(value: Any) -> bool:
@@ -114,13 +80,16 @@ def _leaves(value: Any, path: str, limit: float = math.inf, within: tuple[Any, .
             yield from _leaves(child, f"{path}{name}", limit, (*within, value))
 
 
+def _params(owner: Any) -> list[Tensor]:
+    return [p for group in owner.param_groups for p in group["params"]] if isinstance(owner, Optimizer) else []
+
+
 def _children(value: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(value, Optimizer):
         # `state` is in the order of first use, which loading doesn't keep.
-        params = [p for group in value.param_groups for p in group["params"]]
-        yield ".state", [value.state.get(p) for p in params]
+        yield ".state", [value.state.get(p) for p in _params(value)]
         skipped = {"state", *(DERIVED_ATTRIBUTES if isinstance(value, BaseOptimizer) else ())}
-        yield from ((f".{name}", item) for name, item in vars(value).items() if name not in skipped)
+        yield from ((f".{name}", item) for name, item in _attributes(value, skipped).items())
     elif isinstance(value, dict | UserDict):
         for index, (key, item) in enumerate(value.items()):
             yield f"[{key!r}]" if isinstance(key, str) else f"[{index}]", item
@@ -146,8 +115,11 @@ def _attributes(owner: Any, skipped: Collection[str]) -> dict[str, Any]:
 def capture(owner: Any, skipped: Collection[str]) -> dict[str, Any]:
     """The attributes that a checkpoint can hold, and a description of all, by which to tell if they came back."""
     attributes = _attributes(owner, skipped)
+    # torch's loader casts all state to its parameter's dtype, and garbles strings. Ours restore it themselves.
+    states = [] if isinstance(owner, BaseOptimizer) else [owner.state.get(p) for p in _params(owner)]
     return {
-        "plain": {name: _mapped(value, Tensor.detach) for name, value in attributes.items() if _is_plain(value)},
+        "state": [state if _is_plain(state) else None for state in states],
+        "plain": {name: map_tensors(Tensor.detach, value) for name, value in attributes.items() if _is_plain(value)},
         "generators": {name: x.get_state() for name, x in attributes.items() if isinstance(x, torch.Generator)},
         "on_cpu": [name for name, value in attributes.items() if isinstance(value, Tensor) and value.is_cpu],
         "leaves": described(owner, skipped),
@@ -168,22 +140,26 @@ def described(owner: Any, skipped: Collection[str]) -> dict[str, str]:
     return dict(leaf for name, value in _attributes(owner, skipped).items() for leaf in _leaves(value, f".{name}"))
 
 
-def _mapped(value: Any, function: Callable[[Tensor], Tensor]) -> Any:
-    if isinstance(value, dict):
-        return {key: _mapped(item, function) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return type(value)(_mapped(item, function) for item in value)
-    return function(value) if isinstance(value, Tensor) else value
+def _as_saved(saved: Any, present: Any, device: torch.device) -> Any:
+    """The saved value. Whatever in it is right already stays, as that may be a parameter or a view of one."""
+    if contents(saved) == contents(present):
+        return present
+    if isinstance(saved, dict) and isinstance(present, dict):
+        return {key: _as_saved(item, present.get(key), device) for key, item in saved.items()}
+    if isinstance(saved, list | tuple) and isinstance(present, list | tuple) and len(saved) == len(present):
+        return type(saved)(_as_saved(*both, device) for both in zip(saved, present))
+    return map_tensors(lambda x: x.to(device), saved)
 
 
 def restore(owner: Any, skipped: Collection[str], saved: dict[str, Any], device: torch.device) -> None:
     """Raises NotResumable unless the owner is then as it was captured: what it lacks may tell only much later."""
     present = _attributes(owner, skipped)
+    for param, state in zip(_params(owner), saved["state"]):
+        if state:
+            owner.state[param] = _as_saved(state, owner.state.get(param), param.device)
     for name, value in saved["plain"].items():
-        # One that is right already stays, as it may be a parameter or a view of one.
-        if name not in present or contents(present[name]) != contents(value):
-            place = torch.device("cpu") if name in saved["on_cpu"] else device
-            vars(owner)[name] = _mapped(value, partial(Tensor.to, device=place))
+        place = torch.device("cpu") if name in saved["on_cpu"] else device
+        vars(owner)[name] = _as_saved(value, present.get(name), place)
     for name, state in saved["generators"].items():
         if name in present:
             present[name].set_state(state)

@@ -4,7 +4,6 @@ import statistics
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
 from typing import Any
 
 import torch
@@ -24,15 +23,10 @@ _STEPS_FOR_A_GRADIENT = 4
 _warmed: set[tuple[Any, ...]] = set()
 
 
-@cache
-def _import_torch_fully() -> None:
-    torch.optim.SGD([torch.zeros(1)])  # The first of torch's optimizers imports its compiler.
-
-
 def finish_imports(classes: Classes) -> None:
     """So that they don't count against the timeout."""
     if not all(isinstance(cls, type) and issubclass(cls, BaseOptimizer) for cls in classes.values()):
-        _import_torch_fully()
+        torch.optim.SGD([torch.zeros(1)])  # The first of torch's optimizers imports its compiler.
 
 
 def _is_rate(value: Any) -> bool:

@@ -1,13 +1,13 @@
 """Everything that runs in a worker starts here.
 
-The main process names these functions, and must not import torch. So each imports what it needs when it is called.
+The main process names these functions, and must not import torch. So a function's module is imported at its call.
 """
 
-import contextlib
 import gc
-import importlib
-from collections.abc import Iterator
+import pkgutil
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,11 +23,6 @@ class Returned:
     value: Any
 
 
-@dataclass
-class Raised:
-    error: BaseException
-
-
 class HarnessCrash(RuntimeError):
     """A fault of our own in a worker. The message is the traceback."""
 
@@ -36,88 +31,43 @@ class HarnessCrash(RuntimeError):
 emit: Emit = lambda event: None  # noqa: E731
 
 
-@contextlib.contextmanager
-def importing() -> Iterator[None]:
-    """Collecting during a large import is a sixth of its time, and finds nothing."""
-    gc.disable()
-    yield
-    gc.freeze()
-    gc.enable()
-
-
 def import_torch() -> None:
+    gc.disable()  # Collecting during a large import is a sixth of its time, and finds nothing.
     import psgd_bench.runners.training.building  # noqa: F401
     from psgd_bench.runners.provenance import machine
 
+    gc.freeze()
+    gc.enable()
     machine.make_gpu_exact()  # Before any of the user's code, which may choose otherwise.
 
 
-def preload(modules: list[str]) -> None:
-    """It gets no answer. Whatever needs a module that fails here will say so."""
-    for module in modules:
-        with importing(), contextlib.suppress(Exception):
-            importlib.import_module(module)
+def _call(reference: str, *arguments: Any) -> Any:
+    return pkgutil.resolve_name(f"psgd_bench.runners.{reference}")(*arguments)
 
 
-def make_plan(suite: Suite, device: str, remote: bool) -> Plan:
-    from psgd_bench.runners.planning import planner
-
-    return planner.make_plan(suite, device, remote)
+make_plan: Callable[[Suite, str, bool], Plan] = partial(_call, "planning.planner:make_plan")
+try_step: Callable[[PlannedEntry, Path, list[str]], None] = partial(_call, "planning.preflight:try_step")
+stack_budget: Callable[[PlannedProblem, Path], StackBudget] = partial(_call, "planning.preflight:stack_budget")
+propose: Callable[[Question], list[list[float]]] = partial(_call, "planning.sampler:propose")
+data_digest: Callable[[PlannedProblem, Path], tuple[str, bool]] = partial(_call, "planning.data:data_digest")
+files_to_ship: Callable[[Suite], list[Path]] = partial(_call, "planning.shipping:files_to_ship")
 
 
 def find_skips(entries: list[PlannedEntry], folder: Path, imports: list[str]) -> list[str | None]:
-    from psgd_bench.runners.planning import preflight
-
-    return scrubbed(preflight.find_skips(entries, folder, imports))
-
-
-def try_step(entry: PlannedEntry, folder: Path, imports: list[str]) -> None:
-    from psgd_bench.runners.planning import preflight
-
-    preflight.try_step(entry, folder, imports)
+    return scrubbed(_call("planning.preflight:find_skips", entries, folder, imports))
 
 
 def find_invalid(asked: list[tuple[PlannedEntry, Trial]], folder: Path, imports: list[str]) -> list[str | None]:
-    from psgd_bench.runners.planning import preflight
-
-    return scrubbed(preflight.find_invalid(asked, folder, imports))
-
-
-def propose(question: Question) -> list[list[float]]:
-    from psgd_bench.runners.planning import sampler
-
-    return sampler.propose(question)
-
-
-def stack_budget(problem: PlannedProblem, folder: Path) -> StackBudget:
-    from psgd_bench.runners.planning import preflight
-
-    return preflight.stack_budget(problem, folder)
+    return scrubbed(_call("planning.preflight:find_invalid", asked, folder, imports))
 
 
 def probe(problem: PlannedProblem, folder: Path, imports: list[str], only_if_quick: bool) -> tuple[Probe, Inputs]:
-    from psgd_bench.runners.planning import probe
-
-    found, inputs = probe.probe(problem, folder, imports, only_if_quick)
+    found, inputs = _call("planning.probe:probe", problem, folder, imports, only_if_quick)
     return Probe(**scrubbed(vars(found))), inputs
 
 
-def data_digest(problem: PlannedProblem, folder: Path, frozen: str | None) -> str:
-    from psgd_bench.runners.planning import data
-
-    return data.data_digest(problem, folder, frozen)
-
-
-def files_to_ship(suite: Suite) -> list[Path]:
-    from psgd_bench.runners.planning import shipping
-
-    return shipping.files_to_ship(suite)
-
-
 def changes(records: list[Inputs], folder: Path) -> list[dict[str, list[str]]]:
-    from psgd_bench.runners.provenance import stamps
-
-    return stamps.changes(records, folder, folder)
+    return _call("provenance.stamps:changes", records, folder, folder)
 
 
 def gpu_uuids() -> list[str]:
@@ -127,6 +77,4 @@ def gpu_uuids() -> list[str]:
 
 
 def execute(job: Job) -> list[Result | None]:
-    from psgd_bench.runners.training import execution
-
-    return execution.execute(job, emit)
+    return _call("training.execution:execute", job, emit)

@@ -65,21 +65,8 @@ class ClusterPool:
             self._client = Client(address, set_as_default=False)
         except (OSError, ValueError) as error:
             raise SuiteError(f"can't reach a Dask scheduler at {address}: {error}") from None
-        try:
-            self._check_workers()
-        except BaseException:
-            self._client.close()
-            raise
         self._client.subscribe_topic(self._shipment.run, self._on_event)
         threading.Thread(target=self._count_workers, daemon=True).start()
-
-    def _check_workers(self) -> None:
-        versions = self._client.run(code_version, on_error="return")
-        for address, version in versions.items():
-            if version != self._shipment.version and not isinstance(version, OSError):  # It may just have left.
-                raise SuiteError(
-                    f"the Dask worker {address} has other code: {version!r}, against {self._shipment.version} here"
-                )
 
     def _count_workers(self) -> None:
         """A batch queue may bring more at any time, so an empty cluster is no error."""

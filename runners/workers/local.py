@@ -4,7 +4,7 @@ import os
 import queue
 import threading
 from collections import deque
-from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol
 
 from psgd_bench.results.storage.records import Result
@@ -44,17 +44,18 @@ def default_workers() -> int:
 
 
 class LocalPool:
-    """A thread for each worker. `first` has made the plan, and `spares` are for the CPU. Others start when needed."""
+    """A thread for each worker. `first` has made the plan, and the others start when needed."""
 
-    def __init__(self, first: Worker, size: int | None, gpus: int, spares: Sequence[Worker] = ()) -> None:
+    def __init__(self, first: Worker, size: int | None, gpus: int) -> None:
         self.events: Events = queue.Queue()
         devices = visible_gpus(gpus)
         size = size or len(devices) or default_workers()
         # The first worker sees every GPU, and uses the first.
-        others = (Worker(devices[i % len(devices)] if devices else None) for i in range(1 + len(spares), size))
-        self._workers = [first, *spares, *others]
+        others = (Worker(devices[i % len(devices)] if devices else None) for i in range(1, size))
+        self._workers = [first, *others]
         self.size: float = size
-        self._inboxes: dict[Worker, queue.SimpleQueue[Job | None]] = {}
+        # A process ends with the thread that started it, so each worker keeps to one.
+        self._threads = {worker: ThreadPoolExecutor(1) for worker in self._workers}
         self._busy: set[Worker] = set()
         self._queued: deque[Job] = deque()
         self._lock = threading.Lock()
@@ -63,10 +64,6 @@ class LocalPool:
         """They stay so until the next `submit`. Those that are likeliest to have started come first."""
         with self._lock:
             return [worker for worker in self._workers if worker not in self._busy]
-
-    def _serve(self, worker: Worker) -> None:
-        while job := self._inboxes[worker].get():
-            self._run(worker, job)
 
     def _run(self, worker: Worker, job: Job) -> None:
         key = job.key
@@ -81,7 +78,7 @@ class LocalPool:
             end = Aborted(error)
         with self._lock:  # Whoever hears of the end may count on the worker.
             if self._queued:
-                self._inboxes[worker].put(self._queued.popleft())
+                self._threads[worker].submit(self._run, worker, self._queued.popleft())
             else:
                 self._busy.remove(worker)
         emit(end)
@@ -92,10 +89,7 @@ class LocalPool:
                 self._queued.append(job)
                 return
             self._busy.add(worker)
-        if worker not in self._inboxes:
-            self._inboxes[worker] = queue.SimpleQueue()
-            threading.Thread(target=self._serve, args=(worker,), daemon=True).start()
-        self._inboxes[worker].put(job)
+        self._threads[worker].submit(self._run, worker, job)
 
     def run_now(self, job: Job) -> list[Result | None]:
         return self.idle()[0].run(job, lambda _: None)
@@ -103,7 +97,6 @@ class LocalPool:
     def close(self) -> None:
         with self._lock:
             self._queued.clear()
-        for worker in self._workers:
+        for worker, thread in self._threads.items():
             worker.close()
-        for inbox in self._inboxes.values():
-            inbox.put(None)
+            thread.shutdown(wait=False)

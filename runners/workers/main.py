@@ -14,8 +14,7 @@ from psgd_bench.suites.variables import scrub_output, scrubbed
 
 @cache
 def _start_up() -> None:
-    with calls.importing():
-        calls.import_torch()
+    calls.import_torch()
     warnings.filterwarnings("ignore", module="psgd")  # Skipped steps are counted in the results instead.
 
 
@@ -27,14 +26,12 @@ def main() -> None:
         try:
             _start_up()
             function, arguments, options = parent.receive()
-            value = function(*arguments, **options)
-            if function is not calls.preload:
-                parent.send(calls.Returned(value))
+            parent.send(calls.Returned(function(*arguments, **options)))
         except (SuiteError, StoreError, WriteError, TrialFailed) as error:
             error.args = scrubbed(error.args)
-            parent.send(calls.Raised(error))
+            parent.send(error)
         except Exception:
-            parent.send(calls.Raised(calls.HarnessCrash(scrubbed(traceback.format_exc()))))
+            parent.send(calls.HarnessCrash(scrubbed(traceback.format_exc())))
             return
 
 

@@ -5,8 +5,7 @@ needs more time. In the place of settings, None asks for the user's `Account`.
 """
 
 import os
-import queue
-import threading
+from concurrent.futures import ThreadPoolExecutor
 
 from psgd_bench.results.wandb.account import Account, api_key, read_account
 from psgd_bench.results.wandb.client import Uploader
@@ -21,20 +20,17 @@ def _in_words(error: Exception, key: str | None) -> str:
     return f"{type(error).__name__}: {error}".replace(key or "\0", "[key]").splitlines()[0][:200]
 
 
-def _serve(lane: "queue.SimpleQueue[Upload]", uploader: Uploader, parent: Parent) -> None:
-    failed: set[str] = set()
-    while True:
-        upload = lane.get()
-        if not upload.mark and upload.init["id"] in failed:
-            continue  # Later points would leave a gap. The run's last upload has them all.
-        try:
-            uploader.send(upload)
-        except Exception as error:
-            failed.add(upload.init["id"])
-            parent.send(Refused(upload.mark, _in_words(error, api_key())))
-        else:
-            if upload.mark:
-                parent.send(upload.mark)
+def _send(upload: Upload, uploader: Uploader, parent: Parent, failed: set[str]) -> None:
+    if not upload.mark and upload.init["id"] in failed:
+        return  # Later points would leave a gap. The run's last upload has them all.
+    try:
+        uploader.send(upload)
+    except Exception as error:
+        failed.add(upload.init["id"])
+        parent.send(Refused(upload.mark, _in_words(error, api_key())))
+    else:
+        if upload.mark:
+            parent.send(upload.mark)
 
 
 def _account() -> Account:
@@ -49,12 +45,10 @@ def main() -> None:
     while (settings := parent.receive()) is None:
         parent.send(_account())
     uploader = Uploader(settings, on_deleted=lambda: parent.send(None))
-    lanes: list[queue.SimpleQueue[Upload]] = [queue.SimpleQueue() for _ in range(_LANES)]
-    for lane in lanes:
-        threading.Thread(target=_serve, args=(lane, uploader, parent), daemon=True).start()
+    lanes, failed = [ThreadPoolExecutor(1) for _ in range(_LANES)], set[str]()
     while True:
         upload = parent.receive()
-        lanes[int(upload.init["id"], 16) % _LANES].put(upload)
+        lanes[int(upload.init["id"], 16) % _LANES].submit(_send, upload, uploader, parent, failed)
 
 
 if __name__ == "__main__":

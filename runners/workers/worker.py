@@ -84,10 +84,6 @@ class Worker:
                 self._child = Child(f"{__package__}.main", environment)
             return self._child
 
-    def preload(self, modules: list[str]) -> None:
-        """Start, and import them, without waiting for either."""
-        self.start().send((calls.preload, (modules,), {}))
-
     def stop(self) -> None:
         with self._lock:
             child, self._child = self._child, None
@@ -105,8 +101,8 @@ class Worker:
             message = child.receive(seconds_left())
             if isinstance(message, calls.Returned):
                 return message.value
-            if isinstance(message, calls.Raised):
-                raise message.error
+            if isinstance(message, Exception):
+                raise message
             hear(message)
 
     def call(

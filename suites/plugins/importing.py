@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
 from types import FrameType, ModuleType
@@ -146,21 +146,20 @@ def _importer(caller: FrameType, top: str) -> UserFile | None:
     return None if installed and not homes.is_users_module(installed) else file
 
 
-def _import_for(file: UserFile, name: str, members: Sequence[str], do_import: Callable[[], ModuleType]) -> ModuleType:
+def _import_for(caller: FrameType, name: str, members: Sequence[str], do_import: Callable[[], Any]) -> Any:
+    top = name.partition(".")[0]
+    if (file := _importer(caller, top)) is None:
+        return do_import()
     file.imported.update([f"{name}.{member}" for member in members] or [name])
     _acting.append(file.home)
     try:
-        with as_seen_from(file.home, name.partition(".")[0]):
+        with as_seen_from(file.home, top):
             module = do_import()
     finally:
         _acting.pop()
     if "*" in members:
         file.imported.update(f"{name}.{member}" for member in getattr(module, "__all__", ()))
     return module
-
-
-def _absolute(name: str, package: str | None) -> str:
-    return importlib.util.resolve_name(name, package) if name.startswith(".") else name
 
 
 @cache
@@ -173,22 +172,13 @@ def _install() -> None:
         is_librarys = globals and globals.get("__file__") not in user_files
         if is_librarys and (level or (name in sys.modules and name.partition(".")[0] not in _claimed)):
             return plain_import(name, globals, locals, fromlist, level)
-        caller = sys._getframe(1)
-        absolute = _absolute("." * level + name, (globals or {}).get("__package__")) if level else name
-        file = _importer(caller, absolute.partition(".")[0])
-        if file is None:
-            return plain_import(name, globals, locals, fromlist, level)
-        return _import_for(file, absolute, fromlist or (), lambda: plain_import(name, globals, locals, fromlist, level))
+        absolute = importlib.util.resolve_name("." * level + name, (globals or {}).get("__package__"))
+        do_import = partial(plain_import, name, globals, locals, fromlist, level)
+        return _import_for(sys._getframe(1), absolute, fromlist or (), do_import)
 
     def import_module(name: str, package: str | None = None) -> ModuleType:
-        caller = sys._getframe(1)
-        if name.startswith(".") and not package:  # Python's own error says what is missing.
-            return plain_import_module(name, package)
-        absolute = _absolute(name, package)
-        file = _importer(caller, absolute.partition(".")[0])
-        if file is None:
-            return plain_import_module(absolute)
-        return _import_for(file, absolute, (), lambda: plain_import_module(absolute))
+        absolute = importlib.util.resolve_name(name, package)
+        return _import_for(sys._getframe(1), absolute, (), partial(plain_import_module, absolute))
 
     def get_code(loader: SourceFileLoader, fullname: str) -> Any:
         """Users' files skip the bytecode cache, which misses an edit that keeps the size and the second."""

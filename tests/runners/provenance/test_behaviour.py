@@ -34,7 +34,7 @@ class Late(Bowl):
     def loss(self, model, batch):
         return super().loss(model, batch) * (hidden("niag") if batch[0] > 45 else 1)
 class Unrepeatable(Bowl):
-    def evaluate(self, model):
+    def test(self, model):
         return {"error": 1 + time.time() % 1}
 class Opt(psgd.AccSGD):
     def step(self):

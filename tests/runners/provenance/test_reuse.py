@@ -1,6 +1,7 @@
 """A stored trial is served exactly when nothing that it used has changed, by whatever route it used it."""
 
 import contextlib
+import json
 import os
 import re
 import shutil
@@ -355,30 +356,46 @@ def test_a_baseline_goes_by_the_data_that_is_read(tmp_path):
     )
 
 
-@pytest.mark.parametrize(
-    ("reading", "digest"),
-    [
-        ("[path.read_text() for path in Path(self.root).iterdir() if path.is_file()]", "4ea01cee6ee72979"),
-        ("open(self.root + '/1.txt').read(), os.path.getsize(self.root + '/2.txt')", "3ca4c323bdf635f1"),
-        (
-            "list(torch.utils.data.DataLoader([self.root + '/3.txt'], num_workers=1, collate_fn=first_text))",
-            "806798727f5a4fb3",
-        ),
-    ],
-)
-def test_digests_of_data_are_those_in_baselines_of_release_2(entry, tmp_path, reading, digest):
-    for index in range(150):
-        write(tmp_path / f"rows/{index}.txt", "1")
-    write(tmp_path / "p.py", header(BOWL + f"""
+def test_an_earlier_baseline_whose_folder_was_digested_otherwise_goes_by_its_initial_scores(tmp_path):
+    write(tmp_path / "rows/x.txt", "1")
+    write(tmp_path / "p.py", header(BOWL + """
         def __init__(self, root: str):
-            self.root = root
+            self.gain = float(open(root + "/x.txt").read())
 
-        def batch(self, step, generator):
-            {reading}
-            return ()
-
-    from pathlib import Path
-    def first_text(paths):
-        return Path(paths[0]).read_text()
+        def evaluate(self, model):
+            return {"loss": self.gain * model[0].square().sum()}
     """))  # fmt: skip
-    assert data_digest(entry("p.py:Bowl", "accsgd", "root: rows").problem, tmp_path, None) == digest
+    problems = "problems: [{name: p.py:Bowl, root: rows}], optimizers: [{name: accsgd, lr: 0.001}]"
+    write(tmp_path / "suite.yaml", f"{{steps: 2, seeds: 1, timed: false, {problems}}}")
+    cli("baseline", "suite.yaml", "--to", "base.json", "--workers", "1", cwd=tmp_path)
+    baseline = json.loads((tmp_path / "base.json").read_text())
+    del baseline["environment"]["data digest"]
+    baseline["entries"][0]["suite"]["data"] = "0" * 16
+    write(tmp_path / "base.json", json.dumps(baseline))
+    check = ("check", "suite.yaml", "--baseline", "base.json", "--workers", "1")
+    assert "No regression" in cli(*check, cwd=tmp_path).stdout
+    write(tmp_path / "rows/x.txt", "2")
+    assert "Bowl starts at another score" in cli(*check, cwd=tmp_path, code=2).stderr
+
+
+def test_a_baseline_covers_what_c_code_reads_beside_a_file_that_python_reads(entry, tmp_path):
+    write(tmp_path / "model/config.json", "{}")
+    floats(1)(tmp_path / "model/weights")
+    write(tmp_path / "p.py", header(BOWL + """
+        def __init__(self, root: str):
+            open(root + "/config.json").close()
+            torch.from_file(os.path.join(root, "sthgiew"[::-1]), size=1)
+    """))  # fmt: skip
+    problem = entry("p.py:Bowl", "accsgd", "root: model").problem
+    before = data_digest(problem, tmp_path)
+    floats(2)(tmp_path / "model/weights")
+    assert data_digest(problem, tmp_path) != before
+
+
+def test_the_digest_of_a_file_is_that_in_earlier_baselines(entry, tmp_path):
+    write(tmp_path / "x.txt", "1")
+    write(tmp_path / "p.py", header(BOWL + """
+        def __init__(self, file: str):
+            pass
+    """))  # fmt: skip
+    assert data_digest(entry("p.py:Bowl", "accsgd", "file: x.txt").problem, tmp_path) == ("f75aa8e2611f9dfd", False)
