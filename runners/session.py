@@ -1,5 +1,6 @@
 """One run of a suite, from the file to the report."""
 
+import importlib
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -16,6 +17,7 @@ from psgd_bench.results.storage.store import Store
 from psgd_bench.results.view import Results
 from psgd_bench.results.wandb.runs import study_uploads
 from psgd_bench.runners.folders import default_folder, locked, stores_to_reuse
+from psgd_bench.runners.optimizers.registry import OPTIMIZERS
 from psgd_bench.runners.planning.plan import PlannedEntry, Question, StackBudget
 from psgd_bench.runners.progress import say
 from psgd_bench.runners.provenance.names import BEHAVIOUR
@@ -29,7 +31,7 @@ from psgd_bench.runners.rounds.reuse import Changes, Freshness, Reuse
 from psgd_bench.runners.tracking import Mirror, wandb_settings
 from psgd_bench.runners.training.jobs import Job
 from psgd_bench.runners.workers import calls
-from psgd_bench.runners.workers.local import LocalPool, Pool
+from psgd_bench.runners.workers.local import LocalPool, Pool, default_workers
 from psgd_bench.runners.workers.process import ProcessLost
 from psgd_bench.runners.workers.worker import Worker
 from psgd_bench.suites.errors import SuiteError
@@ -38,14 +40,31 @@ from psgd_bench.suites.format.schema import SHIPPED, Suite, load_suite
 PathLike = str | os.PathLike[str]
 
 
-class Session:
-    """A planned suite, and the processes that serve it until `cleanup` closes."""
+def _slow_imports(suite: Suite) -> list[str]:
+    """What the workers of a budgeted suite will need."""
+    references = [OPTIMIZERS[item.name].reference for item in suite.optimizers if item.name in OPTIMIZERS]
+    modules = [reference.partition(":")[0] for reference in references]
+    compiler = ["torch._dynamo"] * (set(modules) != {"psgd"})  # The first of torch's optimizers imports it.
+    return [*modules, *compiler, f"{__package__}.training.execution", f"{__package__}.planning.sampler", "scipy.stats"]
 
-    def __init__(self, suite: Suite, device: str, remote: bool, cleanup: ExitStack, others: list[Store]) -> None:
+
+class Session:
+    """A planned suite, and the processes that serve it until `cleanup` closes. `spares` start while it is planned."""
+
+    def __init__(
+        self, suite: Suite, device: str, remote: bool, cleanup: ExitStack, others: list[Store], spares: int = 0
+    ) -> None:
         self.suite, self.cleanup, self._others = suite, cleanup, others
-        self.planner = Worker()
-        cleanup.callback(self.planner.close)
+        self.planner, self._spares = Worker(), [Worker() for _ in range(spares)]
+        for worker in [self.planner, *self._spares]:
+            cleanup.callback(worker.close)
+        for worker in [self.planner, *self._spares] if spares else []:
+            worker.preload(_slow_imports(suite))
+        if spares:  # This process needs it for a search's first points, and would otherwise keep the workers waiting.
+            importlib.import_module("scipy.stats")
         self.plan = self.planner.call(calls.make_plan, suite, device, remote)
+        while self.plan.gpus and self._spares:  # A worker must be told its GPU as it starts.
+            self._spares.pop().close()
         self._freshness = Freshness(self._find_changes, self._find_behaviour)
         self._pool: Pool | None = None
         self.probes = Probes(self.plan, self.planner)
@@ -105,7 +124,7 @@ class Session:
 
             pool = ClusterPool(scheduler, self.plan.folder, self.planner.call(calls.files_to_ship, self.suite))
         else:
-            pool = LocalPool(self.planner, workers, self.plan.gpus)
+            pool = LocalPool(self.planner, workers, self.plan.gpus, self._spares)
             self._idle = pool.idle
         self.cleanup.callback(pool.close)
         self._pool = pool
@@ -140,13 +159,13 @@ class Session:
 
 @contextmanager
 def planned(
-    suite: Suite, device: str = "auto", remote: bool = False, others: Iterable[Store] = ()
+    suite: Suite, device: str = "auto", remote: bool = False, others: Iterable[Store] = (), spares: int = 0
 ) -> Iterator[Session]:
     if device not in ("auto", "cpu", "cuda"):
         raise SuiteError(f"device must be auto, cpu or cuda, got {device!r}")
     with ExitStack() as cleanup:
         try:
-            yield Session(suite, device, remote, cleanup, list(others))
+            yield Session(suite, device, remote, cleanup, list(others), spares)
         except ProcessLost as error:
             cause = f"while loading the suite's problems and optimizers, the worker {error}"
             raise SuiteError(f"{suite.path}: {cause}") from None
@@ -220,7 +239,9 @@ def run_suite(
         # An earlier run's status must not pass for this one's. A new folder waits until the suite is known to be good.
         if is_used := (folder / STORE).is_file():
             claim()
-        session = held.enter_context(planned(suite, device, scheduler is not None, stores))
+        # A new search is sure to need its workers. Any other run may have nothing to train.
+        spares = (workers or default_workers()) - 1 if suite.tuning.budget and not (is_used or scheduler) else 0
+        session = held.enter_context(planned(suite, device, scheduler is not None, stores, spares))
         earlier = session.existing_store(folder)
         session.probes.examine(None if rerun else earlier)
         pool = session.pool(workers, scheduler)

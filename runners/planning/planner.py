@@ -94,7 +94,9 @@ def _plan(suite: Suite, sources: Sources, device: str, remote: bool) -> Plan:
     _check_unique([(problem.label, problem.place) for problem in problems])
     membership.refuse_unmatched()
     gpus = torch.cuda.device_count() if device == "cuda" else 0
-    plan = Plan(sources.folder, sources.imports, problems, entries, machine.versions(), machine.hardware(device), gpus)
+    plan = Plan(
+        sources.folder, sources.imports.sources, problems, entries, machine.versions(), machine.hardware(device), gpus
+    )
     if suite.power_law:
         plan.power_law = read_power_law(suite.power_law, problems, [label for _, label, _ in contestants])
     return plan

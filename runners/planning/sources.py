@@ -1,12 +1,11 @@
 """Loading the code that a suite names, and noting what every worker must find there too."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import psgd
 from psgd import _harness
 from psgd_bench.runners.optimizers.registry import OPTIMIZERS, OptimizerRecord, record_of
 from psgd_bench.runners.planning.blame import blaming
@@ -34,6 +33,31 @@ def expected(part: Part, folder: Path) -> Stamps:
 
 
 @dataclass
+class Imports:
+    """The suite's `imports`. One that registers a geometry counts only where that may be used; others, everywhere."""
+
+    sources: list[str]
+    of_geometries: set[str]
+    expected: Stamps
+
+    @classmethod
+    def load(cls, suite: Suite) -> "Imports":
+        found, folder = cls([node.text() for node in suite.imports], set(), {}), suite.path.parent
+        for node, part in zip(suite.imports, import_parts(found.sources)):
+            before = psgd.geometries()
+            with blaming(node.place), watch(part, folder).observing():
+                plugins.load_shared(part.source, folder)
+            if psgd.geometries() != before:
+                found.of_geometries.add(part.source)
+            found.expected |= expected(part, folder)
+        return found
+
+    def context(self, may_use_geometries: bool) -> dict[str, str]:
+        used = [source for source in self.sources if may_use_geometries or source not in self.of_geometries]
+        return {"imports": json.dumps(used)} if used else {}
+
+
+@dataclass
 class LoadedOptimizer:
     name: str
     record: OptimizerRecord
@@ -41,30 +65,16 @@ class LoadedOptimizer:
     known: Known
     # The options that may differ within a stack, or None if it can't be stacked.
     per_trial: frozenset[str] | None
+    expected: Stamps
 
 
 class Sources:
-    """The `imports`, optimizers and schedules of one suite, each loaded once."""
+    """The optimizers and schedules of one suite, each loaded once."""
 
     def __init__(self, suite: Suite) -> None:
-        self.folder, self.imports = suite.path.parent, [node.text() for node in suite.imports]
+        self.folder, self.imports = suite.path.parent, Imports.load(suite)
         self.optimizers: dict[str, LoadedOptimizer] = {}
-        self.expected: Stamps = {}
-        self._schedules: set[str] = set()
-        for node, part in zip(suite.imports, import_parts(self.imports)):
-            with self._loading(part, node.place):
-                plugins.load_shared(part.source, self.folder)
-
-    @contextmanager
-    def _loading(self, part: Part, place: Place) -> Iterator[None]:
-        with blaming(place), watch(part, self.folder).observing():
-            yield
-        self.expected |= expected(part, self.folder)
-
-    @property
-    def context(self) -> dict[str, str]:
-        """What they add to every trial's key."""
-        return {"imports": json.dumps(self.imports)} if self.imports else {}
+        self._schedules: dict[str, Stamps] = {}
 
     def optimizer(self, written: str, place: Place) -> LoadedOptimizer:
         name = registered(written, place, "optimizer", OPTIMIZERS)
@@ -73,8 +83,8 @@ class Sources:
         return self.optimizers[name]
 
     def _load_optimizer(self, name: str, place: Place) -> LoadedOptimizer:
-        record = record_of(name)
-        with self._loading(optimizer_part(name, {}), place):
+        record, part = record_of(name), optimizer_part(name, {})
+        with blaming(place), watch(part, self.folder).observing():
             try:
                 cls = plugins.load(record.reference, self.folder)
             except ModuleNotFoundError:
@@ -84,13 +94,14 @@ class Sources:
             known = optimizer_options(cls)
             stacked_cls = plugins.load(record.stacked, self.folder) if record.stacked else None
         per_trial = _harness.per_trial_options(stacked_cls) if stacked_cls else None
-        return LoadedOptimizer(name, record, cls, known, per_trial)
+        return LoadedOptimizer(name, record, cls, known, per_trial, expected(part, self.folder))
 
-    def try_schedule(self, name: str, place: Place) -> None:
+    def schedule(self, name: str, place: Place) -> Stamps:
         """A user's is tried all along. No step is at its end."""
         for part in schedule_parts(name) if name not in self._schedules else []:
-            with self._loading(part, place):
+            with blaming(place), watch(part, self.folder).observing():
                 schedule = load_schedule(name, self.folder)
                 for percent in range(100):
                     schedule(percent / 100)
-            self._schedules.add(name)
+            self._schedules[name] = expected(part, self.folder)
+        return self._schedules.get(name, {})

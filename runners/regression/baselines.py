@@ -68,7 +68,7 @@ def make_baseline(
     """
     check_replaceable(path)
     with planned(suite, device) as session:
-        data = data_digests(session)
+        data = {label: digest for label, (digest, _) in data_digests(session).items()}
         session.probes.examine(session.existing_store(folder))
         contest, pool = session.contest(session.reuse(None)), session.pool(workers)
         session.cleanup.enter_context(locked(folder))
@@ -77,7 +77,7 @@ def make_baseline(
             tuner.complete(round_.title, round_.wanted, round_.timed, round_.ahead)
         if failed := [entry for entry in contest.entries if entry.has_failed]:
             return [f"{entry.planned}: {tuner.outcomes[entry.tune[0].key].error}" for entry in failed]
-        environment = environment_of(session.plan)
+        environment = environment_of(session.plan) | {"data digest": 2}
         outcomes = Measurer(session, pool, timed_threads(environment))
         finals = [_recorded(session, Frozen(e.planned, e.winner()), reserve) for e in contest.entries]
         wanted = [item for seeds, _, _ in finals for item in seeds]

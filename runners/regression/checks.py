@@ -1,6 +1,7 @@
 """Checking the code as it is now against a baseline."""
 
 from datetime import UTC, datetime
+from math import isclose
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +40,14 @@ def _check_direction(frozen: BaselineEntry, maximize: bool) -> None:
         way = "highest" if frozen.maximize else "lowest"
         cause = f"the baseline tuned {frozen.optimizer} on {frozen.problem} for the {way} score, which is now the worst"
         raise StoreError(f"{cause}. Renew it with `psgd-bench baseline`")
+
+
+def _check_initial_scores(finding: Finding) -> None:
+    """They stand for the data where its digest can't be compared."""
+    for before, now in ((a.initial_score, b.initial_score) for a, b in zip(finding.before.seeds, finding.now)):
+        if before is not None and now is not None and not isclose(before, now, rel_tol=1e-3):
+            cause = f"{finding.before.problem} starts at another score than in the baseline, so its data may differ"
+            raise StoreError(f"{cause}. Renew it with `psgd-bench baseline`")
 
 
 def _with_variables(entry: PlannedEntry) -> dict[str, Any]:
@@ -118,7 +127,7 @@ def check(
     baseline = read_baseline(path)
     tracking = wandb_settings(suite, wandb)
     with planned(suite, device) as session:
-        matched = matched_entries(session, baseline, path)
+        matched, unproven = matched_entries(session, baseline, path)
         store = session.cleanup.enter_context(exclusive_store(folder))
         environment = environment_of(session.plan)
         for name in ("torch", "device", "processor"):
@@ -129,6 +138,8 @@ def check(
         session.probes.examine(store)
         session.probes.save(store)
         findings = measure_against(session, session.pool(workers), baseline, matched, thorough)
+        for finding in (finding for finding in findings if finding.before.problem in unproven):
+            _check_initial_scores(finding)
         record = {"suite": suite.name, "time": datetime.now(UTC).isoformat(timespec="seconds")}
         record |= revision([Path.cwd()] if suite.path.parent == SHIPPED else [suite.path.parent, Path.cwd()])
         store.add_check(record | {"environment": environment, "wandb": tracking, **history_record(findings)})

@@ -55,13 +55,10 @@ def as_written(entry: PlannedEntry, data: str) -> dict[str, Any]:
     return portable(written | {name: value for name, value in later.items() if value})
 
 
-def data_digests(session: Session, baseline: Baseline | None = None) -> dict[str, str]:
-    """By the problem's label."""
-    frozen = {entry.problem: entry.suite.get("data") for entry in baseline.entries} if baseline else {}
-    return {
-        problem.label: session.planner.call(calls.data_digest, problem, session.plan.folder, frozen.get(problem.label))
-        for problem in session.plan.problems
-    }
+def data_digests(session: Session) -> dict[str, tuple[str, bool]]:
+    """By the problem's label, the digest and whether an option names a folder."""
+    plan = session.plan
+    return {problem.label: session.planner.call(calls.data_digest, problem, plan.folder) for problem in plan.problems}
 
 
 def _nameless(value: Any) -> Any:
@@ -77,10 +74,10 @@ def _mismatch(frozen: BaselineEntry, written: dict[str, Any]) -> str | None:
     return None if is_whole else "its list of seeds is damaged"
 
 
-def matched_entries(session: Session, baseline: Baseline, path: Path) -> Matched:
-    """Raises StoreError if the baseline is of another suite."""
+def matched_entries(session: Session, baseline: Baseline, path: Path) -> tuple[Matched, set[str]]:
+    """Also the problems whose data no digest can vouch for. Raises StoreError if the baseline is of another suite."""
     frozen = {(entry.problem, entry.optimizer): entry for entry in baseline.entries}
-    data = data_digests(session, baseline)
+    data, unproven = data_digests(session), set()
     found: Matched = {}
     for entry, skipped in zip(session.plan.entries, session.find_skips(session.plan.entries)):
         labels = (entry.problem.label, entry.label)
@@ -89,9 +86,13 @@ def matched_entries(session: Session, baseline: Baseline, path: Path) -> Matched
             entry = entry.lasting(steps) if isinstance(steps, int) and steps > 0 else entry
         found[labels] = skipped or entry
         if labels in frozen:
-            cause = _mismatch(frozen[labels], as_written(entry, data[entry.problem.label]))
+            (digest, has_folder), before = data[entry.problem.label], frozen[labels].suite.get("data", "")
+            if has_folder and digest != before and "data digest" not in baseline.environment:
+                digest = before  # Earlier releases digested folders in other ways.
+                unproven.add(entry.problem.label)
+            cause = _mismatch(frozen[labels], as_written(entry, digest))
         else:
             cause = None if skipped else "the baseline doesn't have it"
         if cause:
             raise StoreError(f"{path} doesn't match the suite: {entry}: {cause}. Renew it with `psgd-bench baseline`")
-    return found
+    return found, unproven

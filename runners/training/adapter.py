@@ -15,7 +15,6 @@ from psgd._harness import BaseOptimizer, Closure, Derivatives, Take
 from psgd_bench.runners.optimizers.calling import Call, Convention, take_step
 from psgd_bench.runners.optimizers.combined import Combined, parts_of
 from psgd_bench.runners.optimizers.conventions import convention
-from psgd_bench.runners.training import snapshots
 from psgd_bench.runners.training.clipping import Clipper
 
 # A batch's share of the step's loss: a scalar, or one for each trial of a stack.
@@ -232,6 +231,5 @@ class Adapter:
         return sum(x.nbytes for x in views.values())
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        with snapshots.exact_optimizer_loading():
-            self.optimizer.load_state_dict(saved)
+        self.optimizer.load_state_dict(saved)
         self._places = self._rate_places()  # Loading has replaced the groups.

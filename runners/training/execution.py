@@ -137,7 +137,6 @@ class _Execution:
             timing.warm_up(self._problem, self._trial, self._classes)
         self._starts_clean = self._behaviour.is_stateful or self._has_lost_state
         if self._starts_clean:
-            Solo(self._problem, self._trial, self._classes)  # Finding how to call the optimizer takes steps too.
             self._behaviour.load_anew()
             self._load_again()
         self._loose_state = self._behaviour.loose_state()

@@ -10,6 +10,7 @@ import torch
 
 from psgd._harness import BaseOptimizer
 from psgd_bench.results.storage.records import Outcome, Trial
+from psgd_bench.runners.optimizers.conventions import is_rate
 from psgd_bench.runners.provenance import machine
 from psgd_bench.runners.training.building import Classes, make_model
 from psgd_bench.runners.training.solo import Solo
@@ -29,15 +30,11 @@ def finish_imports(classes: Classes) -> None:
         torch.optim.SGD([torch.zeros(1)])  # The first of torch's optimizers imports its compiler.
 
 
-def _is_rate(value: Any) -> bool:
-    return all(map(_is_rate, value)) if isinstance(value, list | tuple) else isinstance(value, float)
-
-
 def warm_up(problem: Problem, trial: Trial, classes: Classes) -> None:
     """Throwaway steps, once for each kind of trial, keep lazy set-up out of the seconds."""
     shared = (trial.problem, str(trial.problem_options), trial.dtype, str(trial.recipe))
     # Rates are only numbers. Any other option may bring set-up of its own, as `compile` does.
-    structure = {name: value for name, value in trial.options.items() if name != "seed" and not _is_rate(value)}
+    structure = {name: value for name, value in trial.options.items() if name != "seed" and not is_rate(value)}
     kind = (*shared, trial.optimizer, str(structure))
     if kind not in _warmed:
         trainee = Solo(problem, trial, classes)

@@ -3,9 +3,11 @@
 The main process names these functions, and must not import torch. So a function's module is imported at its call.
 """
 
+import contextlib
 import gc
+import importlib
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -31,14 +33,27 @@ class HarnessCrash(RuntimeError):
 emit: Emit = lambda event: None  # noqa: E731
 
 
+@contextlib.contextmanager
+def importing() -> Iterator[None]:
+    """Collecting during a large import is a sixth of its time, and finds nothing."""
+    gc.disable()
+    yield
+    gc.freeze()
+    gc.enable()
+
+
 def import_torch() -> None:
-    gc.disable()  # Collecting during a large import is a sixth of its time, and finds nothing.
     import psgd_bench.runners.training.building  # noqa: F401
     from psgd_bench.runners.provenance import machine
 
-    gc.freeze()
-    gc.enable()
     machine.make_gpu_exact()  # Before any of the user's code, which may choose otherwise.
+
+
+def preload(modules: list[str]) -> None:
+    """It gets no answer. Whatever needs a module that fails here will say so."""
+    for module in modules:
+        with importing(), contextlib.suppress(Exception):
+            importlib.import_module(module)
 
 
 def _call(reference: str, *arguments: Any) -> Any:

@@ -4,6 +4,7 @@ import os
 import queue
 import threading
 from collections import deque
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol
 
@@ -44,15 +45,15 @@ def default_workers() -> int:
 
 
 class LocalPool:
-    """A thread for each worker. `first` has made the plan, and the others start when needed."""
+    """A thread for each worker. `first` has made the plan, and `spares` are for the CPU. Others start when needed."""
 
-    def __init__(self, first: Worker, size: int | None, gpus: int) -> None:
+    def __init__(self, first: Worker, size: int | None, gpus: int, spares: Sequence[Worker] = ()) -> None:
         self.events: Events = queue.Queue()
         devices = visible_gpus(gpus)
         size = size or len(devices) or default_workers()
         # The first worker sees every GPU, and uses the first.
-        others = (Worker(devices[i % len(devices)] if devices else None) for i in range(1, size))
-        self._workers = [first, *others]
+        others = (Worker(devices[i % len(devices)] if devices else None) for i in range(1 + len(spares), size))
+        self._workers = [first, *spares, *others]
         self.size: float = size
         # A process ends with the thread that started it, so each worker keeps to one.
         self._threads = {worker: ThreadPoolExecutor(1) for worker in self._workers}

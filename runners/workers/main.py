@@ -14,7 +14,8 @@ from psgd_bench.suites.variables import scrub_output, scrubbed
 
 @cache
 def _start_up() -> None:
-    calls.import_torch()
+    with calls.importing():
+        calls.import_torch()
     warnings.filterwarnings("ignore", module="psgd")  # Skipped steps are counted in the results instead.
 
 
@@ -26,7 +27,9 @@ def main() -> None:
         try:
             _start_up()
             function, arguments, options = parent.receive()
-            parent.send(calls.Returned(function(*arguments, **options)))
+            value = function(*arguments, **options)
+            if function is not calls.preload:
+                parent.send(calls.Returned(value))
         except (SuiteError, StoreError, WriteError, TrialFailed) as error:
             error.args = scrubbed(error.args)
             parent.send(error)

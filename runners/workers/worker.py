@@ -84,6 +84,10 @@ class Worker:
                 self._child = Child(f"{__package__}.main", environment)
             return self._child
 
+    def preload(self, modules: list[str]) -> None:
+        """Start, and import them, without waiting for either."""
+        self.start().send((calls.preload, (modules,), {}))
+
     def stop(self) -> None:
         with self._lock:
             child, self._child = self._child, None

@@ -107,12 +107,6 @@ def forget() -> None:
     importing.forget_modules(kept=_shared)
 
 
-def identity(loaded: Any) -> Any:
-    """What stays the same of a class when its module is loaded anew."""
-    names = ((*at, name) for at, module in _loaded.items() for name, x in list(vars(module).items()) if x is loaded)
-    return next(names, loaded)
-
-
 def load(reference: str, folder: Path) -> Any:
     source, _, name = reference.rpartition(":")
     module = load_module(source, folder)
