@@ -83,11 +83,16 @@ class DatasetProblem(Problem):
 
 
 def _label_count(batch: Batch) -> int | None:
-    """The labels are a dict's `labels`, or else a tensor of integers that has a −100 or ends a tuple."""
+    """The labels are a dict's `labels`, or integers that have a −100, or a table of integers that ends a tuple."""
     fields = batch if isinstance(batch, Mapping) else getattr(batch, "__dict__", {})
     integers = [x for x in tensors_of(fields.get("labels", batch)) if x.dtype in (torch.int64, torch.int32)]
     labels = next((x for x in integers if (x == _IGNORED_LABEL).any()), None)
-    if labels is None and integers and ("labels" in fields or (not fields and integers[-1] is tensors_of(batch)[-1])):
+    last = batch[-1] if isinstance(batch, tuple | list) and batch else batch
+    if (
+        labels is None
+        and integers
+        and (integers[-1] is fields.get("labels") or (integers[-1] is last and last.ndim > 1))
+    ):
         labels = integers[-1]
     if labels is None:
         return None

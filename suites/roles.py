@@ -13,6 +13,15 @@ _HEAD_NAMES = ("head", "heads", "lm_head", "classifier")
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
 
+def _type_name(layer: nn.Module) -> str:
+    """TorchScript keeps only the name."""
+    return getattr(layer, "original_name", type(layer).__name__)
+
+
+def _is_kind(layer: nn.Module, *kinds: type) -> bool:
+    return isinstance(layer, kinds) or _type_name(layer) in [kind.__name__ for kind in kinds]
+
+
 @dataclass
 class Usage:
     """The names of the parameters that give a model's output, that are looked up by index, and that are convolved."""
@@ -32,17 +41,17 @@ class Usage:
             return [name for name in names if not name.endswith("bias")]
 
         layers = list(model.named_modules())
-        linear = [(path, layer) for path, layer in layers if isinstance(layer, nn.Linear)]
+        linear = [(path, layer) for path, layer in layers if _is_kind(layer, nn.Linear)]
         named = [(path, layer) for path, layer in linear if path.partition(".")[0] in _HEAD_NAMES]
-        convolutions = [(path, layer) for path, layer in layers if isinstance(layer, _CONVOLUTIONS)]
+        convolutions = [(path, layer) for path, layer in layers if _is_kind(layer, *_CONVOLUTIONS)]
         return cls(weights((named or linear)[-1:]), [], weights(convolutions), weights(convolutions[:1]))
 
 
 def _role(path: str, name: str, owner: nn.Module, param: Tensor, is_head: bool, is_table: bool) -> str:
     is_vector = nn.parameter.is_lazy(param) or param.squeeze().ndim <= 1
-    if isinstance(owner, nn.Embedding | nn.EmbeddingBag):
+    if _is_kind(owner, nn.Embedding, nn.EmbeddingBag):
         return "embedding"
-    if isinstance(owner, nn.LayerNorm | nn.RMSNorm) or (is_vector and "Norm" in type(owner).__name__):
+    if _is_kind(owner, nn.LayerNorm, nn.RMSNorm) or (is_vector and "Norm" in _type_name(owner)):
         return "norm"
     if name == "bias" or (is_vector and "bias" in name.split("_")):
         return "bias"

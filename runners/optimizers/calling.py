@@ -140,18 +140,20 @@ def _attempt(build: Build, call: Call, is_blind: bool = False) -> _Attempt:
     return attempt
 
 
-def _by_trying(build: Build) -> Convention | None:
-    plain = _attempt(build, Call.GRADIENT)
+def _by_trying(build: Build, takes_loss: bool) -> Convention | None:
+    plain = _attempt(build, Call.GRADIENT_AND_LOSS if takes_loss else Call.GRADIENT)
     if plain.trains:
         # Without a closure, a sharpness-aware optimizer may be its base optimizer, and say nothing.
         blind = (_attempt(build, call, is_blind=True) for call in (Call.CLOSURE, Call.GRADIENT_AND_CLOSURE))
         return next((attempt for attempt in blind if attempt.looks_ahead), plain).convention
-    closure, both, given, lazy = (_attempt(build, call) for call in Call if call is not Call.GRADIENT)
+    closure, both, lazy = (
+        _attempt(build, call) for call in (Call.CLOSURE, Call.GRADIENT_AND_CLOSURE, Call.LOSS_CLOSURE)
+    )
     if "loss" in lazy.differentiates or (lazy.trains and lazy.agrees_with(closure)):
         return lazy.convention
     if both.trains and not both.agrees_with(closure):
         return both.convention
-    working = [attempt for attempt in (plain, closure, both, given) if not attempt.has_failed]
+    working = [attempt for attempt in (plain, closure, both) if not attempt.has_failed]
     return max(working, key=lambda attempt: attempt.trains).convention if working else None
 
 
@@ -160,7 +162,9 @@ def find_convention(optimizer: Any, build: Build) -> Convention:
     cls = type(optimizer)
     if criterion(cls):
         return Convention(Call.LOSS_CLOSURE if criterion(cls) == "newton" else Call.GRADIENT)
-    if not cls.__module__.startswith(("torch.", "psgd.", "psgd_bench.")) and (found := _by_trying(build)):
+    arguments = inspect.signature(optimizer.step).parameters
+    is_known = cls.__module__.startswith(("torch.", "psgd.", "psgd_bench."))
+    if not is_known and (found := _by_trying(build, "loss" in arguments)):
         return found
-    closure = inspect.signature(optimizer.step).parameters.get("closure")
+    closure = arguments.get("closure")
     return Convention(Call.CLOSURE if closure and closure.default is closure.empty else Call.GRADIENT)

@@ -137,7 +137,7 @@ def refuse_wrong_weights(problem: DatasetProblem) -> None:
             ours, theirs, again = first / (first + second), *(_first_share(problem, x, batches) for x in models)
         if abs(theirs - again) < 1e-3 and abs(theirs - ours) > 0.01:
             raise ValueError(
-                "`loss` is a mean over something other than examples or labels that aren't −100, so its batches can't "
-                "be averaged. Add a method that counts what it divides by, such as "
-                "`def weight(self, batch): return (batch[1] != PAD).sum()`"
+                f"batches can't be averaged: `loss` weighs two of them {theirs:.0%} to {1 - theirs:.0%}, where their "
+                f"counts of labels or examples are {first:g} and {second:g}. Add a method that returns what it divides "
+                "by, as in `def weight(self, batch): return (batch[1] != PAD).sum()`, or `len(batch[0])` for examples"
             )

@@ -129,7 +129,10 @@ def try_step(entry: PlannedEntry, folder: Path, imports: list[str]) -> None:
     """Raises SuiteError for an error that every trial would meet. A model that is large is left to its trials."""
     load_imports(imports, folder, folder)
     planned, device = entry.problem, entry.problem.context["device"]
-    with blaming(replace(entry.place, key=str(entry))), _observed(entry, folder):
+    with (
+        blaming(replace(entry.place, key=f"{entry} fails at its first step, so mend it or leave it out")),
+        _observed(entry, folder),
+    ):
         problem, model = model_to_inspect(planned, folder)
         if any(p.is_meta for p in model.parameters()) or (device == "cuda" and not torch.cuda.is_available()):
             return

@@ -20,7 +20,7 @@ from psgd_bench.runners.provenance import names
 from psgd_bench.runners.provenance.machine import describe_machine
 from psgd_bench.runners.provenance.names import UNKNOWN, UNSTEADY, Kind, Look
 from psgd_bench.runners.training import snapshots
-from psgd_bench.runners.training.building import Classes, forget_problems, make_problem, seed_batch
+from psgd_bench.runners.training.building import DATA, Classes, forget_problems, make_problem, seed_batch
 from psgd_bench.runners.training.jobs import Job
 from psgd_bench.runners.training.parts import load_classes, optimizer_part, problem_part, problem_reference
 from psgd_bench.runners.training.schedules import is_users, load_schedule, lr_factor
@@ -145,13 +145,14 @@ class Behaviour:
         return Solo(self._problem(), trial, classes or {trial.optimizer: _Descent})
 
     def _training(self, trial: Trial) -> str:
-        """The first weights, batches from across the trial, and the losses and gradients of its first and last."""
+        """The first weights, the data that is held, batches from across the trial, and its first and last step."""
         solo, generator, batches = self._solo(trial), torch.Generator().manual_seed(0), []
         for index in _spread(trial.steps, _BATCHES):
             seed_batch(0, index)
             batches.append(snapshots.contents(solo.problem.batch(index, generator)))
         # A batch may carry its files' paths, and a project may move.
-        start = [_weights(solo), json.dumps(batches).replace(os.path.realpath(self.job.folder), "")]
+        drawn = json.dumps(batches).replace(os.path.realpath(self.job.folder), "")
+        start = [_weights(solo), vars(solo.problem)[DATA], drawn]
         return stamp_of(solo, [loss for index in _spread(trial.steps, 2) for loss in solo.step(index)], start)
 
     def _evaluation(self, trial: Trial) -> str:

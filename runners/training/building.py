@@ -4,6 +4,7 @@ import copy
 import hashlib
 import inspect
 import json
+import os
 import random
 import re
 import sys
@@ -16,6 +17,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.data import Dataset
 
 from psgd._harness import criterion
 from psgd_bench.results.storage.records import MADE_ANEW, Trial
@@ -27,6 +29,7 @@ from psgd_bench.runners.optimizers.conventions import (
     takes_roles,
 )
 from psgd_bench.runners.optimizers.grouping import build_optimizer, with_kernels
+from psgd_bench.runners.training.snapshots import data_checksum
 from psgd_bench.runners.training.tracing import traced_usage
 from psgd_bench.suites.datasets import DatasetProblem, placed, splits_of
 from psgd_bench.suites.plugins import load
@@ -37,6 +40,9 @@ from psgd_bench.suites.variables import expanded
 # By their names in a trial, the classes of its optimizers.
 Classes = dict[str, Any]
 _SHARES, _ARGUMENTS = "_psgd_bench_shares_tensors", "_psgd_bench_arguments"
+# The attribute with the checksum of a user's data.
+DATA = "_psgd_bench_data"
+_LONG_TEXT = 1000
 
 
 class Stream(IntEnum):
@@ -122,8 +128,18 @@ def _problem(reference: str, options: str, dtype: str, device: str, code: Path, 
     problem.dtype, problem.device = getattr(torch, dtype), torch.empty(0, device=device).device
     if isinstance(problem, DatasetProblem):
         splits_of(problem, seed_everything)
+    vars(problem)[DATA] = None if is_built_in(problem) else _held_data(problem)
     vars(problem)[_ARGUMENTS] = reference, options, dtype, device, code, _folder
     return problem
+
+
+def _held_data(problem: Problem) -> int:
+    """A checksum of what it has loaded, by whatever route. A lone number or text may be a time or a scratch folder."""
+    own = [x for x in vars(problem).values() if not isinstance(x, float | str) or len(str(x)) > _LONG_TEXT]
+    functions = (x for cls in type(problem).__mro__ for x in vars(cls).values() if inspect.isfunction(x))
+    modules = {x.__module__: x.__globals__ for x in functions if not x.__module__.startswith("psgd_bench.")}
+    shared = [x for names in modules.values() for x in names.values() if isinstance(x, Tensor | np.ndarray | Dataset)]
+    return data_checksum([*own, *shared], os.path.realpath(Path.cwd()))
 
 
 def for_trial(problem: Problem, trial: Trial) -> Problem:

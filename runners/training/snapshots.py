@@ -6,7 +6,7 @@ import random
 import sys
 import zlib
 from collections import UserDict, deque
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from types import ModuleType
 from typing import Any
@@ -24,6 +24,7 @@ _SCALARS = (bool, int, float, complex, str, bytes, type(None), torch.dtype)
 _PYTHONS_OWN = sys.stdlib_module_names - {"types"}
 # torch's own bookkeeping, and what a `state_dict` covers.
 OF_ANY_MODULE = frozenset(vars(torch.nn.Module()))
+_LARGEST_DATA = 2**28  # entries
 _MAX_DEPTH = 8  # Deep enough for the state of an optimizer within a wrapper.
 # A key this large is an `id()`, which means nothing in another process.
 _SMALLEST_ADDRESS = 2**32
@@ -78,6 +79,28 @@ def _leaves(value: Any, path: str, limit: float = math.inf, within: tuple[Any, .
     elif len(within) < _MAX_DEPTH and not any(value is outer for outer in within):
         for name, child in _children(value):
             yield from _leaves(child, f"{path}{name}", limit, (*within, value))
+
+
+def data_checksum(roots: Sequence[Any], left_out: str) -> int:
+    """Of all the data that can be reached, without that text. Huge arrays are files that are mapped, or are sampled."""
+    checksum, waiting, seen = 0, list(roots), {}
+    while waiting:
+        value = waiting.pop()
+        if not isinstance(value, _SCALARS):
+            if id(value) in seen or _size(value) > _LARGEST_DATA or isinstance(value, np.memmap):
+                continue
+            seen[id(value)] = value  # It must stay alive, or its id could come again.
+        if type(value).__module__.startswith("pandas") and hasattr(value, "to_numpy"):
+            waiting.append(value.to_numpy())
+        elif isinstance(value, list | tuple) and not all(isinstance(x, _SCALARS) for x in value):
+            waiting += value
+        elif isinstance(value, (list, tuple, *_SCALARS)):
+            checksum = zlib.crc32(repr(value).replace(left_out, "").encode(), checksum)
+        elif isinstance(value, Tensor | np.ndarray | np.generic):
+            waiting.append([text for _, text in _leaves(value, "")])
+        else:
+            waiting += [child for _, child in _children(value)]
+    return checksum
 
 
 def _params(owner: Any) -> list[Tensor]:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
@@ -42,7 +43,9 @@ class _Tracer(TorchFunctionMode):
     def _origin(self, operation: str, inputs: list[Tensor]) -> _Origin | None:
         known = [self.origins[x] for x in inputs if x in self.origins]
         params = frozenset(name for origin in known for name in origin.params)
-        layers = frozenset(layer for origin in known for layer in origin.layers)
+        # A target that is detached, or that a teacher gives, is no output. A custom Function has no graph within.
+        live = (x for x in inputs if x in self.origins and (x.requires_grad or not torch.is_grad_enabled()))
+        layers = frozenset(layer for x in live for layer in self.origins[x].layers)
         has_activation = any(not origin.params for origin in known)
         if params and operation in _LAYERS and (has_activation or len(known) < len(inputs)):
             self.hidden |= layers
@@ -60,17 +63,17 @@ class _Tracer(TorchFunctionMode):
         if not (operation.endswith("_like") or operation.startswith("new_")):
             outputs = tensors_of(args[0] if operation == "setitem" else result)
             if outputs and (origin := self._origin(operation, tensors_of(args[0] if is_shaping else [args, kwargs]))):
-                self.origins.update(dict.fromkeys(outputs, origin))
+                self.origins.update({x: origin for x in outputs if not isinstance(x, nn.Parameter)})
         return result
 
 
 def traced_usage(model: nn.Module, batch: Any, loss: Callable[[nn.Module, Any], Tensor]) -> Usage:
     """A head is a layer whose output reaches the loss, and goes into no other layer."""
-    with uncompiled(), _Tracer(model, batch) as tracer:
+    with torch.enable_grad(), uncompiled(), _Tracer(model, batch) as tracer:
         value = loss(model, batch)
-    if not tracer.layers:  # TorchScript hides its operations.
-        return Usage.declared(model)
     last = [tracer.layers[index] for index in tracer.origins.get(value, _Origin()).layers - tracer.hidden]
+    if not last and any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
+        return Usage.declared(model)  # TorchScript hides its operations.
     convolutions = [names for operation, names in tracer.layers if operation in _CONVOLUTIONS]
     return Usage(
         heads=[name for operation, names in last if operation not in _LOOK_UPS for name in names],

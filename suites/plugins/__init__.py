@@ -4,6 +4,7 @@ import hashlib
 import importlib
 import importlib.util
 import os
+import random
 import sys
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
@@ -79,11 +80,22 @@ def _load_named(name: str, folder: Path) -> ModuleType:
         return importlib.import_module(name)
 
 
+def _seed_generators() -> None:
+    """Data that a module draws as it is imported must be the same in every process."""
+    import numpy
+    import torch
+
+    random.seed(0)
+    numpy.random.seed(0)
+    torch.default_generator.manual_seed(0)
+
+
 def load_module(source: str, folder: Path) -> ModuleType:
     """The module that `file.py` or `package.module` names, with paths taken from `folder`."""
     if (source, folder) not in _loaded:
         if source.partition(".")[0] not in (*homes.OURS, "torch") and _INHERITANCE not in sys.path:
             sys.path.append(_INHERITANCE)
+        _seed_generators()
         if source.endswith(".py"):
             _loaded[source, folder] = _load_file((folder / os.path.expanduser(source)).resolve())
         else:

@@ -302,4 +302,8 @@ def test_an_error_that_every_trial_would_meet_exits_2_before_any(tmp_path):
     """))  # fmt: skip
     write(tmp_path / "suite.yaml", "problems: [rosenbrock]\noptimizers:\n  - sgd\n  - o.py:Opt")
     error = cli(*RUN, cwd=tmp_path, code=2).stderr
-    assert "suite.yaml:4: Opt on rosenbrock: KeyError: 'planted' (at " in error and not (tmp_path / "out").exists()
+    assert (
+        "suite.yaml:4: Opt on rosenbrock fails at its first step, so mend it or leave it out: KeyError: 'planted' (at "
+        in error
+        and not (tmp_path / "out").exists()
+    )

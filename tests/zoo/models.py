@@ -3,6 +3,7 @@
 All claim to be stackable: it is for the harness to find out which are.
 """
 
+import copy
 import itertools
 import math
 import random
@@ -228,6 +229,30 @@ class Variational(Curve):
         return F.mse_loss(model["decoder"](mean + spread.exp() * noise), batch[0]) + mean.square().mean()
 
 
+class Teacher(Curve):
+    """Its teacher follows the student in place, and one target is the student's own, detached."""
+
+    head = ("predictor.weight",)
+
+    def model(self):
+        student = mlp(6, 8, 4)
+        teacher = copy.deepcopy(student).requires_grad_(False)
+        return nn.ModuleDict({"predictor": nn.Linear(4, 4), "student": student, "teacher": teacher})
+
+    def loss(self, model, batch):
+        with torch.no_grad():
+            for slow, fast in zip(model["teacher"].parameters(), model["student"].parameters()):
+                slow.lerp_(fast, 1.0 if model.training else 0.0)
+            target = model["teacher"](batch[0])
+        target = target + model["student"](-batch[0]).detach()
+        return F.mse_loss(model["predictor"](model["student"](batch[0])), target)
+
+
+class Scripted(Curve):
+    def model(self):
+        return torch.jit.script(super().model())
+
+
 Example = namedtuple("Example", "x y")
 
 
@@ -367,6 +392,26 @@ class Packed(Curve):
 
     def loss(self, model, batch):
         return F.cross_entropy(model(*batch[:2]), batch[2])
+
+
+class Transcribes(Curve):
+    """Its loss is a mean over examples, and its batch ends with the labels of them all."""
+
+    head = ("1.2.weight",)
+
+    def dataset(self, split):
+        return [(F.pad(row, (0, 20 - len(row))), row[:: 1 + index % 3]) for index, row in enumerate(sentences(split))]
+
+    def collate_fn(self, rows):
+        x, y = zip(*rows)
+        return torch.stack(x), torch.tensor([len(row) for row in y]), torch.cat(y)
+
+    def model(self):
+        return nn.Sequential(nn.Embedding(12, 4), mlp(4, 4, 12))
+
+    def loss(self, model, batch):
+        scores = model(batch[0]).transpose(0, 1).log_softmax(2)
+        return F.ctc_loss(scores, batch[2], torch.full_like(batch[1], 20), batch[1])
 
 
 class Llama(Curve):

@@ -47,8 +47,8 @@ class Polyak(torch.optim.SGD):
     def __init__(self, params, lr=0.1):
         super().__init__(params, lr=lr)
 
-    def step(self, loss):
-        for p in (p for p in self.param_groups[0]["params"] if p.grad is not None):
+    def step(self, loss=None):
+        for p in (p for p in self.param_groups[0]["params"] if p.grad is not None and loss is not None):
             p.grad /= 1 + loss.item()
         super().step()
 

@@ -112,9 +112,12 @@ WAYS = {
     "subclass": own("Decays", with_gradient),
 }
 # torch can't do these, and the harness says what to change.
-REFUSED = {("Reentrant", "newton"): "use_reentrant=False"}
-# torch's L-BFGS fails on this layout in a plain loop too.
-UNSUPPORTED = {("ChannelsLast", "closure")}
+REFUSED = {
+    ("Reentrant", "newton"): "use_reentrant=False",
+    ("Transcribes", "newton"): "exact_hessian_vector_product=False",
+}
+# These fail in a plain loop too.
+UNSUPPORTED = {("ChannelsLast", "closure"): "view size", ("Transcribes", "graph"): "not implemented"}
 
 
 def plain_loop(name, way, seed):
@@ -202,7 +205,7 @@ def test_a_solo_trial_equals_a_plain_loop(planned, name, way):
     found, entries = planned(name)
     assert found.warnings == [] and not entries[way].problem.maximize
     if (name, way) in UNSUPPORTED:
-        with pytest.raises(RuntimeError, match="view size"):
+        with pytest.raises(RuntimeError, match=UNSUPPORTED[name, way]):
             plain_loop(name, way, 1)
         return
     if (name, way) in REFUSED:
@@ -219,7 +222,7 @@ def test_a_solo_trial_equals_a_plain_loop(planned, name, way):
 
 
 STACKED = {"Curve", "Rotary", "Fourier", "Lazy", "HeadFirst", "BareHead", "TwoHeads", "LowRankAdapter", "Experts"}
-STACKED |= {"FrozenBackbone", "Penalised", "Augmented", "ChannelsLast", "VisionTransformer"}
+STACKED |= {"FrozenBackbone", "Penalised", "Augmented", "ChannelsLast", "VisionTransformer", "Teacher", "Scripted"}
 
 
 @pytest.mark.parametrize("name", models.ZOO)

@@ -160,3 +160,43 @@ def test_stacked_trials_and_those_of_the_last_release_run_again(tmp_path):
         store.execute("INSERT INTO inputs VALUES (?, ?)", (digest(earlier), json.dumps(earlier)))
         store.execute("UPDATE trials SET inputs = ?", (digest(earlier),))
     assert "3 to run (3: stored by an earlier release" in cli(*RUN, cwd=tmp_path).stderr
+
+
+HELD = """
+    import numpy, pandas
+    from psgd_bench.suites import DatasetProblem
+    def rows():
+        return [7.0 if row == 777 and os.path.exists("galf"[::-1]) else 1.0 for row in range(4000)]
+    class InAList(Problem):
+        def __init__(self):
+            self.rows = rows()
+        def model(self):
+            return torch.nn.Linear(1, 1)
+        def loss(self, model, batch):
+            return model.weight.square().sum()
+    class InAFrame(InAList):
+        def __init__(self):
+            self.rows = pandas.DataFrame({"name": "a", "x": rows()})
+    class InASplit(DatasetProblem):
+        model, loss = InAList.model, InAList.loss
+        def dataset(self, split):
+            return [{"x": numpy.array([x])} for x in rows()] if split == "train" else None
+    class Elsewhere(InAList):
+        def __init__(self):
+            self.started = __import__("time").time()
+"""
+
+
+def test_one_changed_row_of_the_data_that_is_held_is_seen_by_any_route(tmp_path):
+    write(tmp_path / "p.py", header(HELD))
+    write(
+        tmp_path / "q.py",
+        "import torch, p\nX = torch.tensor(p.rows())\nclass InAGlobal(p.InAList):\n  def __init__(self): ...",
+    )
+    problems = "p.py:InAList, p.py:InAFrame, p.py:InASplit, p.py:Elsewhere, q.py:InAGlobal"
+    write(tmp_path / "s.yaml", f"steps: 2\nseeds: 1\nproblems: [{problems}]\noptimizers: [{{name: accsgd, lr: 0.001}}]")
+    cli(*RUN, cwd=tmp_path)
+    assert "in all: 0 to run, 5 stored" in cli(*RUN, "--dry-run", cwd=tmp_path).stdout
+    (tmp_path / "flag").touch()
+    preview = cli(*RUN, "--dry-run", cwd=tmp_path).stdout
+    assert "4 to run (4: behaviour changed), 1 stored" in preview and "Elsewhere: 0 to run" in preview

@@ -7,6 +7,8 @@ import sys
 import pytest
 from harness_tools import cli, header, table, write
 
+from psgd_bench.suites import plugins
+
 # By name: how a problem finds its value, and the files beside it that hold the value.
 WAYS = {
     "top": ("from helpers import X\ndef value(): return X", ["helpers.py"]),
@@ -103,3 +105,10 @@ def test_a_process_that_is_not_forked_finds_the_same_modules(tmp_path, method):
         "print([int(value()) for value in values])"
     )
     assert subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True) == "[2, 4]\n"
+
+
+def test_data_that_is_drawn_on_import_is_the_same_every_time(tmp_path):
+    source = "import numpy, random, torch\nX = [random.random(), numpy.random.rand(), torch.rand(()).item()]"
+    for name in ("first.py", "second.py"):
+        (tmp_path / name).write_text(source)
+    assert plugins.load("first.py:X", tmp_path) == plugins.load("second.py:X", tmp_path)
