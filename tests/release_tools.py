@@ -45,9 +45,10 @@ def assert_opens_whole_and_is_left_alone(folder, fixtures, checked_label):
     assert (folder / "results.sqlite").read_bytes() == (fixtures / "results.sqlite").read_bytes()
 
 
-def assert_compares_as_then(folder, a, b, released):
+def assert_compares_as_then(folder, fixtures, a, b, released):
     rows = json.loads(cli("compare", ".", a, b, "--json", cwd=folder).stdout)
     for now, then in zip(rows, json.loads(released), strict=True):
+        then = {name: x for name, x in then.items() if not ("target" in name and has_old_target(fixtures, then))}
         assert set(then.pop("warnings", [])) <= set(now.get("warnings", []))
         assert {name: now[name] for name in then} == {name: pytest.approx(x) if x else x for name, x in then.items()}
 

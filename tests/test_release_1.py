@@ -44,7 +44,7 @@ def test_its_verdicts_and_wandb_runs_are_the_same(tmp_path):
     shutil.copy(OWN / "results.sqlite", tmp_path)
     # The release's sentence miscounted: beside it stands "seeds": 0.
     released = (OWN / "compare.json").read_text("utf-8").replace("to compare; 1 seed", "to compare; 0 seeds")
-    assert_compares_as_then(tmp_path, "kron_whiten", "kron_newton", released)
+    assert_compares_as_then(tmp_path, OWN, "kron_whiten", "kron_newton", released)
     with Store(tmp_path) as store:
         marks = [upload.mark for upload in study_uploads(Study(store), set(), False)]
     assert marks == (OWN / "wandb_marks.txt").read_text().split()

@@ -41,7 +41,7 @@ def suite(tmp_path, monkeypatch):
 
 def test_its_store_opens_whole_with_the_same_verdicts(tmp_path):
     assert_opens_whole_and_is_left_alone(tmp_path, V2, "Descent")
-    assert_compares_as_then(tmp_path, "kron", "adamw", (V2 / "compare.json").read_text("utf-8"))
+    assert_compares_as_then(tmp_path, V2, "kron", "adamw", (V2 / "compare.json").read_text("utf-8"))
 
 
 def test_a_rerun_loses_nothing_and_a_fixed_setting_scores_the_same(tmp_path, suite):
