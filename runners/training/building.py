@@ -136,8 +136,8 @@ def _problem(reference: str, options: str, dtype: str, device: str, code: Path, 
 def _held_data(problem: Problem) -> int:
     """A checksum of what it has loaded, by whatever route. A lone number or text may be a time or a scratch folder."""
     own = [x for x in vars(problem).values() if not isinstance(x, float | str) or len(str(x)) > _LONG_TEXT]
-    functions = (x for cls in type(problem).__mro__ for x in vars(cls).values() if inspect.isfunction(x))
-    modules = {x.__module__: x.__globals__ for x in functions if not x.__module__.startswith("psgd_bench.")}
+    methods = [x for cls in type(problem).__mro__ for x in vars(cls).values() if inspect.isfunction(x)]
+    modules = {x.__module__: getattr(inspect.unwrap(x), "__globals__", {}) for x in methods}
     shared = [x for names in modules.values() for x in names.values() if isinstance(x, Tensor | np.ndarray | Dataset)]
     return data_checksum([*own, *shared], os.path.realpath(Path.cwd()))
 

@@ -135,6 +135,7 @@ def test_a_real_compiler_agrees(options):
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch is built without oneDNN")
+@pytest.mark.slow
 def test_a_real_compiler_takes_the_large_products_of_onednn(monkeypatch):
     monkeypatch.setattr(products, "_HAS_ONEDNN", True)
     monkeypatch.setattr(products, "_KERNELS_MIN_MULTIPLIES", products._ONEDNN_MIN_MULTIPLIES)

@@ -31,6 +31,7 @@ def launch(folder, ranks):
 
 
 @pytest.mark.filterwarnings("ignore:.*skipped a step", "ignore:torch.distributed is")
+@pytest.mark.slow
 def test_any_number_of_ranks_gives_one_process_s_result(tmp_path):
     alone = {case: on_ranks.train(*on_ranks.build(case), range(on_ranks.STEPS)) for case in on_ranks.CASES}
     assert all(result[-4:-2].tolist() == [7, 1] for result in alone.values())  # steps, and skipped steps

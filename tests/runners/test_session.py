@@ -115,6 +115,7 @@ def test_each_fault_costs_only_its_own_trial(tmp_path):
     assert "4 to run (4: failed before), 2 stored" in cli(*RUN, cwd=tmp_path).stderr
 
 
+@pytest.mark.slow
 def test_trials_are_reused_exactly_when_nothing_changed(tmp_path):
     write(tmp_path / "helpers/__init__.py", "")
     write(tmp_path / "helpers/gain.py", "GAIN = 1")

@@ -39,6 +39,7 @@ SUITE = """
 RUN = ("run", "suite.yaml", "--out", "out", "--no-report", "--workers", "1")
 
 
+@pytest.mark.slow
 def test_a_run_is_watched_to_each_kind_of_end(tmp_path):
     write(tmp_path / "held.py", HELD)
     suite, folder = write(tmp_path / "suite.yaml", SUITE), tmp_path / "out"

@@ -147,6 +147,7 @@ def test_a_look_holds_exactly_on_its_machine_and_up_to_rounding_on_another():
     assert not names.agree(here, Look("b", "there", [1.001, float("nan")]).stamp())
 
 
+@pytest.mark.slow
 def test_stacked_trials_and_those_of_the_last_release_run_again(tmp_path):
     suite = "{steps: 5, seeds: 3, timed: false, problems: [rosenbrock], optimizers: [{name: accsgd, lr: 1e-5}]}"
     write(tmp_path / "s.yaml", suite)
@@ -189,10 +190,13 @@ HELD = """
 
 def test_one_changed_row_of_the_data_that_is_held_is_seen_by_any_route(tmp_path):
     write(tmp_path / "p.py", header(HELD))
-    write(
-        tmp_path / "q.py",
-        "import torch, p\nX = torch.tensor(p.rows())\nclass InAGlobal(p.InAList):\n  def __init__(self): ...",
-    )
+    write(tmp_path / "q.py", """
+        import torch, p
+        X = torch.tensor(p.rows())
+        class InAGlobal(p.InAList):
+            @torch.no_grad()
+            def __init__(self): ...
+    """)  # fmt: skip
     problems = "p.py:InAList, p.py:InAFrame, p.py:InASplit, p.py:Elsewhere, q.py:InAGlobal"
     write(tmp_path / "s.yaml", f"steps: 2\nseeds: 1\nproblems: [{problems}]\noptimizers: [{{name: accsgd, lr: 0.001}}]")
     cli(*RUN, cwd=tmp_path)

@@ -30,6 +30,7 @@ SUITE = """
 """
 
 
+@pytest.mark.slow
 def test_baseline_check_and_history(tmp_path):
     def check(code):
         outputs = ("--junit", "reports/junit.xml", "--markdown", "reports/check.md")

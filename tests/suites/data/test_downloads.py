@@ -64,6 +64,7 @@ def test_a_file_system_without_flock_works(tmp_path):
         assert fetch(url, tmp_path) == CONTENT
 
 
+@pytest.mark.slow
 def test_a_dry_run_names_every_download_and_makes_none(tmp_path):
     text, requests = b"to be, or not to be\n" * 200, []
     with serving(lambda _, path, __: requests.append(path) or (200, text)) as url:
