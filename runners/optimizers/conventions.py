@@ -11,10 +11,11 @@ import torch
 
 from psgd._harness import BaseOptimizer
 from psgd_bench.runners.optimizers.calling import Convention, find_convention
+from psgd_bench.suites import plugins
 from psgd_bench.suites.roles import ROLES
 
 _origins: WeakKeyDictionary[Any, tuple[Any, dict[str, Any]]] = WeakKeyDictionary()
-_conventions: dict[str, Convention] = {}
+_conventions: dict[tuple[Any, str], Convention] = {}
 
 
 @lru_cache(maxsize=256)
@@ -80,7 +81,7 @@ def convention(optimizer: Any) -> Convention:
         return cls(model if takes_model(cls) else params, **_with_hidden(cls, params, given))
 
     structure = {name: value for name, value in options.items() if not is_rate(value)}
-    key = repr([cls.__module__, getattr(cls, "__qualname__", cls), type(optimizer), sorted(structure.items())])
+    key = plugins.identity(cls), repr([type(optimizer), sorted(structure.items())])
     if key not in _conventions:
         _conventions[key] = find_convention(optimizer, build)
     return _conventions[key]

@@ -6,10 +6,12 @@ import importlib.util
 import os
 import random
 import sys
+from contextlib import suppress
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from psgd_bench.common.names import unknown
 from psgd_bench.suites.plugins import homes, importing
@@ -19,6 +21,7 @@ _loaded: dict[tuple[str, Path], ModuleType] = {}
 _files: dict[str, str] = {}
 # The files that ran for a suite's `imports`. What they register, they can register only once.
 _shared: set[str] = set()
+_references: WeakKeyDictionary[Any, tuple[str, Path]] = WeakKeyDictionary()
 
 
 class _FileLoader(SourceFileLoader):
@@ -124,4 +127,11 @@ def load(reference: str, folder: Path) -> Any:
     module = load_module(source, folder)
     if not hasattr(module, name):
         raise LookupError(unknown("name", name, [n for n, x in vars(module).items() if callable(x)]))
+    with suppress(TypeError):  # It is no class or function, which the caller will say.
+        _references[getattr(module, name)] = reference, folder
     return getattr(module, name)
+
+
+def identity(loaded: Any) -> Any:
+    """The same for a class that is loaded anew, and another for its namesake in another folder."""
+    return _references.get(loaded, loaded)

@@ -80,6 +80,17 @@ def test_a_wrapper_has_its_real_state(entry, run, tmp_path):
     assert wrapped == 1.5 * plain > 0
 
 
+def test_classes_of_one_name_in_two_folders_are_each_called_their_own_way(entry, run, tmp_path):
+    evaluations = []
+    for folder, base in (("before", "Hutchinson"), ("after", "SharpnessAware")):
+        source = (HERE / "optimizers.py").read_text()
+        write(tmp_path / folder / "versions.py", f"{source}\nclass Mine({base}):\n    pass\n")
+        named = write(tmp_path / folder / "named.py", "from versions import Mine\n")
+        made = entry("rosenbrock", f"'{named}:Mine', lr: 1e-4", top="steps: 5")
+        evaluations.append(run(made.trial({}, 0, "final"))[0].outcome.gradients)
+    assert evaluations == [5, 10]
+
+
 def test_text_stays_text_unless_the_argument_is_for_a_dtype():
     class Base:
         def __init__(self, params, inherited_dtype: torch.dtype | None = None, unknown_dtype=None): ...
