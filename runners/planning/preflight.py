@@ -3,7 +3,7 @@
 import itertools
 import random
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from psgd._harness import check_compiler, criterion, uncompiled
 from psgd_bench.results.storage.records import Trial
 from psgd_bench.runners.optimizers.axes import Setting, grid
 from psgd_bench.runners.optimizers.fitters import Fitter
+from psgd_bench.runners.optimizers.registry import OPTIMIZERS
 from psgd_bench.runners.planning.blame import blaming
 from psgd_bench.runners.planning.models import load_problem, model_to_inspect, watching
 from psgd_bench.runners.planning.plan import PlannedEntry, PlannedProblem, StackBudget
@@ -24,12 +25,15 @@ from psgd_bench.runners.training.parts import load_classes, load_imports, parts_
 from psgd_bench.runners.training.solo import Solo
 from psgd_bench.suites.datasets import placed
 from psgd_bench.suites.problem import Problem
+from psgd_bench.suites.problems.tensor_decomposition import TensorDecomposition
 
 # A stack saves the fixed cost of each call, which only matters while a trial's tensors are small.
 _WORTH_STACKING_BYTES = {"cpu": 2**22, "cuda": 2**28}
 _STACK_BYTES = {"cpu": 2**28, "cuda": 2**31}
 _TINY_BYTES = 2**20
 _TRIES = 200
+# A new rate may take a few steps to show in the loss, and must have done so after some thousands.
+_LAGGING_STEPS, _SCHEDULED_STEPS = 4, 5000
 
 
 def _refusal(build: Callable[..., Any], *arguments: Any) -> Exception | None:
@@ -125,6 +129,20 @@ def find_skips(entries: list[PlannedEntry], folder: Path, imports: list[str]) ->
     return reasons
 
 
+def _ignores_schedule(trial: Trial, classes: Classes) -> bool:
+    """Whether it trains a small model alike at any factor of its rate. Its own warm-up may hide that for a while."""
+    with suppress(Exception):  # It may need the real model, and a very short trial can't tell.
+        usual, slowed = (Solo(TensorDecomposition(), replace(trial, recipe={}, context={}), classes) for _ in range(2))
+        losses: list[float] = []
+        for step in range(min(trial.steps, _SCHEDULED_STEPS)):
+            slowed.adapter.scale_lr(1e-6 if step else 1.0)
+            losses += usual.step(step)
+            if losses[-1:] != slowed.step(step):
+                return False
+        return abs(losses[-1] / losses[_LAGGING_STEPS] - 1) > 1e-5  # Rounding may hide a smaller move.
+    return False
+
+
 def try_step(entry: PlannedEntry, folder: Path, imports: list[str]) -> None:
     """Raises SuiteError for an error that every trial would meet. A model that is large is left to its trials."""
     load_imports(imports, folder, folder)
@@ -140,6 +158,12 @@ def try_step(entry: PlannedEntry, folder: Path, imports: list[str]) -> None:
             if not _refusal(_on_its_model, problem, model, trial, classes := load_classes(trial, folder)):
                 with uncompiled():
                     Solo(load_problem(planned, folder, device), trial, classes).step(0)
+                    is_scheduled = entry.schedule != "constant" and "lr" in trial.options
+                    if is_scheduled and entry.name not in OPTIMIZERS and _ignores_schedule(trial, classes):
+                        raise replace(entry.place, key=entry.label).error(
+                            f"it ignores the schedule {entry.schedule}. Have its step read `lr` from `param_groups`, "
+                            "or give this optimizer `schedule: constant`"
+                        )
                 return
 
 

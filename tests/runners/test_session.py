@@ -11,7 +11,8 @@ from harness_tools import COMMAND, cli, eventually, gone, header, running, table
 
 from psgd_bench.results import load_results
 from psgd_bench.runners import run_suite
-from psgd_bench.suites import load_suite
+from psgd_bench.runners.planning.preflight import try_step
+from psgd_bench.suites import SuiteError, load_suite
 
 RUN = ("run", "suite.yaml", "--out", "out", "--no-report", "--workers", "1")
 
@@ -293,6 +294,33 @@ def test_a_probe_warns_on_every_table_falls_back_and_is_stored(tmp_path):
     )
     write(tmp_path / "p.py", source.replace("STRIDE", "0"))
     assert "the same batches" not in cli(*command, cwd=tmp_path).stdout
+
+
+OWN_RATE = """
+    class Opt(torch.optim.Optimizer):
+        def __init__(self, params, lr=0.1, deaf_steps=10**9):
+            super().__init__(params, {"lr": lr})
+            self.lr, self.deaf_steps = lr, deaf_steps
+        @torch.no_grad()
+        def step(self):
+            self.deaf_steps -= 1
+            for p in self.param_groups[0]["params"]:
+                p -= (self.lr if self.deaf_steps > 0 else self.param_groups[0]["lr"]) * p.grad.sign()
+"""
+
+
+def test_an_optimizer_that_ignores_the_schedule_is_refused_unless_it_opts_out(entry, tmp_path):
+    write(tmp_path / "o.py", header(OWN_RATE))
+
+    def tried(name):
+        try_step(entry("rosenbrock", name, top="steps: 60\nschedule: cosine"), tmp_path, [])
+
+    for name in ("'o.py:Opt'", "'torch.optim:Rprop'"):
+        with pytest.raises(SuiteError, match=r"it ignores the schedule cosine.*`schedule: constant`"):
+            tried(name)
+    for name in ("'o.py:Opt', schedule: constant", "'o.py:Opt', deaf_steps: 40", "'torch.optim:ASGD'"):
+        tried(name)
+    tried("'pytorch_optimizer:Prodigy'")  # Its first steps are lost in rounding.
 
 
 def test_an_error_that_every_trial_would_meet_exits_2_before_any(tmp_path):
