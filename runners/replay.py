@@ -26,7 +26,7 @@ from psgd_bench.runners.planning.problems import Arena, ProblemItem
 from psgd_bench.runners.planning.sources import Sources
 from psgd_bench.runners.progress import say
 from psgd_bench.runners.provenance.machine import describe_machine, make_gpu_exact
-from psgd_bench.runners.training.building import make_problem
+from psgd_bench.runners.training.building import make_problem, new_instance
 from psgd_bench.runners.training.loop import Training
 from psgd_bench.runners.training.parts import load_classes, problem_reference
 from psgd_bench.runners.training.schedules import load_schedule
@@ -34,6 +34,7 @@ from psgd_bench.runners.training.solo import Solo
 from psgd_bench.suites.errors import Place, SuiteError
 from psgd_bench.suites.format.document import Node, parse
 from psgd_bench.suites.format.schema import Item, RecipeSettings, Suite
+from psgd_bench.suites.problem import USAGE
 
 _RECIPE_KEYS = [*RecipeSettings.model_fields, "groups"]
 
@@ -237,6 +238,8 @@ def train(replay: Replay, show: Callable[[str], None]) -> Solo:
         show(f"step {point['step']}: {_pairs({name: x for name, x in point.items() if name not in AXES})}")
 
     problem = make_problem(problem_reference(trial.problem), trial.problem_options, trial.dtype, device, folder)
+    if USAGE in vars(problem) and not replay.entry.problem.built_in:  # Finding its head may have changed it.
+        problem = new_instance(problem)
     solo, schedule = Solo(problem, trial, load_classes(trial, folder)), load_schedule(trial.schedule, folder)
     training = Training(solo, schedule, show_point, describe_machine(device), "")
     for _ in training.steps():

@@ -4,7 +4,8 @@ import contextlib
 import difflib
 import inspect
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from types import CodeType
 from typing import Any
 
@@ -141,3 +142,43 @@ def refuse_wrong_weights(problem: DatasetProblem) -> None:
                 f"counts of labels or examples are {first:g} and {second:g}. Add a method that returns what it divides "
                 "by, as in `def weight(self, batch): return (batch[1] != PAD).sum()`, or `len(batch[0])` for examples"
             )
+
+
+@torch.no_grad()
+def refuse_score_that_is_no_mean(problem: DatasetProblem, score: str) -> None:
+    """Evaluation averages over batches, so a batch's score must be the weighted mean of its halves'.
+
+    The loss is spared, as a contrastive one is meant to depend on its batch. So is a score that depends on the order of
+    the examples, as that draws noise.
+    """
+    dataset, tolerance = splits_of(problem)["validation"], 1e4 * torch.finfo(problem.dtype).eps
+    is_averaged = type(problem).evaluate is DatasetProblem.evaluate and len(dataset) > problem.batch_size
+    if has_own_weight(problem) or not is_averaged or type(problem).metrics is DatasetProblem.metrics:
+        return
+    model, found = make_model(problem, 0).eval(), []
+
+    def measured(rows: Tensor, function: Callable[[Any], Any]) -> tuple[float, float]:
+        seed_everything(0)
+        batch = collated(problem, dataset, rows.tolist())
+        return float(function(placed(problem, batch))), weight_of(problem, batch, len(rows))
+
+    def scored(batch: Any) -> Any:
+        return next(
+            x for name, x in problem.metrics(model, batch).items() if score == f"val_{name.removeprefix('val_')}"
+        )
+
+    order = torch.randperm(len(dataset), generator=torch.Generator().manual_seed(0))
+    for rows in [order[: problem.batch_size], *order[: 4 * _WEIGHED_PAIRS].split(4)]:
+        with contextlib.suppress(Exception):  # It may need a whole batch, or a graph.
+            (a, first), (b, second) = (measured(half, scored) for half in rows.chunk(2))
+            whole, backwards = measured(rows, scored)[0], measured(rows.flip(0), scored)[0]
+            if abs(whole - backwards) > tolerance * abs(whole) / 10:
+                return
+            mean, loss = (a * first + b * second) / (first + second), measured(rows, partial(problem.loss, model))[0]
+            found += [(whole, mean)] if abs(mean - whole) > tolerance * abs(whole) and whole != loss else []
+    for whole, mean in found[:1]:
+        raise ValueError(
+            f"{score} can't be averaged over batches: one gives {whole:.4g}, and its halves {mean:.4g}. If it is no "
+            "mean, as RMSE or F1, compute it in an evaluate(model) over self.batches('validation'). Otherwise add what "
+            "it divides by, as in `def weight(self, batch): return len(batch[0])`"
+        )

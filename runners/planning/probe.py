@@ -205,6 +205,19 @@ class _Examination:
                 "made where it is used, as np.random.default_rng(np.random.randint(2**31))"
             ) from None
 
+    def _check_evaluation(self, unevaluated: _Trace) -> None:
+        """How often a trial is evaluated is the harness's choice, so it must make no difference."""
+        solo = Solo(self._problem, self._trial(0), _CLASSES)
+        solo.evaluate(0, test=False)
+        losses = torch.tensor([solo.step(step)[0] for step in range(_STEPS)], dtype=torch.float64)
+        # Merging an adapter for evaluation, and taking it out again, rounds the weights.
+        if not _agree(losses, unevaluated.losses, max(self._exactly, 10 * torch.finfo(self._problem.dtype).eps)):
+            raise ValueError(
+                "an evaluation changes the training after it, as when it advances a counter or an iterator, or "
+                "initialises a layer. Change such state only `if model.training`, and give evaluate(model) data of "
+                "its own. A layer can also be initialised on training data in model()"
+            )
+
     def _stack_fault(self, alone: list[_Trace]) -> str | None:
         try:
             stacked = _traces(Stack(self._problem, [self._trial(0), self._trial(1)], _CLASSES, _CLASSES))
@@ -223,9 +236,11 @@ class _Examination:
         self._check_score()
         if isinstance(problem, DatasetProblem):
             mistakes.refuse_wrong_weights(problem)
+            mistakes.refuse_score_that_is_no_mean(problem, self.probe.metric or "")
             if not problem.splits_overlap:
                 mistakes.refuse_leaks(problem)
         alone = self._check_trials()
+        self._check_evaluation(alone[0])
         if would_stack and not self.probe.unstackable:
             self.probe.unstackable = self._stack_fault(alone)
 

@@ -142,17 +142,18 @@ def _held_data(problem: Problem) -> int:
     return data_checksum([*own, *shared], os.path.realpath(Path.cwd()))
 
 
-def for_trial(problem: Problem, trial: Trial) -> Problem:
-    """The instance that a trial trains on."""
-    if not MADE_ANEW.items() <= trial.context.items():
-        return problem
+def new_instance(problem: Problem) -> Problem:
     return _problem.__wrapped__(*vars(problem)[_ARGUMENTS])
 
 
+def for_trial(problem: Problem, trial: Trial) -> Problem:
+    """The instance that a trial trains on."""
+    return new_instance(problem) if MADE_ANEW.items() <= trial.context.items() else problem
+
+
 def forget_problems() -> None:
-    """After a use that may have changed them."""
+    """After a use that may have changed them. What tracing has found stays, as that is such a use."""
     _problem.cache_clear()
-    _usage.cache_clear()
 
 
 def data_context(fingerprint: str) -> str:

@@ -29,6 +29,8 @@ class Checkpoint:
     seconds_waiting: float | None = None
     sequel: str = ""
     sequel_step: int = 0
+    # A value outside the model and the optimizer that was seen to change.
+    moved: str | None = None
 
 
 def frozen(state: dict[str, Any]) -> torch.Tensor:

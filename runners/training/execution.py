@@ -16,7 +16,7 @@ from psgd_bench.runners.provenance.machine import describe_machine
 from psgd_bench.runners.provenance.watch import Watch, loop_inputs
 from psgd_bench.runners.training import checkpoints, jobs, timing
 from psgd_bench.runners.training.behaviour import Behaviour, stamp_of
-from psgd_bench.runners.training.building import make_problem, problem_context
+from psgd_bench.runners.training.building import make_problem, new_instance, problem_context
 from psgd_bench.runners.training.checkpoints import Checkpoint
 from psgd_bench.runners.training.jobs import Emit, Job, TrialFailed
 from psgd_bench.runners.training.loop import Training
@@ -135,6 +135,8 @@ class _Execution:
         self._load_again()  # A look may have made the problem anew.
         if not self._is_stack:
             timing.warm_up(self._problem, self._trial, self._classes)
+        elif self._behaviour.is_stateful:
+            raise ValueError("its code keeps state outside the model, which the trials of a stack would share")
         self._starts_clean = self._behaviour.is_stateful or self._has_lost_state
         if self._starts_clean:
             self._behaviour.load_anew()
@@ -144,6 +146,11 @@ class _Execution:
             return Stack(self._problem, self._job.trials, self._classes, self._stacked_classes)
         return Solo(self._problem, self._trial, self._classes)
 
+    def _yardstick(self, solo: Solo) -> timing.Yardstick:
+        """Its model and its passes must not change a problem that keeps state."""
+        keeps_state = self._starts_clean or solo.problem is not self._problem
+        return timing.Yardstick(solo, new_instance(solo.problem) if keeps_state else solo.problem)
+
     def _on_point(self, outcome: Outcome, point: Point) -> None:
         if self._held is not None:
             self._held.append(jobs.Evaluated(replace(outcome), point))
@@ -152,8 +159,8 @@ class _Execution:
 
     def _resume(self, training: Training, steps: Iterator[int], checkpoint: Checkpoint) -> None:
         """Nobody hears of its points until it has repeated the steps that followed the checkpoint."""
-        if moved := checkpoint.state.get("moved"):
-            raise NotResumable(f"{moved} changes as it trains, and no checkpoint holds that")
+        if checkpoint.moved:
+            raise NotResumable(f"{checkpoint.moved} changes as it trains, and no checkpoint holds that")
         training.load_state_dict(unscrubbed(checkpoint.state, self._trial.as_dict()))
         self._emit(jobs.Resumed(training.step))
         losses: list[float] = []
@@ -179,7 +186,7 @@ class _Execution:
             if checkpoint:
                 self._resume(training, steps, checkpoint)
             is_gauged = self._job.yardstick_threads is not None
-            yardstick = timing.Yardstick(trainee) if is_gauged and isinstance(trainee, Solo) else None
+            yardstick = self._yardstick(trainee) if is_gauged and isinstance(trainee, Solo) else None
             meter = timing.LoadMeter(trainee, checkpoint.seconds_waiting if checkpoint else None)
             self._run_steps(training, steps, yardstick, meter, checkpoint)
             results, seconds_waiting = training.results(), meter.seconds_waiting()
@@ -224,13 +231,15 @@ class _Execution:
             while path and waiting and waiting[0][0].sequel_step == step:
                 checkpoint, losses = waiting.popleft()
                 sequel, inputs = stamp_of(training.trainee, losses), self._inputs(start)
-                checkpoints.save(path, replace(checkpoint, sequel=sequel, inputs=inputs))
+                moved = checkpoint.moved or self._behaviour.moved_since(loose_state, problem)
+                checkpoints.save(path, replace(checkpoint, sequel=sequel, inputs=inputs, moved=moved))
                 self._emit(jobs.Checkpointed())
             if can_save and step < last and now - saved > job.checkpoint_every:
-                state = training.state_dict() | {"moved": self._behaviour.moved_since(loose_state, problem)}
-                state = scrubbed(state, self._trial.as_dict())
-                end = min(step + _SEQUEL_STEPS, last)
-                waiting.append((Checkpoint(checkpoints.frozen(state), {}, meter.seconds_waiting(), "", end), []))
+                state = checkpoints.frozen(scrubbed(training.state_dict(), self._trial.as_dict()))
+                end, moved = min(step + _SEQUEL_STEPS, last), self._behaviour.moved_since(loose_state, problem)
+                waiting.append((Checkpoint(state, {}, meter.seconds_waiting(), "", end, moved), []))
+                # What has been made on the way must hold still from now on.
+                loose_state = loose_state if moved else self._behaviour.loose_state(problem)
                 saved = time.monotonic()
 
 

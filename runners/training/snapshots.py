@@ -62,7 +62,11 @@ def _leaves(value: Any, path: str, limit: float = math.inf, within: tuple[Any, .
     """By its path, a short text for each number, tensor and generator that can be reached."""
     if _size(value) > limit:
         return
-    if isinstance(value, torch.Generator):
+    if isinstance(value, torch.nn.Module) and limit < math.inf:
+        for name, x in (*value.named_parameters(), *value.named_buffers()):
+            is_large = _size(x) > limit and x.layout is torch.strided
+            yield f"{path}.{name}", _checksum(x[(slice(4),) * x.ndim] if is_large else x)
+    elif isinstance(value, torch.Generator):
         value = value.get_state()
     elif isinstance(value, random.Random):
         value = str(value.getstate())
@@ -152,7 +156,8 @@ def capture(owner: Any, skipped: Collection[str]) -> dict[str, Any]:
 def contents(value: Any, limit: float = math.inf) -> dict[str, str]:
     """By its path, a short text for each number and tensor in a nest, by which to tell two apart.
 
-    Tensors and containers with more entries than `limit` are left out.
+    Tensors and containers with more entries than `limit` are left out. With a limit, modules count too, such as an
+    average of the weights, and their larger tensors by a corner.
     """
     return dict(_leaves(value, "", limit))
 

@@ -56,16 +56,16 @@ class Solo(Trainee):
             torch.cuda.synchronize()
         return self.clock()
 
-    def loss(self, model: nn.Module, batch: Batch) -> Tensor:
+    def loss(self, problem: Problem, model: nn.Module, batch: Batch) -> Tensor:
         if self._autocast is None:
-            return self.problem.loss(model, batch)
-        with torch.autocast(self.problem.device.type, self._autocast):
-            return self.problem.loss(model, batch)
+            return problem.loss(model, batch)
+        with torch.autocast(problem.device.type, self._autocast):
+            return problem.loss(model, batch)
 
     def _seeded_loss(self, index: int, batch: Batch, share: float) -> Tensor:
         if self._draws:
             self._reseed(self._dropout_seed + index)
-        value = self.loss(self.model, batch)
+        value = self.loss(self.problem, self.model, batch)
         if not isinstance(value, Tensor) or value.numel() != 1:
             given = f"the shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
             raise ValueError(f"loss() must return a tensor with one number, such as a batch's mean, not {given}")
@@ -108,7 +108,7 @@ class Solo(Trainee):
                 norm.momentum = 1 / (index + 1)
             batch = placed(self.problem, self._draw(index, seed, generator))
             self._reseed(self._dropout_seed + index)
-            self._without_graph(partial(self.loss, self.model, batch))
+            self._without_graph(partial(self.loss, self.problem, self.model, batch))
         for norm, momentum in zip(norms, momenta):
             norm.momentum = momentum
 

@@ -1,11 +1,13 @@
 """Several trials as one program, with `vmap` over the model and a leading axis in the optimizer."""
 
 import math
+import random
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import chain
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -55,6 +57,12 @@ def _without_replacing(model: nn.Module, function: Callable[[], Any]) -> Any:
         if before.get(name) is not x:
             raise ValueError(f"the model assigns a new tensor to {name}; a stack needs it changed in place")
     return result
+
+
+def _other_generators() -> tuple[Any, ...]:
+    """The states of those that `vmap` doesn't watch."""
+    _, words, *position = np.random.get_state()
+    return np.asarray(words).tobytes(), position, random.getstate()
 
 
 def _besides_tensors(batch: Batch) -> dict[str, str]:
@@ -140,7 +148,10 @@ class Stack(Trainee):
     def step(self, index: int) -> list[float]:
         draws = list(zip(self.seeds, self.generators))
         batches = [[self._draw(number, *draw) for draw in draws] for number in self._batch_indices(index)]
+        before = _other_generators() if self._is_users else None
         losses = self.adapter.step(list(map(self._loss, batches, self._shares(batches)))).tolist()
+        if before and before != _other_generators():
+            raise ValueError("its loss draws random numbers from numpy or Python")
         for trial in (trial for trial, loss in enumerate(losses) if not math.isfinite(loss)):
             if trial not in self._diverged:
                 self._diverged.add(trial)

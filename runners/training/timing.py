@@ -60,10 +60,10 @@ def on_threads(count: int | None) -> Iterator[None]:
 class Yardstick:
     """Times the problem's plain gradient between a trial's steps, so that both feel the same machine."""
 
-    def __init__(self, solo: Solo) -> None:
+    def __init__(self, solo: Solo, problem: Problem) -> None:
         if solo.problem.device.type == "cpu":  # A GPU works on while this thread waits.
             solo.clock = machine.seconds_not_waiting
-        self._solo, self._model = solo, make_model(solo.problem, 0)
+        self._solo, self._problem, self._model = solo, problem, make_model(problem, 0)
         self._params = [p for p in self._model.parameters() if p.requires_grad]
         self._before = solo.seconds
         self._steps: list[float] = []
@@ -76,7 +76,7 @@ class Yardstick:
         if len(self._steps) % _STEPS_FOR_A_GRADIENT == 1:
             for _ in range(2):  # The first refills the caches that the optimizer has emptied.
                 start = solo.now()
-                torch.autograd.grad(solo.loss(self._model, solo.batch), self._params, allow_unused=True)
+                torch.autograd.grad(solo.loss(self._problem, self._model, solo.batch), self._params, allow_unused=True)
             self._gradients.append(solo.now() - start)
 
     def record(self, outcome: Outcome) -> None:

@@ -40,6 +40,10 @@ PROBLEMS = header("""
             self.batches = itertools.cycle(X.split(10))
         def batch(self, step, generator):
             return (next(self.batches),)
+        def evaluate(self, model):
+            return {"loss": self.loss(model, (X,))}
+    class EvaluatesOnItsIterator(Cycles):
+        evaluate = Problem.evaluate
     class RunsOut(Cycles):
         def __init__(self):
             self.batches = iter(X.split(10))
@@ -60,8 +64,27 @@ PROBLEMS = header("""
     class Counts(Sound):
         calls = 0
         def loss(self, model, batch):
-            self.calls += 1
+            self.calls += model.training
             return super().loss(model, batch) * self.calls
+    class CountsEvaluations(Counts):
+        def loss(self, model, batch):
+            self.calls += not model.training
+            return super().loss(model, batch)
+    class InitialisesItself(Sound):
+        def loss(self, model, batch):
+            if not vars(model).setdefault("is_ready", False):
+                model.bias.data, model.is_ready = batch[0].mean()[None], True
+            return super().loss(model, batch)
+    class Curriculum(Sound):
+        drawn = 0
+        def batch(self, step, generator):
+            self.drawn += 1
+            return (super().batch(step, generator)[0] + (self.drawn > 100),)
+    class MixesLate(Sound):
+        def batch(self, step, generator):
+            return (*super().batch(step, generator), step > 5)
+        def loss(self, model, batch):
+            return super().loss(model, batch) * (numpy.random.rand() if batch[1] else 1)
     class NoisyScore(Sound):
         def evaluate(self, model):
             return {"loss": numpy.random.default_rng().random()}
@@ -181,6 +204,25 @@ PROBLEMS = header("""
         def loss(self, model, batch):
             x = model(batch[0]).mean(1)
             return nn.functional.cross_entropy(x @ x.T, torch.arange(len(x)))
+    class Squared(Drawn):
+        def metrics(self, model, batch):
+            return {"mse": 2 * self.loss(model, batch)}
+    class Rooted(Drawn):
+        def metrics(self, model, batch):
+            return {"rmse": self.loss(model, batch).sqrt()}
+    class Denoises(Drawn):
+        def metrics(self, model, batch):
+            noise = torch.randn(batch[0].shape, generator=torch.Generator().manual_seed(0))
+            return {"mse": self.loss(model, [batch[0] + noise])}
+    class ContrastsAndSaysSo(Contrasts):
+        def metrics(self, model, batch):
+            return {"loss": self.loss(model, batch)}
+    class BySequences(ByExamples):
+        def collate_fn(self, rows):
+            x, y = torch.utils.data.default_collate(rows)
+            return x, y.masked_fill(y == 0, -100)
+        def metrics(self, model, batch):
+            return {"nll": nn.functional.cross_entropy(model(batch[0]).mT, batch[1], reduction="sum") / len(batch[0])}
     class Numbered(torch.utils.data.TensorDataset):
         def __init__(self, names):
             super().__init__(torch.randn(9, 4))
@@ -210,6 +252,7 @@ def made(entry, tmp_path):
     [
         *((name, None, None) for name in ("Sound", "Global", "WholeBatch", "SharesItsWeights", "Drawn", "Frozen")),
         *((name, None, None) for name in ("TakesMore", "MeansToOverlap", "HasHelpers", "ByExamples", "Contrasts")),
+        *((name, None, None) for name in ("Squared", "Denoises", "ContrastsAndSaysSo")),
         ("Cycles", "every seed the same batches", "changes as it is used"),
         ("RunsOut", "every seed the same batches", "changes as it is used"),
         ("Counts", None, "changes as it is used"),
@@ -249,6 +292,11 @@ def test_what_the_probe_finds(made, tmp_path, name, warning, unstackable):
         ("MetricsOfNoDataset", r"evaluate\(model\)"),
         ("PadsWithZero", "def weight"),
         ("Masks", "def weight"),
+        ("CountsEvaluations", "an evaluation changes the training.*`if model.training`"),
+        ("InitialisesItself", "an evaluation changes the training"),
+        ("EvaluatesOnItsIterator", r"give evaluate\(model\) data of its own"),
+        ("Rooted", r"val_rmse can't be averaged.*evaluate\(model\)"),
+        ("BySequences", "val_nll can't be averaged.*def weight"),
         ("LacksAClass", "the class 'c' is number 2 in train and 1 in validation"),
     ],
 )
@@ -295,6 +343,12 @@ def test_mended_problems_repeat_and_stack(made, run, name):
 def test_a_stack_refuses_a_tensor_that_it_would_share(made, run):
     with pytest.raises(TrialFailed, match="no parameter or buffer"):
         run(*(made("Loose").trial({"lr": 0.1}, seed, "final") for seed in range(3)))
+
+
+@pytest.mark.parametrize(("name", "cause"), [("Curriculum", "keeps state"), ("MixesLate", "draws random numbers")])
+def test_a_stack_refuses_what_its_trials_would_share_late(made, run, name, cause):
+    with pytest.raises(TrialFailed, match=cause):
+        run(*(made(name).trial({"lr": 0.1}, seed, "final") for seed in range(3)))
 
 
 def last(run, made):

@@ -7,6 +7,7 @@ from harness_tools import SPY, header, slowest, without_seconds, write
 from psgd_bench.results.storage.errors import StoreError
 from psgd_bench.runners.optimizers.registry import OPTIMIZERS
 from psgd_bench.runners.training import checkpoints, jobs
+from psgd_bench.runners.training.building import make_problem, new_model
 from psgd_bench.runners.training.snapshots import NotResumable
 
 
@@ -213,6 +214,55 @@ def test_state_outside_the_optimizer_starts_clean_in_every_trial(entry, run, tmp
     in_a_plain_loop = 1 + sum(eval(gain, {"n": n}) for n in range(1, 21))
     assert [result.outcome.score for result in (resumed, *run(trial), *run(trial))] == [in_a_plain_loop] * 3
     assert dropped(events)
+
+
+AVERAGING = """
+    import copy
+    class Eager(Problem):
+        average = None
+        def model(self):
+            model = torch.nn.Linear(2000, 1, bias=False)
+            self.average = self.first_average(model)
+            return model
+        def first_average(self, model):
+            return copy.deepcopy(model).requires_grad_(False)
+        def loss(self, model, batch):
+            self.average = self.average or Eager.first_average(self, model)
+            self.average.weight.data.lerp_(model.weight.data, 0.1)
+            return model.weight.sum()
+        def evaluate(self, model):
+            return {"loss": (self.average or model).weight.sum()}
+    class Lazy(Eager):
+        def first_average(self, model):
+            return None
+"""
+
+
+@pytest.mark.parametrize("name", ["Eager", "Lazy"])
+def test_weights_that_the_problem_averages_are_not_lost(entry, run, tmp_path, name):
+    write(tmp_path / "s.py", header(AVERAGING))
+    trial, events = entry(f"s.py:{name}", "sgd, lr: 0.1", "eval_every: 5", "steps: 20").trial({}, 0, "final"), []
+    with pytest.raises(Stop):
+        run(trial, emit=interrupt_at(10), checkpoints=tmp_path / "kept", checkpoint_every=0)
+    (resumed,) = run(trial, emit=events.append, checkpoints=tmp_path / "kept")
+    assert resumed.outcome.score == run(trial)[0].outcome.score and dropped(events)
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "muon"])
+def test_the_harness_own_passes_leave_such_weights_alone(entry, run, tmp_path, optimizer):
+    write(tmp_path / "s.py", header(AVERAGING))
+    planned = entry("s.py:Eager", f"{optimizer}, lr: 0.1")
+    (gauged,) = run(planned.trial({}, 1, "final"), yardstick_threads=1)
+    problem = type(make_problem("s.py:Eager", {}, "float32", "cpu", tmp_path))()
+    model = new_model(problem, 1)
+    plain = torch.optim.SGD if optimizer == "sgd" else torch.optim.AdamW
+    options = {"momentum": 0.9} if optimizer == "sgd" else {"betas": (0.9, 0.95)}
+    by_hand = plain(model.parameters(), 0.1, weight_decay=0, **options)
+    for _ in range(8):
+        by_hand.zero_grad()
+        problem.loss(model, ()).backward()
+        by_hand.step()
+    assert gauged.outcome.score == pytest.approx(problem.evaluate(model)["loss"].item(), rel=1e-5)
 
 
 def test_stateful_code_that_loads_only_once_is_told_what_to_do(entry, run, tmp_path):
