@@ -172,10 +172,11 @@ def refuse_score_that_is_no_mean(problem: DatasetProblem, score: str) -> None:
         with contextlib.suppress(Exception):  # It may need a whole batch, or a graph.
             (a, first), (b, second) = (measured(half, scored) for half in rows.chunk(2))
             whole, backwards = measured(rows, scored)[0], measured(rows.flip(0), scored)[0]
-            if abs(whole - backwards) > tolerance * abs(whole) / 10:
+            slack = tolerance * (abs(a) + abs(b)) / 2
+            if abs(whole - backwards) > slack / 10:
                 return
             mean, loss = (a * first + b * second) / (first + second), measured(rows, partial(problem.loss, model))[0]
-            found += [(whole, mean)] if abs(mean - whole) > tolerance * abs(whole) and whole != loss else []
+            found += [(whole, mean)] if abs(mean - whole) > slack and abs(loss - whole) > slack / 10 else []
     for whole, mean in found[:1]:
         raise ValueError(
             f"{score} can't be averaged over batches: one gives {whole:.4g}, and its halves {mean:.4g}. If it is no "
