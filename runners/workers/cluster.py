@@ -59,6 +59,7 @@ class ClusterPool:
         self.events: Events = queue.Queue()
         self._shipment = _shipment(folder, user_files)
         self._tasks: dict[str, _Task] = {}
+        self._done: queue.SimpleQueue[tuple[_Task, Any] | None] = queue.SimpleQueue()
         self._closed = threading.Event()
         logging.getLogger("distributed").setLevel(logging.ERROR)
         try:
@@ -67,6 +68,7 @@ class ClusterPool:
             raise SuiteError(f"can't reach a Dask scheduler at {address}: {error}") from None
         self._client.subscribe_topic(self._shipment.run, self._on_event)
         threading.Thread(target=self._count_workers, daemon=True).start()
+        threading.Thread(target=self._collect, daemon=True).start()
 
     def _count_workers(self) -> None:
         """A batch queue may bring more at any time, so an empty cluster is no error."""
@@ -119,7 +121,12 @@ class ClusterPool:
         job, shipment = task.job, self._shipment
         key = f"trial-{job.key}-{uuid.uuid4().hex[:8]}"
         task.future = self._client.submit(lambda: run_remotely(job, shipment), key=key)
-        task.future.add_done_callback(lambda future: self._on_done(task, future))
+        task.future.add_done_callback(lambda future: self._done.put((task, future)))
+
+    def _collect(self) -> None:
+        """Fetching from a client that is closing may never return, and Python's exit waits for Dask's own thread."""
+        while (done := self._done.get()) and not self._closed.is_set():
+            self._on_done(*done)
 
     def _on_done(self, task: _Task, future: Any) -> None:
         from distributed import KilledWorker
@@ -143,5 +150,6 @@ class ClusterPool:
 
     def close(self) -> None:
         self._closed.set()
+        self._done.put(None)
         with contextlib.suppress(OSError, TimeoutError):
             self._client.close(timeout=5)

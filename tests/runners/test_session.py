@@ -272,6 +272,8 @@ def test_a_probe_warns_on_every_table_falls_back_and_is_stored(tmp_path):
                 return (torch.tensor([1.0 + self.drawn]),)
             def loss(self, model, batch):
                 return model(batch[0]).square().sum()
+            def evaluate(self, model):
+                return {"loss": self.loss(model, (torch.ones(1),))}
     """)
     write(tmp_path / "p.py", source.replace("STRIDE", "1"))
     suite = """
