@@ -54,8 +54,9 @@ def data_digest(planned: PlannedProblem, folder: Path) -> tuple[str, bool]:
     options = expanded(planned.options)
     values = [x for value in options.values() for x in (value if isinstance(value, list) else [value])]
     files = "".join(_file_digest(x) for x in values if isinstance(x, str) and os.path.isfile(x))
+    code = watch.code_of(part)
     # A folder that Python never looks into may be one for outputs.
-    sources = [base for base in folders if any(is_below(path, base) for _, path in watch.read_by(part))]
-    uses = [use for use in watch.data_of(part, watch.code_of(part)) if any(is_below(use[1], base) for base in sources)]
+    sources = [base for base in folders if any(is_below(path, base) for _, path in watch.read_by(part, code))]
+    uses = [use for use in watch.data_of(part, code) if any(is_below(use[1], base) for base in sources)]
     read = dict(watch.stamped(use) for use in uses if use[0] != Kind.LISTING)
     return data_context(files + (digest(read) if read else "")), bool(folders)

@@ -176,8 +176,10 @@ def refuse_score_that_is_no_mean(problem: DatasetProblem, score: str) -> None:
             if abs(whole - backwards) > slack / 10:
                 return
             mean, loss = (a * first + b * second) / (first + second), measured(rows, partial(problem.loss, model))[0]
-            found += [(whole, mean)] if abs(mean - whole) > slack and abs(loss - whole) > slack / 10 else []
-    for whole, mean in found[:1]:
+            if abs(mean - whole) > slack and abs(loss - whole) > slack / 10:
+                found.append((whole, mean))
+    if found:
+        whole, mean = found[0]
         raise ValueError(
             f"{score} can't be averaged over batches: one gives {whole:.4g}, and its halves {mean:.4g}. If it is no "
             "mean, as RMSE or F1, compute it in an evaluate(model) over self.batches('validation'). Otherwise add what "

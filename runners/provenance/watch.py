@@ -170,13 +170,9 @@ class Watch:
                 found |= {(Kind.PACKAGE, package) for package in libraries.packages_behind(top)}
         return found
 
-    def read_by(self, part: Part) -> set[Use]:
+    def read_by(self, part: Part, code: set[Use]) -> set[Use]:
         """The files and listings that Python has read for the part's code."""
-        readers = {
-            self._reader(part),
-            part.top,
-            *(subject for kind, subject in self.code_of(part) if kind is Kind.CODE),
-        }
+        readers = {self._reader(part), part.top, *(subject for kind, subject in code if kind is Kind.CODE)}
         noted = (item for reader in readers for item in list(observer.uses[reader].items()))
         return {use for use, options in noted if None in options or options & self._named}
 
@@ -200,8 +196,8 @@ class Watch:
 
     def data_of(self, part: Part, code: set[Use], named: bool = True) -> set[Use]:
         """What Python has read for the part, and with `named`, what may have been read unseen."""
-        read = paths.condensed(self.read_by(part), self.is_workplace)
-        others = [path for path in self._named_by(part, code, read) if named and not contents.is_output(path)]
+        read = paths.condensed(self.read_by(part, code), self.is_workplace)
+        others = [path for path in self._named_by(part, code, read) if not contents.is_output(path)] if named else []
         return paths.condensed(read | set(paths.whole(others)), self.is_workplace)
 
     def _relative(self, path: str) -> str:

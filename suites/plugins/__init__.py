@@ -57,11 +57,6 @@ def _add_files(files: dict[str, str], entry: str = "") -> str:
     return entry
 
 
-def source_of(reference: str) -> str:
-    """The `file.py` or `package.module` of a reference to a class."""
-    return reference.rpartition(":")[0]
-
-
 def _load_file(path: Path) -> ModuleType:
     name = f"_user_{path.stem.replace('.', '_')}_{hashlib.sha256(os.fsencode(path)).hexdigest()[:8]}"
     if not path.is_file():
