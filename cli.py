@@ -231,7 +231,8 @@ def settings(folder: FolderArgument, label: LabelArgument, problem: ProblemOptio
 
 @app.command("list")
 def list_(
-    kind: Kind, name: Annotated[str | None, typer.Argument(help="Show this one's options and defaults.")] = None
+    kind: Kind,
+    name: Annotated[str | None, typer.Argument(help="Show the options of this, or of FILE.py:Name.")] = None,
 ) -> None:
     """List the built-in problems, optimizers or suites."""
     from psgd_bench.runners import catalogue

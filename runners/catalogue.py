@@ -1,16 +1,19 @@
 """The text of `psgd-bench list`."""
 
+import contextlib
 import inspect
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 
 from psgd_bench.common.names import match, unknown
-from psgd_bench.runners.optimizers.axes import Axis
-from psgd_bench.runners.optimizers.registry import OPTIMIZERS
+from psgd_bench.runners.optimizers.registry import OPTIMIZERS, record_of
+from psgd_bench.runners.optimizers.spaces import ROLE_RATES
 from psgd_bench.suites import plugins
-from psgd_bench.suites.errors import SuiteError, needs_extra
-from psgd_bench.suites.format.options import as_json, constructor_options
+from psgd_bench.suites.errors import Place, SuiteError
+from psgd_bench.suites.format.options import REQUIRED, as_json, constructor_options
 from psgd_bench.suites.format.schema import (
+    Item,
     ProblemSettings,
     Settings,
     YieldingProblemSettings,
@@ -49,35 +52,46 @@ def problems(name: str | None) -> str:
     return f"{inspect.getdoc(cls)}\n\n{_columns(options)}\n\nLike every problem, it also takes: {common}"
 
 
-def _extent(axis: Axis) -> str:
-    return "{:g} to {:g}".format(*axis.values) if axis.scale else " or ".join(map(str, axis.values))
+def _built_in_optimizers() -> str:
+    extras = {key: f" (needs the {record.extra} extra)" if record.extra else "" for key, record in OPTIMIZERS.items()}
+    return _columns({key: _class_name(key) + extras[key] for key in OPTIMIZERS})
+
+
+def _class_name(name: str) -> str:
+    record = record_of(name)
+    return (record.base or record.reference).replace(":", ".") if name in OPTIMIZERS else name
 
 
 def optimizers(name: str | None) -> str:
     if name is None:
-        extras = {
-            key: f" (needs the {record.extra} extra)" if record.extra else "" for key, record in OPTIMIZERS.items()
-        }
-        return _columns({key: record.reference.replace(":", ".") + extras[key] for key, record in OPTIMIZERS.items()})
+        return _built_in_optimizers()
     import psgd
-    from psgd_bench.runners.planning.options import optimizer_options
+    from psgd_bench.runners.planning.choices import choose
+    from psgd_bench.runners.planning.profiles import rate_range
+    from psgd_bench.runners.planning.sources import Sources
 
-    record = OPTIMIZERS[_named("optimizer", name, OPTIMIZERS)]
-    try:
-        known = optimizer_options(plugins.load(record.reference, Path()))
-    except ModuleNotFoundError:
-        raise SuiteError(needs_extra(name, record.extra or "")) from None
-    preset = record.preset | record.preset_for_length(Settings().steps, 0)
-    options = {
-        key: f"{preset[key]} (preset)" if key in preset else str(as_json(o.default))
-        for key, o in known.items()
-        if key != "parameter_roles"
-    }
-    options["lr"] = "tuned from {:g} to {:g}".format(*record.lr_range)
+    item, sources = Item(name, Place("list optimizers", 0)), Sources(Path.cwd())
+    with contextlib.redirect_stdout(sys.stderr):  # The user's file may print.
+        optimizer = sources.optimizer(name, item.place)
+        known = {key: option for key, option in optimizer.known.items() if key != "parameter_roles"}
+        required = [key for key, option in known.items() if option.default is REQUIRED]
+        choices = None if required else choose(item, optimizer, known, {}, {}, True, sources)
+    preset = optimizer.record.preset | optimizer.record.preset_for_length(Settings().steps, 0)
+    options = {key: str(as_json(option.declared)) for key, option in known.items()} | dict.fromkeys(
+        required, "required"
+    )
+    options |= {key: f"{value} (preset)" for key, value in preset.items()}
+    if "lr" in options:
+        options["lr"] = "a grid tunes it from {:g} to {:g}".format(*rate_range(optimizer.name, optimizer.cls))
     if "dQ" in options:
         options["dQ"] += f" (one of {', '.join(psgd.geometries())})"
-    space = {key: _extent(axis) for key, axis in ({"lr": record.lr_axis} | record.space).items()}
-    return f"{record.reference.replace(':', '.')}\n\n{_columns(options)}\n\nWith a budget, it tunes:\n{_columns(space)}"
+    head = f"{_class_name(optimizer.name)}\n\n{_columns(options) or 'It has no options.'}\n\n"
+    if choices is None:
+        return f"{head}Give it {', '.join(required)} in a suite, and `run --dry-run` shows what a budget tunes."
+    where = {key: ", where the model has that role" * (key in ROLE_RATES) for key in choices.axes}
+    space = _columns({key: f"{axis}{where[key]}" for key, axis in choices.axes.items()})
+    untuned = f"\n\nIt leaves these numbers as they are: {', '.join(choices.untuned)}" * bool(choices.untuned)
+    return f"{head}With a budget, it tunes:\n{space or 'nothing'}{untuned}"
 
 
 def suites(name: str | None) -> str:

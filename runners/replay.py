@@ -1,5 +1,6 @@
 """One trial of a suite in this process, as `psgd-bench trial` runs it. Nothing is stored."""
 
+import itertools
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -14,12 +15,14 @@ from psgd_bench.results.analysis.direction import by_name
 from psgd_bench.results.analysis.study import Study
 from psgd_bench.results.formatting import number, size
 from psgd_bench.results.storage.errors import NoStore, StoreError, WriteError
-from psgd_bench.results.storage.records import AXES, Outcome, Point, Trial
+from psgd_bench.results.storage.records import AXES, OF_GROUP, Outcome, Point, Trial
 from psgd_bench.results.storage.store import Store
+from psgd_bench.runners.optimizers.axes import Setting
+from psgd_bench.runners.optimizers.spaces import ROLE_RATES
 from psgd_bench.runners.planning.devices import choose_device
 from psgd_bench.runners.planning.membership import Membership
 from psgd_bench.runners.planning.options import Known, Nodes
-from psgd_bench.runners.planning.plan import PlannedEntry
+from psgd_bench.runners.planning.plan import PlannedEntry, with_elements
 from psgd_bench.runners.planning.planner import optimizer_items
 from psgd_bench.runners.planning.preflight import find_skips
 from psgd_bench.runners.planning.problems import Arena, ProblemItem
@@ -33,7 +36,8 @@ from psgd_bench.runners.training.schedules import load_schedule
 from psgd_bench.runners.training.solo import Solo
 from psgd_bench.suites.errors import Place, SuiteError
 from psgd_bench.suites.format.document import Node, parse
-from psgd_bench.suites.format.schema import Item, RecipeSettings, Suite
+from psgd_bench.suites.format.options import read
+from psgd_bench.suites.format.schema import Item, NonNegative, RecipeSettings, Suite
 from psgd_bench.suites.problem import USAGE
 
 _RECIPE_KEYS = [*RecipeSettings.model_fields, "groups"]
@@ -91,16 +95,21 @@ def _settable(keys: Known) -> Known:
     return {key: option for key, option in keys.items() if key != "label"}
 
 
+def _key_and_text(assignment: str) -> tuple[str, str]:
+    key, equals, text = (part.strip() for part in assignment.partition("="))
+    if not (key and equals and text):
+        raise SuiteError(f"--set takes KEY=VALUE, as in lr=0.01, got {assignment!r}")
+    return key, text
+
+
 def _assigned(assignments: Sequence[str], of_optimizer: Known, of_problem: Known) -> tuple[Nodes, Nodes]:
     """The nodes for the optimizer and for the problem. Where both have a key, it is the optimizer's."""
     optimizer: Nodes = {}
     problem: Nodes = {}
     recipe: Nodes = {}
-    for assignment in assignments:
-        key, equals, text = (part.strip() for part in assignment.partition("="))
+    for assignment in itertools.filterfalse(_is_for_a_group, assignments):
+        key, text = _key_and_text(assignment)
         place = Place("--set", 0, key)
-        if not (key and equals and text):
-            raise SuiteError(f"--set takes KEY=VALUE, as in lr=0.01, got {assignment!r}")
         node, (scope, _, name) = parse(text, "--set", key)[0].placed(place), key.partition(".")
         if not name or name.isdigit():  # As in betas.0
             scope, name = "", key
@@ -144,6 +153,22 @@ def _refuse_overridden(for_problem: Nodes, entry: PlannedEntry, arena: Arena) ->
         raise for_problem[key].error(f"{entry.label} has its own {key}, which wins; use --set {key}=VALUE")
 
 
+def _is_for_a_group(assignment: str) -> bool:
+    return OF_GROUP in assignment.partition("=")[0]
+
+
+def _of_groups(assignments: Sequence[str], entry: PlannedEntry) -> Setting:
+    """The values that are given for the rates of roles, and for the settings that groups tune."""
+    values, valid = {}, [*entry.tuned_in_groups, *ROLE_RATES]
+    for key, text in map(_key_and_text, filter(_is_for_a_group, assignments)):
+        node = parse(text, "--set", key)[0].placed(Place("--set", 0, key))
+        if not (name := match(key, valid)):
+            raise node.error(unknown("key", key, valid))
+        is_number = name in ROLE_RATES or isinstance(entry.axes[name].values[0], float)
+        values[name] = read(node, NonNegative if is_number else Any)
+    return values
+
+
 def _trial(request: Request, entry: PlannedEntry, stored: _Stored, out: Path) -> Trial:
     earlier = stored.trials[request.trial_id][0] if request.trial_id else None
     seed = request.seed if request.seed is not None else earlier.seed if earlier else 0
@@ -152,7 +177,10 @@ def _trial(request: Request, entry: PlannedEntry, stored: _Stored, out: Path) ->
     # Final seeds take turns among the winners of the repeats.
     source = earlier or (stored.finals[seed % min(stored.repeats, len(stored.finals))] if stored.finals else None)
     known = {name: source.setting(name) for name in stored.tuned} if source else {}
-    known = (earlier.options if earlier else {}) | known
+    # A release that tuned fewer settings by default ran the others at their presets.
+    presets = {name: value for name, value in entry.start.items() if entry.axes[name].may_widen and name != "lr"}
+    set_here = _of_groups(request.assignments, entry)
+    known = (presets if source else {}) | (with_elements(earlier.options) if earlier else {}) | known | set_here
     if entry.unmeasured and not source:
         raise StoreError(f"{out} has no measured steps for {entry}. Run the suite first, or give --set steps=N")
     if source and (entry.unmeasured or (source.phase == "speedup" and not _sets_steps(request))):
@@ -162,7 +190,9 @@ def _trial(request: Request, entry: PlannedEntry, stored: _Stored, out: Path) ->
             f"{out} has no tuned {missing[0]} for {entry}. Run the suite first, name its results with --out, "
             f"or give --set {missing[0]}=VALUE"
         )
-    return entry.trial({name: known[name] for name in entry.axes}, seed, earlier.phase if earlier else "final")
+    return entry.trial(
+        {name: known[name] for name in entry.axes} | set_here, seed, earlier.phase if earlier else "final"
+    )
 
 
 def prepare(suite: Suite, out: Path, request: Request) -> Replay:
@@ -172,7 +202,7 @@ def prepare(suite: Suite, out: Path, request: Request) -> Replay:
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(1)  # As in a worker, whose rounding this is to repeat.
     make_gpu_exact()
-    sources = Sources(suite)
+    sources = Sources(suite.path.parent, suite.imports)
     contestants = {label: (item, own) for item in optimizer_items(suite, sources) for label, own in item.contestants}
     request = replace(request, label=chosen_label("contestant", request.label, contestants, SuiteError))
     items = [ProblemItem(suite, item, sources) for item in suite.problems]
@@ -185,10 +215,12 @@ def prepare(suite: Suite, out: Path, request: Request) -> Replay:
     )
     arena = problem_item.arena(problem, nodes | for_problem, *choose_device(request.device, False, suite, sources))
     arena.overrides = [*arena.overrides, Item(request.label, Place("--set", 0), for_optimizer)]
+    earlier = stored.get(problem, _Stored([], [], {}))
+    if "lr" in earlier.tuned:  # Another rate keeps the other tuned settings.
+        arena.problem.has_implied_budget = False
     entry, groups = optimizer_item.entry(arena, request.label, written)
     _refuse_overridden(for_problem, entry, arena)
     Membership(sources.folder).assign(entry, optimizer_item.optimizer, groups)
-    earlier = stored.get(problem, _Stored([], [], {}))
     trial = _trial(request, entry, earlier, out)
     if reason := find_skips([entry], sources.folder, [])[0]:
         raise SuiteError(f"{entry} can't run: {reason}")

@@ -25,7 +25,7 @@ from psgd_bench.runners.rounds import proposals
 from psgd_bench.runners.rounds.contest import Contest, Wanted
 from psgd_bench.runners.rounds.dispatch import Dispatcher
 from psgd_bench.runners.rounds.live import LiveStatus
-from psgd_bench.runners.rounds.preview import preview
+from psgd_bench.runners.rounds.preview import cost_line, preview
 from psgd_bench.runners.rounds.probes import Probes
 from psgd_bench.runners.rounds.reuse import Changes, Freshness, Reuse
 from psgd_bench.runners.tracking import Mirror, wandb_settings
@@ -38,6 +38,12 @@ from psgd_bench.suites.errors import SuiteError
 from psgd_bench.suites.format.schema import SHIPPED, Suite, load_suite
 
 PathLike = str | os.PathLike[str]
+
+
+def _searches(suite: Suite) -> bool:
+    """Whether it seems to have a budget, before it is planned."""
+    is_open = any(item.tunes is None and "lr" not in item.options | item.sweep for item in suite.optimizers)
+    return bool(suite.tuning.budget) or (is_open and suite.leaves_tuning_open)
 
 
 def _slow_imports(suite: Suite) -> list[str]:
@@ -240,12 +246,14 @@ def run_suite(
         if is_used := (folder / STORE).is_file():
             claim()
         # A new search is sure to need its workers. Any other run may have nothing to train.
-        spares = (workers or default_workers()) - 1 if suite.tuning.budget and not (is_used or scheduler) else 0
+        spares = (workers or default_workers()) - 1 if _searches(suite) and not (is_used or scheduler) else 0
         session = held.enter_context(planned(suite, device, scheduler is not None, stores, spares))
         earlier = session.existing_store(folder)
         session.probes.examine(None if rerun else earlier)
         pool = session.pool(workers, scheduler)
         contest = session.contest(session.reuse(earlier, rerun, stack))
+        if any(least < most or entry.planned.has_budget for entry in contest.entries for least, most in [entry.cost()]):
+            say(cost_line(contest.entries))
         if not is_used:
             claim()
         store = session.store_for_trials(folder)

@@ -16,8 +16,7 @@ from psgd_bench.results.formatting import number
 from psgd_bench.results.storage.errors import StoreError
 from psgd_bench.results.storage.records import Trial
 from psgd_bench.runners.optimizers.conventions import constructor_parameters, takes_roles
-from psgd_bench.runners.optimizers.muon import Muon
-from psgd_bench.runners.optimizers.registry import record_of
+from psgd_bench.runners.optimizers.registry import OPTIMIZERS, record_of
 from psgd_bench.runners.training.building import Classes, group_arguments, optimizer_arguments
 from psgd_bench.runners.training.parts import load_classes
 from psgd_bench.suites import plugins
@@ -90,11 +89,11 @@ class _Imports:
         self.lines[f"import {source}"] = None
         return source
 
-    def cls(self, name: str, cls: Any) -> _Code:
-        if cls is Muon:
-            self.ours.add("Muon")
-            return _Code("Muon")
+    def cls(self, name: str) -> _Code:
         source, _, member = record_of(name).reference.rpartition(":")
+        if name in OPTIMIZERS and source.startswith("psgd_bench.runners."):
+            self.ours.add(member)
+            return _Code(member)
         return _Code(f"{self.module(source)}.{member}")
 
     def text(self) -> str:
@@ -112,9 +111,9 @@ def _beyond_defaults(cls: Any, arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 def _call(trial: Trial, classes: Classes, roles: dict[str, str], imports: _Imports) -> list[str]:
-    cls, names = classes[trial.optimizer], {name: imports.cls(name, cls) for name, cls in classes.items()}
+    cls, names = classes[trial.optimizer], {name: imports.cls(name) for name in classes}
     options = _beyond_defaults(cls, optimizer_arguments(cls, trial.options, trial.seed))
-    if not (trial.groups or takes_roles(cls)):
+    if not (trial.groups or trial.lr_scales or takes_roles(cls)):
         arguments = ["[p for p in model.parameters() if p.requires_grad]"]
         arguments += [f"{name}={_literal(value)}" for name, value in options.items()]
         return [f"return {names[trial.optimizer]}(", *(f"{_INDENT}{argument}," for argument in arguments), ")"]
@@ -128,6 +127,7 @@ def _call(trial: Trial, classes: Classes, roles: dict[str, str], imports: _Impor
         groups.append(f"{_INDENT}{_literal(group)},")
     arguments = ["model,", f"{names[trial.optimizer]},", f"{_literal(options)},"]
     arguments += ["groups=[", *groups, "],"] * bool(groups) + [f"roles={_literal(roles)},"] * bool(roles)
+    arguments += [f"lr_scales={_literal(trial.lr_scales)},"] * bool(trial.lr_scales)
     return ["return build_optimizer(", *(_INDENT + line for line in arguments), ")"]
 
 

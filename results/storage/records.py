@@ -3,7 +3,7 @@
 import hashlib
 import json
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import MISSING, dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any
@@ -19,6 +19,9 @@ BLOW_UP = 10
 
 # In the context of a trial whose problem changes as it is used.
 MADE_ANEW = {"problem instance": "new for each trial"}
+
+# In the name of a setting, this stands between an option and the role or group that it is for.
+OF_GROUP = "@"
 
 # Raise this only to make every stored trial run again.
 KEY_VERSION = 2
@@ -67,6 +70,16 @@ def blew_up(status: str, score: float | None, initial: float | None, maximize: b
     return status == "ok" and not maximize and 0 < BLOW_UP * (initial or 0) < (score or 0)
 
 
+def group_setting(option: str, patterns: Iterable[str]) -> str:
+    """Such as `lr_scale@embedding` or `weight_decay@norm+bias`."""
+    return f"{option}{OF_GROUP}{'+'.join(patterns)}"
+
+
+def _value_in(options: dict[str, Any], name: str) -> Any:
+    option, _, index = name.rpartition(".")
+    return options[name] if name in options or not option else options[option][int(index)]
+
+
 @dataclass(frozen=True)
 class Trial:
     """What is known of one training run before it starts.
@@ -86,7 +99,8 @@ class Trial:
     schedule: str
     warmup: int
     context: dict[str, str]
-    # Any of clip, accumulate, autocast and groups. A group has params and options, and may have optimizer and lr_scale.
+    # Any of clip, accumulate, autocast, groups and lr_scales. A group has params and options, and may have optimizer
+    # and lr_scale.
     recipe: dict[str, Any] = field(default_factory=dict)
     # The metric that ranks it, where the suite chooses one.
     score: str | None = None
@@ -102,6 +116,11 @@ class Trial:
         return self.recipe.get("groups", [])
 
     @property
+    def lr_scales(self) -> dict[str, float]:
+        """By role, the factors on the learning rate that aren't 1."""
+        return self.recipe.get("lr_scales", {})
+
+    @property
     def optimizers(self) -> list[str]:
         """Its own, and those of its groups."""
         return list(dict.fromkeys([self.optimizer, *(g["optimizer"] for g in self.groups if "optimizer" in g)]))
@@ -112,11 +131,14 @@ class Trial:
         return self.seed >= FIRST_TUNING_SEED
 
     def setting(self, name: str) -> Any:
-        """The value of a tuned setting: an option, an element of one such as `betas.0`, or the steps of warm-up."""
-        if name in self.options:
-            return self.options[name]
-        option, _, index = name.rpartition(".")
-        return self.options[option][int(index)] if option else self.warmup
+        """A tuned value: of an option, an element such as `betas.0`, a role or a group, or the steps of warm-up."""
+        option, _, role = name.partition(OF_GROUP)
+        if not role:
+            return self.warmup if name == "warmup" and name not in self.options else _value_in(self.options, name)
+        group = next((group for group in self.groups if group_setting(option, group["params"]) == name), {})
+        if option == "lr_scale":
+            return self.lr_scales.get(role, group.get("lr_scale", 1.0))
+        return _value_in(self.options | group.get("options", {}), option)
 
     def _is_default(self, name: str) -> bool:
         declared = self.__dataclass_fields__[name]

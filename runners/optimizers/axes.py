@@ -40,11 +40,17 @@ class Axis:
     limits: tuple[float, ...] = ()
     # Another setting, where 0 leaves this one no choice but its first value.
     needs: str = ""
+    # Whether a search may go past its ends, as it may where the suite didn't set them.
+    may_widen: bool = False
 
     @classmethod
     def spanning(cls, low: Any, high: Any, points: int, scale: str, whole: bool = False) -> "Axis":
         ends = cls([low, high], scale, whole)
         return replace(ends, values=list(dict.fromkeys(ends.at(i / (points - 1)) for i in range(points))))
+
+    def __str__(self) -> str:
+        shown = [f"{value:g}" if isinstance(value, float) else str(value) for value in self.values]
+        return f"{shown[0]} to {shown[-1]}" if self.scale else " or ".join(shown)
 
     @property
     def _ends(self) -> tuple[float, float]:
@@ -97,6 +103,22 @@ class Axis:
         values = (self.at(u, digits) for digits in range(1, 16))
         inside = (value for value in values if low <= (magnitude(value) or 0) <= high)
         return next((value for value in inside if abs(self.position(value) - u) <= _TIDYING), self.values[-round(u)])
+
+    def including(self, value: Any) -> "Axis":
+        """A range that reaches that value too, if its scale can."""
+        (low, high), size = self._ends, magnitude(value)
+        if self.scale is None or size is None or low <= size <= high or not math.isfinite(size):
+            return self
+        if self.scale == "log" and (size - self.origin) * (low - self.origin) <= 0:
+            return self
+        return replace(self, values=[value, self.values[-1]] if size < low else [self.values[0], value])
+
+    def widened(self, side: int, share: float) -> "Axis":
+        """By that share of its length, downwards for −1 and upwards for +1, but not past a limit."""
+        end, beyond = self._ends[side > 0], self.at(1 + share if side > 0 else -share, digits=4)
+        limits = [limit for limit in (int(self.whole), *self.limits) if side * end <= side * limit <= side * beyond]
+        value = min(limits, key=lambda limit: side * limit, default=beyond)
+        return self.including(value if self.whole else float(value))
 
     def is_limit(self, value: Any) -> bool:
         """Whether there is nothing to try past it. A count can't be below 1."""

@@ -50,7 +50,7 @@ def take_step(optimizer: Any, call: Call, backward: Callable[[], Tensor], loss: 
 
 
 @contextmanager
-def _leaving_no_trace() -> Iterator[None]:
+def leaving_no_trace() -> Iterator[None]:
     """The same draws each time, and none taken from the trial."""
     python, numpy = random.getstate(), np.random.get_state()
     with torch.random.fork_rng([]), torch.enable_grad(), uncompiled(), warnings.catch_warnings(action="ignore"):
@@ -132,7 +132,7 @@ def _attempt(build: Build, call: Call, is_blind: bool = False) -> _Attempt:
     for with_graph in (True, False):
         attempt = _Attempt(call, is_blind)
         try:
-            with _leaving_no_trace():
+            with leaving_no_trace():
                 attempt.run(build, with_graph)
             break
         except (Exception, SystemExit):

@@ -9,8 +9,9 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from psgd._harness import BaseOptimizer
+from psgd._harness import BaseOptimizer, uncompiled
 from psgd_bench.runners.optimizers.calling import Convention, find_convention
+from psgd_bench.runners.optimizers.routing import needs_use_muon, options_of_groups, routed
 from psgd_bench.suites import plugins
 from psgd_bench.suites.roles import ROLES
 
@@ -28,18 +29,22 @@ def lr_name(cls: Any) -> str | None:
     parameters = constructor_parameters(cls)
     if "lr" not in parameters and "lr_params" in parameters:
         return "lr_params"
-    return "lr" if "lr" in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values()) else None
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    return "lr" if "lr" in parameters or takes_any or "lr" in options_of_groups(cls) else None
 
 
 def default_lr(cls: Any) -> float | None:
     """The learning rate that the constructor takes if it is given none, where its signature tells."""
     parameters = constructor_parameters(cls)
-    defaults = (parameters[name].default for name in ("lr", "lr_params") if name in parameters)
+    defaults = [parameters[name].default for name in ("lr", "lr_params") if name in parameters]
+    defaults.append(options_of_groups(cls).get("lr"))
     return next((float(default) for default in defaults if isinstance(default, int | float)), None)
 
 
 def takes_roles(cls: Any) -> bool:
-    """Whether it has the argument `parameter_roles`, or passes `**kwargs` on to a base class that has."""
+    """Whether it is routed by role, has the argument `parameter_roles`, or passes `**kwargs` to a base that has."""
+    if needs_use_muon(cls):
+        return True
     for each in cls.__mro__ if inspect.isclass(cls) else [cls]:
         parameters = constructor_parameters(each) if each is not object else {}
         if "parameter_roles" in parameters or not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
@@ -57,9 +62,15 @@ def _with_hidden(cls: Any, params: list[torch.Tensor], options: Mapping[str, Any
     return {**options, "parameter_roles": roles} if takes_roles(cls) else dict(options)
 
 
+def for_model(cls: Any, model: torch.nn.Module, options: Mapping[str, Any]) -> Any:
+    """For a model to try it on, all of whose parameters count as hidden."""
+    params: list[torch.Tensor] = list(model.parameters())
+    return construct(cls, model if takes_model(cls) else params, _with_hidden(cls, params, options))
+
+
 def construct(cls: Any, params: Any, options: Mapping[str, Any]) -> Any:
     """`cls(params, **options)`, noted so that `convention` can make others like it."""
-    optimizer = cls(params, **options)
+    optimizer = routed(cls, params, **options) if needs_use_muon(cls) else cls(params, **options)
     _origins[optimizer] = cls, {name: value for name, value in options.items() if name != "parameter_roles"}
     return optimizer
 
@@ -74,11 +85,10 @@ def convention(optimizer: Any) -> Convention:
     cls, options = _origins.get(optimizer, (type(optimizer), {}))
 
     def build(model: torch.nn.Module) -> Any:
-        params: list[torch.Tensor] = list(model.parameters())
         defaults = {name: x.default for name, x in constructor_parameters(cls).items() if is_rate(x.default)}
         usual = defaults | {lr_name(cls) or "": 0.01}  # A tiny rate would hide whether the weights move.
         given = {name: usual.get(name, x) if is_rate(x) else copy.deepcopy(x) for name, x in options.items()}
-        return cls(model if takes_model(cls) else params, **_with_hidden(cls, params, given))
+        return for_model(cls, model, given)
 
     structure = {name: value for name, value in options.items() if not is_rate(value)}
     key = plugins.identity(cls), repr([type(optimizer), sorted(structure.items())])
@@ -125,7 +135,10 @@ def reads_from_groups(cls: Any, options: Mapping[str, Any], wanted: Mapping[str,
     """
     if isinstance(cls, type) and issubclass(cls, BaseOptimizer):
         return "seed" not in wanted
+    if needs_use_muon(cls) and wanted.keys() <= {"lr", "weight_decay"}:
+        return True
     try:
-        return all(_reads_from_group(cls, options, name, value) for name, value in wanted.items())
+        with uncompiled():
+            return all(_reads_from_group(cls, options, name, value) for name, value in wanted.items())
     except Exception:  # It takes no groups.
         return False

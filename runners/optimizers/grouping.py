@@ -1,6 +1,6 @@
 """Dividing a model's parameters among groups, and building the optimizer for them."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
@@ -9,7 +9,16 @@ from torch import Tensor, nn
 
 from psgd_bench.common.names import unknown
 from psgd_bench.runners.optimizers.combined import Combined
-from psgd_bench.runners.optimizers.conventions import construct, reads_from_groups, takes_model, takes_roles
+from psgd_bench.runners.optimizers.conventions import (
+    construct,
+    default_lr,
+    lr_name,
+    reads_from_groups,
+    takes_model,
+    takes_roles,
+)
+from psgd_bench.runners.optimizers.factors import keep_factors
+from psgd_bench.runners.optimizers.routing import needs_use_muon, rates_beside_muon
 from psgd_bench.suites.roles import ROLES, Usage, default_roles
 
 # Two kinds of hidden parameter that Muon must tell from the rest: the first convolution, and any other.
@@ -48,12 +57,17 @@ class Parameters:
         self.trainable: dict[str, Tensor] = {name: p for name, p in model.named_parameters() if p.requires_grad}
         first_names = {id(p): name for name, p in model.named_parameters()}
         self._first_name = {name: first_names[id(p)] for name, p in model.named_parameters(remove_duplicate=False)}
+        self._embeddings = self.named_by("embedding")
 
     def named_by(self, pattern: str) -> set[str]:
         """A pattern is a role, a glob, or the name of a parameter."""
         if pattern in ROLES:
             return {self._first_name[name] for name, role in self.roles.items() if role == pattern}
         return {first for name, first in self._first_name.items() if fnmatchcase(name, pattern)}
+
+    def scaled_role(self, name: str) -> str:
+        """The role whose factor on the learning rate it gets. A head that is tied to the embedding gets that one's."""
+        return "embedding" if name in self._embeddings else self.roles[name]
 
     def divided(self, groups: Sequence[Sequence[str]]) -> list[list[str]]:
         """The trainable names for each list of patterns, and then the rest. The first to name a parameter has it."""
@@ -66,7 +80,7 @@ class Parameters:
 
     def by_role(self, cls: Any, names: Sequence[str]) -> dict[str, list[Tensor]]:
         """The `parameter_roles` of an optimizer that has these parameters."""
-        tells_kernels = getattr(cls, "_tells_kernels", False)
+        tells_kernels = getattr(cls, "_tells_kernels", False) or needs_use_muon(cls)
         found: dict[str, list[Tensor]] = {role: [] for role in ((*ROLES, STEM, KERNEL) if tells_kernels else ROLES)}
         for name in names:
             found[self._kinds[name] if tells_kernels else self.roles[name]].append(self.trainable[name])
@@ -82,15 +96,40 @@ class _Share:
     groups: list[tuple[list[str], dict[str, Any]]]
 
 
-def _shares(parameters: Parameters, cls: Any, options: Options, groups: Sequence[Options]) -> list[_Share]:
-    *members, rest = parameters.divided([group["params"] for group in groups])
-    main, others, plain = _Share(cls, dict(options), []), [], set(rest)
-    for group, names in zip(groups, members):
-        own = {name: value for name, value in group.items() if name not in ("params", "optimizer")}
-        if not names or not (own or "optimizer" in group):
+def _scaled(cls: Any, options: Options, own: dict[str, Any], scale: Any) -> dict[str, Any]:
+    """A group's own options, with its learning rate times `scale`. Both may be tensors, with a value for each trial."""
+    name = lr_name(cls) or "lr"
+    rate = own.get(name, options.get(name, default_lr(cls)))
+    if rate is None:
+        raise ValueError(f"a factor on the learning rate needs an `lr` among the options of {cls.__name__}")
+    return own | {name: rate * scale}
+
+
+def _divided(
+    parameters: Parameters, cls: Any, options: Options, groups: Sequence[Options], lr_scales: Options
+) -> Iterator[tuple[list[str], Any, dict[str, Any]]]:
+    """Names, their own optimizer or None, and their own options. The roles with a factor cut across the groups."""
+    for group, names in zip([*groups, {}], parameters.divided([group["params"] for group in groups])):
+        own = {name: value for name, value in group.items() if name not in ("params", "optimizer", "lr_scale")}
+        other = group.get("optimizer")
+        owner, inherited = (other, {}) if other else (cls, options)
+        if "lr_scale" in group:
+            own = _scaled(owner, inherited, own, group["lr_scale"])
+        yield [name for name in names if parameters.scaled_role(name) not in lr_scales], other, own
+        for role, scale in lr_scales.items():
+            if members := [name for name in names if parameters.scaled_role(name) == role]:
+                yield members, other, _scaled(owner, {**inherited, **rates_beside_muon(owner, inherited)}, own, scale)
+
+
+def _shares(
+    parameters: Parameters, cls: Any, options: Options, groups: Sequence[Options], lr_scales: Options
+) -> list[_Share]:
+    main, others, plain = _Share(cls, dict(options), []), [], set()
+    for names, other, own in _divided(parameters, cls, options, groups, lr_scales):
+        if not names or not (own or other):
             plain.update(names)
-        elif "optimizer" in group:
-            others.append(_Share(group["optimizer"], own, [(names, {})]))
+        elif other:
+            others.append(_Share(other, own, [(names, {})]))
         elif reads_from_groups(cls, options, own):
             main.groups.append((names, own))
         else:
@@ -101,10 +140,16 @@ def _shares(parameters: Parameters, cls: Any, options: Options, groups: Sequence
 
 
 def assemble(
-    parameters: Parameters, cls: Any, options: Options, groups: Sequence[Options], construct: Construct = construct
+    parameters: Parameters,
+    cls: Any,
+    options: Options,
+    groups: Sequence[Options],
+    lr_scales: Options,
+    construct: Construct = construct,
 ) -> Any:
+    """Each group's `lr` has its factors in it."""
     parts = []
-    for share in _shares(parameters, cls, options, groups):
+    for share in _shares(parameters, cls, options, groups, lr_scales):
         if takes_model(share.cls):
             raise ValueError(f"{share.cls.__name__} takes the whole model, so it can't have a recipe's groups")
         names = [name for members, _ in share.groups for name in members]
@@ -117,11 +162,24 @@ def assemble(
 
 
 def build_optimizer(
-    model: nn.Module, cls: Any, options: Options, groups: Sequence[Options] = (), roles: Mapping[str, str] | None = None
+    model: nn.Module,
+    cls: Any,
+    options: Options,
+    groups: Sequence[Options] = (),
+    roles: Mapping[str, str] | None = None,
+    lr_scales: Mapping[str, float] | None = None,
 ) -> Any:
     """`cls(parameters, **options)` for a model, with parameter groups as in a recipe. Trials are built this way.
 
     A group is a dict: `params` lists roles or globs, and the rest are its own options. With `optimizer`, a class,
     it has an optimizer of its own, and all are returned as one. `roles` corrects default roles, by name.
+
+    A group's `lr_scale`, and `lr_scales` by role, are factors on the learning rate. With any, every group shows the
+    rate of `options`, and its factor acts inside `step`. So a loop may assign one rate to all groups.
     """
-    return assemble(Parameters(model, roles), cls, options, groups)
+    for role in (role for role in lr_scales or {} if role not in ROLES):
+        raise ValueError(f"lr_scales: {unknown('role', str(role), ROLES)}")
+    optimizer = assemble(Parameters(model, roles), cls, options, groups, lr_scales or {})
+    if lr_scales or any("lr_scale" in group for group in groups) or needs_use_muon(cls):
+        keep_factors(optimizer, options.get(lr_name(cls) or "lr", default_lr(cls)))
+    return optimizer

@@ -1,15 +1,14 @@
 """torch's Muon, completed with AdamW for the parameters that its authors leave to that."""
 
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
-
-def _matrices(x: Tensor, is_kernel: bool) -> Tensor:
-    """(count, rows, columns). A kernel is one matrix. Any other tensor is a stack of them, as packed experts are."""
-    return x.reshape(1, len(x), -1) if is_kernel else x.reshape(-1, *x.shape[-2:])
+from psgd_bench.runners.optimizers.precision import in_fastest_precision
+from psgd_bench.runners.optimizers.routing import as_matrices, orthogonalised
 
 
 class Muon(torch.optim.Optimizer):
@@ -36,14 +35,14 @@ class Muon(torch.optim.Optimizer):
     ) -> None:
         of_muon = {"momentum": momentum, "nesterov": nesterov, "ns_steps": ns_steps, "adjust_lr_fn": adjust_lr_fn}
         super().__init__(params, {"lr": lr, "weight_decay": weight_decay, "betas": betas, **of_muon})
-        are_kernels = self.orthogonalised(parameter_roles)
+        are_kernels = orthogonalised(parameter_roles)
         # Each such parameter, the same as a stack of matrices, and the members of that.
         self._stacks: list[tuple[Tensor, Tensor, tuple[Tensor, ...]]] = []
         self.parts: list[torch.optim.Optimizer] = []
         self._group_of_part: list[int] = []
         for index, group in enumerate(self.param_groups):
             shared = {"lr": group["lr"], "weight_decay": group["weight_decay"]}
-            stacks = [(p, _matrices(p.detach(), are_kernels[p])) for p in group["params"] if p in are_kernels]
+            stacks = [(p, as_matrices(p.detach(), are_kernels[p])) for p in group["params"] if p in are_kernels]
             if members := [(p, stack, stack.unbind()) for p, stack in stacks]:
                 own = {name: group[name] for name in of_muon}
                 self.parts.append(torch.optim.Muon([x for *_, matrices in members for x in matrices], **shared, **own))
@@ -51,13 +50,6 @@ class Muon(torch.optim.Optimizer):
             if rest := [p for p in group["params"] if p not in are_kernels]:
                 self.parts.append(torch.optim.AdamW(rest, betas=group["betas"], **shared))
             self._group_of_part += [index] * (bool(members) + bool(rest))
-
-    @staticmethod
-    def orthogonalised(parameter_roles: dict[str, list[Tensor]]) -> dict[Tensor, bool]:
-        """Those parameters, and whether each is a kernel. A gain of shape (C, 1, 1) is no matrix."""
-        found = {p: p.ndim == 4 for p in parameter_roles["hidden"] if p.ndim >= 2}
-        found |= dict.fromkeys(parameter_roles.get("kernel", []), True)
-        return {p: is_kernel for p, is_kernel in found.items() if min(_matrices(p, is_kernel).shape[1:]) > 1}
 
     @torch.no_grad()
     def _refreshed_copies(self) -> list[tuple[Tensor, Tensor]]:
@@ -74,7 +66,8 @@ class Muon(torch.optim.Optimizer):
                 matrix.grad = gradient
         for part, index in zip(self.parts, self._group_of_part):
             part.param_groups[0]["lr"] = self.param_groups[index]["lr"]
-            part.step()
+            with in_fastest_precision(part) if isinstance(part, torch.optim.Muon) else nullcontext():
+                part.step()
         for param, copy in copies:
             param.copy_(copy)
         return returned

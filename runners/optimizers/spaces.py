@@ -4,6 +4,9 @@ All get their momentum, their memory of the curvature and their weight decay. Wh
 a rank or how often a preconditioner is fitted, is left out: a search would only ever ask for more of it.
 """
 
+import re
+
+from psgd_bench.results.storage.records import group_setting
 from psgd_bench.runners.optimizers.axes import Axis
 
 Space = dict[str, Axis]
@@ -20,40 +23,80 @@ def _or_off(knee: float, high: float) -> Axis:
 
 
 # From none to a memory of 50 steps. Short trials and small batches often do best well below the usual 0.9.
-_MOMENTUM = _averaging(0.0, 0.98)
+MOMENTUM = _averaging(0.0, 0.98)
 # For squared gradients: from 2 steps to the 1,000 of torch's Adam. Short trials often do best at 5 or so.
-_SECOND_MOMENT = _averaging(0.5, 0.999)
+SECOND_MOMENT = _averaging(0.5, 0.999)
+SLOW_AVERAGE = _averaging(0.9, 0.9999)
 # Decoupled, it acts over 1/(lr·weight_decay) steps, so it takes a large one to matter in a short trial.
-_DECOUPLED_DECAY = _or_off(0.01, 1.0)
+DECOUPLED_DECAY = _or_off(0.01, 1.0)
 # An L2 penalty competes with the gradient. The usual ones are 1e-4 and 5e-4.
-_L2_PENALTY = _or_off(1e-5, 1e-2)
+L2_PENALTY = _or_off(1e-5, 1e-2)
 # Xi-Lin Li's scripts use 0.1 to 0.5. At 1, a fit is a full step.
 _PRECONDITIONER_RATE = Axis([0.05, 1.0], "log", limits=(1.0,))
 
-_PSGD: Space = {"momentum": _MOMENTUM, "lr_preconditioner": _PRECONDITIONER_RATE, "weight_decay": _DECOUPLED_DECAY}
+_PSGD: Space = {"momentum": MOMENTUM, "lr_preconditioner": _PRECONDITIONER_RATE, "weight_decay": DECOUPLED_DECAY}
 # Most other implementations whiten the momentum, and which is better depends on the batch size.
 WHITENING: Space = _PSGD | {"whiten_grad": Axis([True, False], needs="momentum")}
 # Far from a minimum, the clipping sets the length of a Newton step.
 NEWTON: Space = _PSGD | {"grad_clip_max_norm": Axis([0.1, 100.0], "log")}
 
-ADAMW: Space = {"betas.0": _MOMENTUM, "betas.1": _SECOND_MOMENT, "weight_decay": _DECOUPLED_DECAY}
-ADAM: Space = ADAMW | {"weight_decay": _L2_PENALTY}
-SGD: Space = {"momentum": _averaging(0.0, 0.99), "weight_decay": _L2_PENALTY}
-RMSPROP: Space = {"momentum": _MOMENTUM, "alpha": _SECOND_MOMENT, "weight_decay": _L2_PENALTY}
+ADAMW: Space = {"betas.0": MOMENTUM, "betas.1": SECOND_MOMENT, "weight_decay": DECOUPLED_DECAY}
+ADAM: Space = ADAMW | {"weight_decay": L2_PENALTY}
+SGD: Space = {"momentum": _averaging(0.0, 0.99), "weight_decay": L2_PENALTY}
+RMSPROP: Space = {"momentum": MOMENTUM, "alpha": SECOND_MOMENT, "weight_decay": L2_PENALTY}
 # `betas` are those of the AdamW that has the embeddings and the head.
-MUON: Space = {"momentum": _MOMENTUM, **ADAMW}
+MUON: Space = {"momentum": MOMENTUM, **ADAMW}
 # Its second β also averages the Kronecker factors.
 SOAP: Space = ADAMW
-# In pytorch_optimizer, its decay is an L2 penalty unless a suite decouples it.
-SHAMPOO: Space = ADAM
+KL_SOAP: Space = ADAMW | {"shampoo_beta": SECOND_MOMENT}
+SHAMPOO: Space = ADAMW
+NORMUON: Space = {
+    "momentum": MOMENTUM,
+    "beta2": SECOND_MOMENT,
+    "adamw_betas.0": MOMENTUM,
+    "adamw_betas.1": SECOND_MOMENT,
+    "weight_decay": DECOUPLED_DECAY,
+}
+# `alpha` weighs the slow average. The warm-up of its β takes the logarithm of the first β, which so can't be 0.
+ADEMAMIX: Space = ADAMW | {
+    "betas.0": Axis([0.01, 0.98], "log", origin=1.0, limits=(0.01,)),
+    "betas.2": SLOW_AVERAGE,
+    "alpha": _or_off(1.0, 20.0),
+}
+# Both βs are of the gradient. Its authors advise 3 to 10 times AdamW's decay, as its rate is that much smaller.
+LION: Space = {"betas.0": MOMENTUM, "betas.1": SECOND_MOMENT, "weight_decay": _or_off(0.03, 3.0)}
 # Its first β interpolates between the iterate and the average. Its authors use 0.9, and 0.95 or 0.98 in long runs.
 SCHEDULE_FREE: Space = ADAMW | {"betas.0": _averaging(0.5, 0.99)}
-APOLLO: Space = {"beta": _MOMENTUM, "weight_decay": _L2_PENALTY}
+APOLLO: Space = {"beta": MOMENTUM, "weight_decay": L2_PENALTY}
 # Its authors advise a kappa from 100 to 10,000, and a xi up to its root. Short trials need a smaller one.
 ACCSGD: Space = {
     "kappa": Axis([10.0, 1e4], "log"),
     "xi": Axis([1.0, 10.0], "log", limits=(1.0,)),
-    "weight_decay": _L2_PENALTY,
+    "weight_decay": L2_PENALTY,
 }
 # The line search leaves little else to tune.
 LBFGS: Space = {"history_size": Axis([2, 100], "log", whole=True)}
+
+# Factors on the learning rate. Each row of an embedding is seldom seen, and its entries are large.
+ROLE_RATES: Space = {
+    group_setting("lr_scale", ["embedding"]): Axis([0.1, 30.0], "log"),
+    group_setting("lr_scale", ["head"]): Axis([0.1, 10.0], "log"),
+}
+
+_MEANINGS = {
+    "momentum": r"momentum|betas\.0|beta|beta_?1|b1|mu",
+    "second moment": r"betas\.1|beta_?2|b2|shampoo_beta|alpha|rho|gamma|decay_rate",
+    "slow average": r"betas\.2|beta_?3|b3",
+    "weight decay": r"weight_decay|wd|l2|l2_reg|l2_penalty",
+}
+
+
+def meaning(name: str) -> str:
+    """What a setting usually stands for, so that a value can be carried to an optimizer with other names."""
+    name = re.sub(r"^(adamw?|aux)_(?=lr|beta)", "", name.lower())
+    return next((meant for meant, names in _MEANINGS.items() if re.fullmatch(names, name)), name)
+
+
+def counterpart(name: str, space: Space) -> str | None:
+    """The setting of that space with this name, or else the first with its meaning."""
+    return name if name in space else next((other for other in space if meaning(other) == meaning(name)), None)

@@ -1,13 +1,15 @@
 """Dividing a contestant's settings into the fixed and the tuned."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from psgd_bench.runners.optimizers.axes import Axis, Setting
 from psgd_bench.runners.optimizers.conventions import constructor_parameters, default_lr, lr_name
+from psgd_bench.runners.optimizers.starts import starts_of
 from psgd_bench.runners.planning.options import DEFAULT_POINTS, Known, Nodes, default_options, read_axis, read_option
-from psgd_bench.runners.planning.plan import with_setting
-from psgd_bench.runners.planning.sources import LoadedOptimizer
+from psgd_bench.runners.planning.plan import with_elements, with_setting
+from psgd_bench.runners.planning.profiles import Profile, rate_range
+from psgd_bench.runners.planning.sources import LoadedOptimizer, Sources
 from psgd_bench.suites.format.schema import Item
 
 
@@ -21,6 +23,10 @@ class Choices:
     defaults: dict[str, Any]
     axes: dict[str, Axis]
     start: Setting
+    starts: list[Setting]
+    written_tuned: list[str]
+    has_budget: bool
+    untuned: list[str]
 
 
 def _option_of(name: str) -> str:
@@ -33,10 +39,9 @@ def _refuse_overlaps(fixed: Nodes, tune: Nodes) -> None:
             raise node.error(f"all of {_option_of(name)} is tuned already")
 
 
-def _default_axes(optimizer: LoadedOptimizer, has_budget: bool) -> dict[str, Axis]:
-    record = optimizer.record
-    rate = record.lr_axis if has_budget else Axis.spanning(*record.lr_range, DEFAULT_POINTS, "log")
-    return ({"lr": rate} if "lr" in optimizer.known else {}) | (record.space if has_budget else {})
+def _grid_of_rates(optimizer: LoadedOptimizer) -> dict[str, Axis]:
+    ends = rate_range(optimizer.name, optimizer.cls)
+    return {"lr": Axis.spanning(*ends, DEFAULT_POINTS, "log")} if "lr" in optimizer.known else {}
 
 
 def _untuned_rate(item: Item, optimizer: LoadedOptimizer) -> dict[str, float]:
@@ -49,30 +54,41 @@ def _untuned_rate(item: Item, optimizer: LoadedOptimizer) -> dict[str, float]:
 
 
 def choose(
-    item: Item, optimizer: LoadedOptimizer, known: Known, fixed: Nodes, tune: Nodes | None, has_budget: bool
+    item: Item,
+    optimizer: LoadedOptimizer,
+    known: Known,
+    fixed: Nodes,
+    tune: Nodes | None,
+    has_budget: bool,
+    sources: Sources,
 ) -> Choices:
-    """Without `tune`, nothing is tuned."""
+    """Without `tune`, nothing is tuned. A budget gets the rates of all roles here, as the model isn't known yet."""
     _refuse_overlaps(fixed, tune or {})
     if "warmup" in fixed and str(fixed["warmup"].value).endswith("%") and optimizer.known["warmup"].kind is int:
         raise fixed["warmup"].error(f"this is {item.name}'s own option, in steps; give a share on the problem or suite")
     given = {name: read_option(name, node, known) for name, node in fixed.items()}
     axes = {name: read_axis(name, node, known) for name, node in (tune or {}).items()}
-    preset = optimizer.record.preset
-    if tune is not None:
-        spoken_for = given | axes
-        for name, axis in _default_axes(optimizer, has_budget).items():
-            if name not in spoken_for and _option_of(name) not in spoken_for:
-                axes[name] = axis
-    elif "lr" not in given:
+    written_tuned, preset, has_budget = list(axes), optimizer.record.preset, has_budget and tune is not None
+    if tune is None and "lr" not in given:
         preset = _untuned_rate(item, optimizer) | preset
     named = {*preset, *map(_option_of, given | axes)}
     defaults = default_options(optimizer.known, named, item.name, item.place)
     whole = defaults | preset | {name: value for name, value in given.items() if "." not in name}
-    start = {name: whole[name] for name in axes if name in whole}
-    for name in (name for name in given | axes if "." in name):
-        option, _, index = name.rpartition(".")
-        if not isinstance(whole[option], list) or int(index) >= len(whole[option]):
-            raise (fixed | (tune or {}))[name].error(f"{option} has no such element")
-        start |= {name: whole[option][int(index)]} if name in axes else {}
+    elements, profile = [name for name in given | axes if "." in name], Profile()
+    if has_budget or any(_option_of(name) not in whole for name in elements):
+        example = {name: axis.values[0] for name, axis in axes.items() if name != "lr"} | whole
+        profile = sources.profile(optimizer, {name: example[name] for name in optimizer.known if name in example}, item)
+    for name, axis in (profile.space if has_budget else {} if tune is None else _grid_of_rates(optimizer)).items():
+        if not {name, _option_of(name)} & (given | axes).keys():
+            axes[name] = replace(axis, may_widen=has_budget)
+    needed = set(map(_option_of, given | axes))
+    whole = {name: value for name, value in profile.defaults.items() if name in needed} | whole
+    for name in (name for name in elements if name not in with_elements(whole)):
+        raise (fixed | (tune or {}))[name].error(f"{_option_of(name)} has no such element")
+    start = {name: value for name, value in with_elements(whole).items() if name in axes}
+    starts = starts_of(profile.kind, axes) if has_budget else []
+    axes |= {name: axes[name].including(value) for name, value in start.items() if axes[name].may_widen}
     options = {name: value for name, value in with_setting(whole, given).items() if name not in axes}
-    return Choices(options, given, [name for name in options if name not in named], defaults, axes, start)
+    untuned = [name for name in profile.numbers if not {name, _option_of(name)} & (given | axes).keys()]
+    defaulted = [name for name in options if name not in named and name in defaults]
+    return Choices(options, given, defaulted, defaults, axes, start, starts, written_tuned, has_budget, untuned)

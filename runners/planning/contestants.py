@@ -8,6 +8,7 @@ from psgd import _harness
 from psgd_bench.common.names import match
 from psgd_bench.runners.optimizers.axes import Axis
 from psgd_bench.runners.optimizers.registry import OPTIMIZERS
+from psgd_bench.runners.optimizers.spaces import ROLE_RATES
 from psgd_bench.runners.planning.choices import choose
 from psgd_bench.runners.planning.options import (
     Known,
@@ -28,6 +29,7 @@ from psgd_bench.suites.format.options import Option, read_model
 from psgd_bench.suites.format.schema import (
     MAX_TRIALS,
     Item,
+    NonNegative,
     OptimizerSettings,
     Warmup,
     YieldingOptimizerSettings,
@@ -79,7 +81,8 @@ class OptimizerItem:
         self.optimizer = sources.optimizer(item.name, item.place)
         known = self.optimizer.known
         self._own = keys_of(OptimizerSettings) | yielding_keys(YieldingOptimizerSettings, ["recipe"], known)
-        self._options = known | element_options(known)
+        role_rates = dict.fromkeys(ROLE_RATES if "lr" in known else [], Option(NonNegative, ...))
+        self._options = known | element_options(known) | role_rates
         self._tunable = {"warmup": Option(Warmup, None)} | self._options
         self.keys = self._options | self._own
         fixed, sweep, tune = spelled(item, self.keys)
@@ -118,7 +121,7 @@ class OptimizerItem:
             for override in (override for override in arena.overrides if match(override.name, [name])):
                 written = self._overridden(written, override)
         recipe = written.recipe.within(arena.recipe)
-        groups = [resolve_group(group, self.optimizer, self._sources) for group in recipe.groups]
+        groups = [resolve_group(group, self.optimizer, self._sources, written.tunes) for group in recipe.groups]
         entry = self._entry(arena, label, replace(written, recipe=recipe), groups)
         entry.remarks += _autocast_remarks(entry)
         if entry.written.get("maximize"):
@@ -127,8 +130,9 @@ class OptimizerItem:
 
     def _entry(self, arena: Arena, label: str, written: _Written, groups: list[ResolvedGroup]) -> PlannedEntry:
         optimizer, sources, keys = self.optimizer, self._sources, dict(written.keys)
-        tune, has_budget = written.tune if written.tunes else None, bool(arena.problem.tuning.budget)
-        choices = choose(self.item, optimizer, self._tunable, written.fixed, tune, has_budget)
+        tune, is_left_alone = written.tune if written.tunes else None, "lr" in written.fixed
+        has_budget = bool(arena.problem.tuning.budget) and not (arena.problem.has_implied_budget and is_left_alone)
+        choices = choose(self.item, optimizer, self._tunable, written.fixed, tune, has_budget, sources)
         inner = read_model(YieldingOptimizerSettings, keys)
 
         schedule_place = keys["schedule"].place if "schedule" in keys else arena.schedule_place

@@ -13,7 +13,7 @@ from psgd_bench.suites.format.document import Node
 from psgd_bench.suites.format.options import read, read_block
 from psgd_bench.suites.format.schema import MAX_STEPS, Suite, Tuning, YieldingProblemSettings, seed_range
 
-# The preset, and a learning rate on each side of it.
+# Its own defaults, and two more.
 _FEWEST_SETTINGS = 3
 
 
@@ -29,8 +29,6 @@ def read_tuning(suite: Suite, node: Node | None, places: dict[str, Place]) -> Tu
     budget, seeds = tuning.budget, tuning.seeds
     if budget and tuning.trials:
         raise places["tuning"].error("give `budget` or `trials`, not both")
-    if budget and (inner if "budget" in inner else written).get("extend"):
-        raise places["tuning"].error("a search with a `budget` can't `extend`: widen its range under `tune` instead")
     if tuning.repeats > 1 and not budget:
         raise places["tuning"].error("`repeats` needs a `budget`")
     if budget and budget < _FEWEST_SETTINGS * seeds:

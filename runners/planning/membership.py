@@ -3,12 +3,16 @@
 import math
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from psgd_bench.common.names import unknown
 from psgd_bench.results.formatting import listed
+from psgd_bench.results.storage.records import Trial, group_setting
 from psgd_bench.runners.optimizers.conventions import takes_roles
 from psgd_bench.runners.optimizers.grouping import Parameters
 from psgd_bench.runners.optimizers.muon import Muon
+from psgd_bench.runners.optimizers.routing import needs_use_muon, orthogonalised
+from psgd_bench.runners.optimizers.spaces import ROLE_RATES
 from psgd_bench.runners.planning.blame import blaming
 from psgd_bench.runners.planning.models import model_to_inspect, watching
 from psgd_bench.runners.planning.plan import PlannedEntry, PlannedProblem
@@ -18,11 +22,14 @@ from psgd_bench.runners.training.building import roles_of
 from psgd_bench.suites.errors import Place
 from psgd_bench.suites.roles import ROLES
 
-_SLOW_MUON = "its seconds are unfair to it here: torch's Muon multiplies in bfloat16, which this CPU only emulates"
+
+def _is_muon(optimizer: LoadedOptimizer) -> bool:
+    """Whether it has hidden matrices only, and AdamW has the rest."""
+    return optimizer.cls is Muon or needs_use_muon(optimizer.cls)
 
 
 def _orthogonalised(optimizer: LoadedOptimizer, parameters: Parameters, names: list[str]) -> list[str]:
-    matrices = Muon.orthogonalised(parameters.by_role(Muon, names)) if optimizer.cls is Muon else {}
+    matrices = orthogonalised(parameters.by_role(Muon, names)) if _is_muon(optimizer) else {}
     return [name for name in names if parameters.trainable[name] in matrices]
 
 
@@ -32,7 +39,7 @@ def _routing(shares: list[tuple[LoadedOptimizer, list[str]]], parameters: Parame
     for optimizer, names in shares:
         matrices = set(_orthogonalised(optimizer, parameters, names))
         for name in names:
-            trainer = optimizer.name if optimizer.cls is not Muon or name in matrices else "adamw"
+            trainer = optimizer.name if not _is_muon(optimizer) or name in matrices else "adamw"
             trainers.setdefault(f"{trainer.rpartition(':')[2]} trains", []).append(name)
     heads = [name for name, role in parameters.roles.items() if role == "head"]
     return ({"the head": heads} if heads else {}) | (trainers if len(trainers) > 1 else {})
@@ -42,7 +49,7 @@ def _idle_optimizer(entry: PlannedEntry, main: LoadedOptimizer, parameters: Para
     """A contestant that is another optimizer under its name would be a straw man, or a ringer."""
     if not names:
         return f"its groups leave no parameter to {entry.name.rpartition(':')[2]} itself"
-    if main.cls is Muon and not _orthogonalised(main, parameters, names):
+    if _is_muon(main) and not _orthogonalised(main, parameters, names):
         return "the model has no hidden matrix for Muon, so this is AdamW"
     return None
 
@@ -53,11 +60,46 @@ def _idle_settings(entry: PlannedEntry, groups: list[ResolvedGroup]) -> list[str
     return [f"tuning {listed(idle)} does nothing, as every parameter's group has its own"] if idle else []
 
 
+def _roles_with_rates(parameters: Parameters, filled: list[tuple[ResolvedGroup, list[str]]]) -> list[str]:
+    """Those whose rates a budget tunes. Without hidden parameters, the learning rate itself stands for one."""
+    present = {parameters.scaled_role(name) for name in parameters.trainable}
+    settled = {parameters.scaled_role(name) for group, names in filled if group.has_rate for name in names}
+    roles = [role for role in ("embedding", "head") if role in present]
+    return [role for role in (roles if "hidden" in present else roles[:-1]) if role not in settled]
+
+
+def _settle_axes(entry: PlannedEntry, parameters: Parameters, filled: list[tuple[ResolvedGroup, list[str]]]) -> None:
+    """Nothing is tuned for a role or a group that has no parameters here."""
+    present = {group_setting("lr_scale", [parameters.scaled_role(name)]) for name in parameters.trainable}
+    open_rates = {group_setting("lr_scale", [role]) for role in _roles_with_rates(parameters, filled)}
+    for name in (name for name in ROLE_RATES if name not in present and name in [*entry.written, *entry.written_tuned]):
+        entry.remarks.append(f"its {name} is not applied, as no parameter has that role alone")
+    kept = open_rates | (present & set(entry.written_tuned))
+    entry.axes = {name: axis for name, axis in entry.axes.items() if name not in ROLE_RATES or name in kept}
+    entry.written_tuned = [name for name in entry.written_tuned if name in entry.axes]
+    for group, _ in filled:
+        for name in (name for name in group.axes if name in entry.axes or name in entry.options):
+            raise group.source.place.error(f"{entry.label} has {name} already")
+        entry.axes |= group.axes
+        entry.written_tuned += group.axes
+        entry.tuned_in_groups += group.axes
+        entry.starts = [{name: x for name, x in start.items() if name not in group.axes} for start in entry.starts]
+        preset = entry.trial(entry.start, 0, "tune")
+        entry.start = entry.start | {name: _preset_value(preset, name) for name in group.axes}
+
+
+def _preset_value(preset: Trial, name: str) -> Any:
+    try:
+        return preset.setting(name)
+    except (KeyError, IndexError):  # The constructor has no default for it.
+        return None
+
+
 class Membership:
     """Gives each entry its groups' parameters, and remembers the patterns that have named none so far."""
 
-    def __init__(self, folder: Path, times_emulated_bfloat16: bool = False) -> None:
-        self._folder, self._times_emulated_bfloat16 = folder, times_emulated_bfloat16
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
         self._latest: tuple[PlannedProblem, Parameters] | None = None
         self._matched: set[tuple[str, Place]] = set()
         # For each other pattern, what it could have named.
@@ -78,7 +120,7 @@ class Membership:
         return self._latest[1]
 
     def assign(self, entry: PlannedEntry, main: LoadedOptimizer, groups: Sequence[ResolvedGroup]) -> None:
-        if not (groups or takes_roles(main.cls)):
+        if not (groups or takes_roles(main.cls) or ROLE_RATES.keys() & (entry.axes | entry.options)):
             return
         parameters = self._parameters(entry.problem)
         for written in (written for group in groups for written in group.source.patterns.items()):
@@ -89,6 +131,7 @@ class Membership:
                 self._unmatched.setdefault(written, [*present, *parameters.roles])
         *entry.members, rest = parameters.divided([list(group.source.patterns) for group in groups])
         filled = [(group, names) for group, names in zip(groups, entry.members) if names]
+        _settle_axes(entry, parameters, filled)
         entry.remarks += [group.remark() for group, _ in filled if group.lacking]
         for group in (group for group, names in zip(groups, entry.members) if not names):
             if taken := [pattern for pattern in group.source.patterns if parameters.named_by(pattern)]:
@@ -100,8 +143,6 @@ class Membership:
         entry.remarks += filter(None, [_idle_optimizer(entry, main, parameters, rest)])
         shares = [(main, rest), *((group.optimizer, names) for group, names in filled)]
         entry.routing = _routing([(main, rest), *(share for share in shares[1:] if share[0] is not main)], parameters)
-        if self._times_emulated_bfloat16 and any(_orthogonalised(each, parameters, names) for each, names in shares):
-            entry.remarks.append(_SLOW_MUON)
 
     def refuse_unmatched(self) -> None:
         for (pattern, place), valid in self._unmatched.items():

@@ -13,9 +13,10 @@ from psgd._harness import criterion, find_geometry
 from psgd_bench.common.names import match, unknown
 from psgd_bench.runners.optimizers.axes import Axis, magnitude
 from psgd_bench.runners.optimizers.conventions import constructor_parameters, lr_name
+from psgd_bench.runners.optimizers.routing import options_of_groups
 from psgd_bench.suites.errors import Place
 from psgd_bench.suites.format.document import Node, respelled
-from psgd_bench.suites.format.options import REQUIRED, Option, as_json, constructor_options, read
+from psgd_bench.suites.format.options import REQUIRED, Option, as_json, constructor_options, option_like, read
 from psgd_bench.suites.format.schema import Item, NonNegative
 
 DEFAULT_POINTS = 5
@@ -36,6 +37,8 @@ def optimizer_options(cls: Any) -> Known:
     # `defaults` is what an optimizer hands to its base class.
     hidden = ("lr", "lr_params", "defaults")
     known = {name: option for name, option in constructor_options(cls, skip=1).items() if name not in hidden}
+    if in_groups := options_of_groups(cls):
+        known = {name: option_like(default) for name, default in in_groups.items() if name not in hidden}
     if criterion(cls) and "preconditioner_dtype" in known:
         known["preconditioner_dtype"] = Option(Literal["bfloat16", "float32", "float64"] | None, None)
     if criterion(cls) and "seed" in known:
@@ -50,8 +53,8 @@ def element_options(known: Known) -> Known:
     return {
         f"{name}.{index}": Option(float if isinstance(element, float) else int | float, ...)
         for name, option in known.items()
-        if isinstance(option.default, tuple | list)
-        for index, element in enumerate(option.default)
+        if isinstance(option.declared, tuple | list)
+        for index, element in enumerate(option.declared)
         if magnitude(element) is not None
     }
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from psgd_bench.results.storage.records import AskedPowerLaw, Design, Trial
+from psgd_bench.results.storage.records import OF_GROUP, AskedPowerLaw, Design, Trial, group_setting
 from psgd_bench.runners.optimizers.axes import Axis, Setting
 from psgd_bench.runners.optimizers.registry import record_of
 from psgd_bench.suites.errors import Place
@@ -19,6 +19,21 @@ def with_setting(options: dict[str, Any], setting: Setting) -> dict[str, Any]:
         option, _, index = name.rpartition(".")
         options[option] = [setting[name] if i == int(index) else x for i, x in enumerate(options[option])]
     return options
+
+
+def with_elements(options: dict[str, Any]) -> Setting:
+    """The options, and each element of their lists under a name such as `betas.0`."""
+    lists = {name: value for name, value in options.items() if isinstance(value, list)}
+    return options | {f"{name}.{index}": x for name, value in lists.items() for index, x in enumerate(value)}
+
+
+def _with_own_setting(group: dict[str, Any], options: dict[str, Any], setting: Setting) -> dict[str, Any]:
+    """The group with those of the values that are named for it. `options` are the contestant's."""
+    named = ((name, name.partition(OF_GROUP)[0]) for name in setting)
+    own = {option: setting[name] for name, option in named if name == group_setting(option, group["params"])}
+    scale = {"lr_scale": own.pop("lr_scale")} if "lr_scale" in own else {}
+    inherited = {name: options[name] for name in options.keys() & {each.rpartition(".")[0] for each in own}}
+    return group | scale | {"options": with_setting(inherited | group["options"], own)}
 
 
 @dataclass
@@ -55,6 +70,10 @@ class PlannedProblem:
     place: Place
     # The roles that differ from the default ones. They are known only if an entry needs them.
     roles: dict[str, str] = field(default_factory=dict)
+    # Whether its budget is the default one, which is only for contestants whose learning rate isn't fixed.
+    has_implied_budget: bool = False
+    # Whether the suite gives its seeds.
+    has_seeds: bool = True
 
     @property
     def seeds(self) -> int:
@@ -101,6 +120,15 @@ class PlannedEntry:
     routing: dict[str, list[str]] = field(default_factory=dict)
     # The preset's values of the tuned settings, where it has any.
     start: Setting = field(default_factory=dict)
+    # Settings that did well on other problems, for a budgeted search to begin with. They may lack some values.
+    starts: list[Setting] = field(default_factory=list)
+    # The tuned settings that the suite names, and those of them that are in its groups.
+    written_tuned: list[str] = field(default_factory=list)
+    tuned_in_groups: list[str] = field(default_factory=list)
+    # Whether a budget tunes all its main settings.
+    has_budget: bool = False
+    # The numbers that its constructor takes, and a budget leaves as they are.
+    untuned: list[str] = field(default_factory=list)
     # The cost that its steps must come to, for as long as they haven't been measured.
     unmeasured: dict[str, float] = field(default_factory=dict)
     # The options that the preset has chosen for this length.
@@ -127,16 +155,27 @@ class PlannedEntry:
         defaulted = [name for name in self.defaulted + self.for_length if name not in preset]
         return replace(self, steps=steps, options=options, defaulted=defaulted, for_length=list(preset), unmeasured={})
 
+    def _recipe_with(self, options: dict[str, Any], of_groups: Setting) -> dict[str, Any]:
+        """A role's factor of 1 is left out, so that the optimizer is built as without it."""
+        recipe, grouped = dict(self.recipe), {name: x for name, x in of_groups.items() if name in self.tuned_in_groups}
+        if grouped:
+            recipe["groups"] = [_with_own_setting(group, options, grouped) for group in recipe["groups"]]
+        scales = {name.partition(OF_GROUP)[2]: x for name, x in of_groups.items() if name not in grouped and x != 1}
+        return recipe | ({"lr_scales": dict(sorted(scales.items()))} if scales else {})
+
     def trial(self, setting: Setting, seed: int, phase: str, with_curve: bool = True) -> Trial:
         """Tuning needs only the final score, so unless the suite says otherwise it isn't evaluated on the way."""
         problem, setting = self.problem, dict(setting)
         warmup = self.written_warmup if self.has_own_warmup else setting.pop("warmup", self.written_warmup)
         evaluations = problem.evaluations if with_curve and phase == "final" else 1
+        of_groups = {name: value for name, value in (self.options | setting).items() if OF_GROUP in name}
+        fixed, tuned = ({name: own[name] for name in own if name not in of_groups} for own in (self.options, setting))
+        options = with_setting(fixed, tuned)
         return Trial(
             problem=problem.name,
             problem_options=problem.options,
             optimizer=self.name,
-            options=with_setting(self.options, setting),
+            options=options,
             seed=seed,
             phase=phase,
             steps=self.steps,
@@ -145,7 +184,7 @@ class PlannedEntry:
             schedule=self.schedule,
             warmup=warmup_steps(warmup, self.steps),
             context=problem.context | self.context,
-            recipe=self.recipe,
+            recipe=self._recipe_with(options, of_groups),
             score=problem.score,
         )
 

@@ -62,7 +62,7 @@ def _downloads(suite: Suite, sources: Sources) -> Iterator[str]:
 
 def make_plan(suite: Suite, device: str, remote: bool) -> Plan:
     os.chdir(suite.path.parent)
-    sources = Sources(suite)
+    sources = Sources(suite.path.parent, suite.imports)
     try:
         return _plan(suite, sources, device, remote)
     except WouldDownload as first:  # A dry run names all that it would fetch.
@@ -76,8 +76,7 @@ def _plan(suite: Suite, sources: Sources, device: str, remote: bool) -> Plan:
     device, memory = choose_device(device, remote, suite, sources)
     problems: list[PlannedProblem] = []
     entries: list[PlannedEntry] = []
-    times_this_cpu = suite.settings.timed and device == "cpu" and not remote
-    membership, trials = Membership(sources.folder, times_this_cpu and not machine.has_bfloat16()), 0
+    membership, trials = Membership(sources.folder), 0
     for problem_item in (ProblemItem(suite, item, sources) for item in suite.problems):
         for arena in (problem_item.arena(*each, device, memory) for each in problem_item.variations()):
             problems.append(arena.problem)

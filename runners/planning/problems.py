@@ -29,7 +29,15 @@ from psgd_bench.suites import plugins
 from psgd_bench.suites.datasets import batches_in_epoch
 from psgd_bench.suites.errors import Place
 from psgd_bench.suites.format.options import constructor_options, read_model
-from psgd_bench.suites.format.schema import MAX_STEPS, Item, ProblemSettings, Suite, YieldingProblemSettings
+from psgd_bench.suites.format.schema import (
+    DEFAULT_BUDGET,
+    MAX_STEPS,
+    Item,
+    ProblemSettings,
+    Suite,
+    Tuning,
+    YieldingProblemSettings,
+)
 from psgd_bench.suites.problem import Problem
 from psgd_bench.suites.registry import PROBLEMS
 from psgd_bench.suites.variables import fingerprints
@@ -111,7 +119,9 @@ class ProblemItem:
         suite, name, folder, nodes = self._suite, self._name, self._sources.folder, dict(nodes)
         places = suite.places | {key: node.place for key, node in nodes.items() if key in self._yielding}
         own = taken(nodes, self._yielding)
+        has_implied_budget = "tuning" not in own and suite.leaves_tuning_open
         tuning = read_tuning(suite, own.pop("tuning", None), places)
+        tuning = Tuning(budget=DEFAULT_BUDGET, seeds=1) if has_implied_budget else tuning
         recipe = read_recipe(own.pop("recipe", None), self._sources).within(read_recipe(suite.recipe, self._sources))
         inner, settings = read_model(YieldingProblemSettings, own), read_model(ProblemSettings, nodes)
         design = read_design(suite, inner, settings.steps, tuning, places)
@@ -153,6 +163,8 @@ class ProblemItem:
             context=context | fingerprints(options),
             expected=expected(part, folder),
             place=self.item.place,
+            has_implied_budget=has_implied_budget,
+            has_seeds="seeds" in places,
         )
         schedule, place = inner.schedule or suite.settings.schedule, places.get("schedule", self.item.place)
         warmup = suite.settings.warmup if inner.warmup is None else inner.warmup

@@ -6,11 +6,13 @@ from typing import Any
 
 from psgd_bench.common.names import match, unknown
 from psgd_bench.results.formatting import listed
-from psgd_bench.runners.planning.options import Nodes, default_options, read_option
+from psgd_bench.results.storage.records import OF_GROUP, group_setting
+from psgd_bench.runners.optimizers.axes import Axis
+from psgd_bench.runners.planning.options import Known, Nodes, default_options, element_options, read_axis, read_option
 from psgd_bench.runners.planning.sources import LoadedOptimizer, Sources
 from psgd_bench.suites.errors import Place
 from psgd_bench.suites.format.document import Node
-from psgd_bench.suites.format.options import read, read_model
+from psgd_bench.suites.format.options import Option, read_model
 from psgd_bench.suites.format.schema import NonNegative, RecipeSettings
 from psgd_bench.suites.roles import ROLES
 
@@ -25,6 +27,7 @@ class Group:
     patterns: dict[str, Place]
     optimizer: LoadedOptimizer | None
     options: Nodes
+    tune: Nodes
     place: Place
 
 
@@ -41,13 +44,16 @@ class Recipe:
 
 def _group(node: Node, sources: Sources) -> Group:
     options = node.mapping()
-    own = {name: options.pop(key) for key in list(options) if (name := match(key, ("params", "optimizer")))}
+    own = {name: options.pop(key) for key in list(options) if (name := match(key, ("params", "optimizer", "tune")))}
     if "params" not in own:
         raise node.error("a group needs `params`, as in {params: [norm, bias], weight_decay: 0}")
     patterns = {item.text(): item.place for item in own["params"].items()}
     patterns = {text.lower() if text.lower() in ROLES else text: place for text, place in patterns.items()}
     optimizer = sources.optimizer(own["optimizer"].text(), own["optimizer"].place) if "optimizer" in own else None
-    return Group(patterns, optimizer, options, node.place)
+    tune = own["tune"].mapping() if "tune" in own else {}
+    for key in (key for key in tune if match(key, options) or match(key.partition(".")[0], tune.keys() - {key})):
+        raise tune[key].error("an option is fixed or tuned, but only one of those")
+    return Group(patterns, optimizer, options, tune, node.place)
 
 
 def read_recipe(node: Node | None, sources: Sources) -> Recipe:
@@ -69,6 +75,14 @@ class ResolvedGroup:
     written: dict[str, Any]
     in_trial: dict[str, Any]
     lacking: list[str]
+    # Its tuned settings, by their names in the contestant's search.
+    axes: dict[str, Axis]
+
+    @property
+    def has_rate(self) -> bool:
+        """Whether the suite sets its learning rate, or a factor on it."""
+        tuned = [name.partition(OF_GROUP)[0] for name in self.axes]
+        return bool({"lr", "lr_scale"} & {*self.written, *self.written["options"], *tuned})
 
     def remark(self) -> str:
         return (
@@ -77,31 +91,47 @@ class ResolvedGroup:
         )
 
 
-def resolve_group(group: Group, main: LoadedOptimizer, sources: Sources) -> ResolvedGroup:
+def _option_named(key: str, node: Node, known: Known, group: Group, sources: Sources) -> str | None:
+    """None for an option that this optimizer lacks, but another may have."""
+    if name := match("lr" if key == "lr_params" else key, known):
+        return name
+    # A group that names its optimizer is for that alone. Another is for all.
+    others = [name for each in sources.optimizers.values() for name in each.known | element_options(each.known)]
+    valid = list(known) if group.optimizer else [*known, *_COMMON_OPTIONS, *others]
+    if group.optimizer or not match(key, valid):
+        raise node.error(unknown("option", key, valid))
+    return None
+
+
+def resolve_group(group: Group, main: LoadedOptimizer, sources: Sources, tunes: bool) -> ResolvedGroup:
     optimizer = group.optimizer or main
-    known, options, lacking = optimizer.known, {}, []
+    options: dict[str, Any] = {}
+    known, axes, lacking = optimizer.known, {}, []
+    settable = known | ({"lr_scale": Option(NonNegative, ...)} if "lr" in known else {})
     fields: dict[str, Any] = {"params": list(group.patterns)} | (
         {"optimizer": optimizer.name} if group.optimizer else {}
     )
     for key, node in group.options.items():
-        if name := match("lr" if key == "lr_params" else key, known):
-            options[name] = read_option(name, node, known)
-        elif match(key, ["lr_scale"]) and "lr" in known:
-            fields["lr_scale"] = read(node, NonNegative)
+        if not (name := _option_named(key, node, settable, group, sources)):
+            lacking.append(key)
+        elif "." in name:
+            raise node.error(f"in a group, give all of {name.partition('.')[0]}, or put this under `tune`")
         else:
-            # One that names its optimizer is for that alone. Another is for all, and some may have the option.
-            others = [name for each in sources.optimizers.values() for name in each.known]
-            valid = [*known, "lr_scale"] if group.optimizer else [*known, *_COMMON_OPTIONS, *others]
-            if group.optimizer or not match(key, valid):
-                raise node.error(unknown("option", key, valid))
+            (fields if name == "lr_scale" else options)[name] = read_option(name, node, settable)
+    tunable = settable | element_options(known)
+    for key, node in group.tune.items() if tunes else []:
+        if name := _option_named(key, node, tunable, group, sources):
+            axes[group_setting(name, group.patterns)] = read_axis(name, node, tunable)
+        else:
             lacking.append(key)
     complete = options
     if group.optimizer:
-        if "lr" in known and "lr" not in options and "lr" not in main.known:
+        has_rate = "lr" in options or group_setting("lr", group.patterns) in axes
+        if "lr" in known and not has_rate and "lr" not in main.known:
             raise group.place.error(f"this group needs an `lr`, as {main.name} has none to share")
         chosen = optimizer.record.preset | options
         complete = default_options(known, chosen, optimizer.name, group.place) | chosen
-    return ResolvedGroup(group, optimizer, fields | {"options": options}, fields | {"options": complete}, lacking)
+    return ResolvedGroup(group, optimizer, fields | {"options": options}, fields | {"options": complete}, lacking, axes)
 
 
 def as_in_trial(settings: dict[str, Any], groups: Sequence[dict[str, Any]]) -> dict[str, Any]:

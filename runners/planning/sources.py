@@ -1,6 +1,7 @@
 """Loading the code that a suite names, and noting what every worker must find there too."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from psgd import _harness
 from psgd_bench.runners.optimizers.registry import OPTIMIZERS, OptimizerRecord, record_of
 from psgd_bench.runners.planning.blame import blaming
 from psgd_bench.runners.planning.options import Known, optimizer_options, registered
+from psgd_bench.runners.planning.profiles import Profile, profile_of
 from psgd_bench.runners.provenance import names
 from psgd_bench.runners.provenance.names import Kind
 from psgd_bench.runners.provenance.watch import Part, Watch
@@ -17,7 +19,8 @@ from psgd_bench.runners.training.parts import import_parts, optimizer_part, sche
 from psgd_bench.runners.training.schedules import load_schedule
 from psgd_bench.suites import plugins
 from psgd_bench.suites.errors import Place, needs_extra
-from psgd_bench.suites.format.schema import Suite
+from psgd_bench.suites.format.document import Node
+from psgd_bench.suites.format.schema import Item
 
 Stamps = dict[str, str]
 
@@ -41,9 +44,9 @@ class Imports:
     expected: Stamps
 
     @classmethod
-    def load(cls, suite: Suite) -> "Imports":
-        found, folder = cls([node.text() for node in suite.imports], set(), {}), suite.path.parent
-        for node, part in zip(suite.imports, import_parts(found.sources)):
+    def load(cls, nodes: Sequence[Node], folder: Path) -> "Imports":
+        found = cls([node.text() for node in nodes], set(), {})
+        for node, part in zip(nodes, import_parts(found.sources)):
             before = psgd.geometries()
             with blaming(node.place), watch(part, folder).observing():
                 plugins.load_shared(part.source, folder)
@@ -71,9 +74,10 @@ class LoadedOptimizer:
 class Sources:
     """The optimizers and schedules of one suite, each loaded once."""
 
-    def __init__(self, suite: Suite) -> None:
-        self.folder, self.imports = suite.path.parent, Imports.load(suite)
+    def __init__(self, folder: Path, imports: Sequence[Node] = ()) -> None:
+        self.folder, self.imports = folder, Imports.load(imports, folder)
         self.optimizers: dict[str, LoadedOptimizer] = {}
+        self._profiles: dict[str, Profile] = {}
         self._schedules: dict[str, Stamps] = {}
 
     def optimizer(self, written: str, place: Place) -> LoadedOptimizer:
@@ -95,6 +99,13 @@ class Sources:
             stacked_cls = plugins.load(record.stacked, self.folder) if record.stacked else None
         per_trial = _harness.per_trial_options(stacked_cls) if stacked_cls else None
         return LoadedOptimizer(name, record, cls, known, per_trial, expected(part, self.folder))
+
+    def profile(self, optimizer: LoadedOptimizer, options: dict[str, Any], item: Item) -> Profile:
+        """What a budget tunes of it, with those fixed options."""
+        if (key := repr([optimizer.name, options])) not in self._profiles:
+            with blaming(item.place), watch(optimizer_part(optimizer.name, options), self.folder).observing():
+                self._profiles[key] = profile_of(optimizer.name, optimizer.cls, optimizer.known, options, item.place)
+        return self._profiles[key]
 
     def schedule(self, name: str, place: Place) -> Stamps:
         """A user's is tried all along. No step is at its end."""

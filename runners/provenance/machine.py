@@ -22,11 +22,6 @@ def _processor() -> str:
     return f"{name} ({torch.backends.cpu.get_cpu_capability()})"
 
 
-def has_bfloat16() -> bool:
-    """Whether the CPU has instructions for products in it."""
-    return any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16", "bf16")))
-
-
 def make_gpu_exact() -> None:
     """By torch's defaults, float32 convolutions are rounded to TF32, and a run doesn't repeat."""
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")

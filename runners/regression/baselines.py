@@ -12,6 +12,7 @@ from psgd_bench.results.storage.baseline import (
     check_replaceable,
     write_baseline,
 )
+from psgd_bench.results.storage.records import OF_GROUP
 from psgd_bench.runners.folders import locked
 from psgd_bench.runners.progress import say
 from psgd_bench.runners.regression.matching import (
@@ -39,8 +40,8 @@ def _recorded(session: Session, frozen: Frozen, reserve: int | None) -> tuple[Wa
 def _baseline_entry(recorded: tuple[Wanted, Wanted, Wanted], outcomes: Measurer, data: dict[str, str]) -> BaselineEntry:
     entry, first = recorded[0][0]
     options = {key: value for key, value in first.options.items() if key not in entry.defaulted}
-    if "warmup" in entry.axes:
-        options["warmup"] = first.setting("warmup")
+    # These are no options of the constructor.
+    options |= {name: first.setting(name) for name in entry.axes if name == "warmup" or OF_GROUP in name}
     maximize = entry.problem.maximize
     seeds, twins, reserve = (outcomes.seeds(wanted, maximize) for wanted in recorded)
     for seed, twin in zip(seeds, twins):

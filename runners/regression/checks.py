@@ -15,7 +15,7 @@ from psgd_bench.results.storage.baseline import (
     read_baseline,
 )
 from psgd_bench.results.storage.errors import StoreError
-from psgd_bench.results.storage.records import Trial
+from psgd_bench.results.storage.records import OF_GROUP, Trial
 from psgd_bench.results.text.check_output import history_record
 from psgd_bench.results.text.commands import trial_with
 from psgd_bench.results.wandb.runs import check_uploads
@@ -58,7 +58,8 @@ def _with_variables(entry: PlannedEntry) -> dict[str, Any]:
 def _command(suite: Suite, entry: PlannedEntry, trial: Trial) -> str:
     """It sets what was tuned, and whatever else the baseline has frozen at a value that the suite no longer gives."""
     settings = {name: value for name, value in trial.options.items() if entry.options.get(name, value) != value}
-    settings |= {name: trial.setting(name) for name in entry.axes if name.rpartition(".")[0] not in settings}
+    frozen = [name for name in entry.axes if OF_GROUP in name or name.rpartition(".")[0] not in settings]
+    settings |= {name: trial.setting(name) for name in frozen}
     settings |= {"steps": trial.steps} if entry.problem.design.train_for else {}
     named = suite.path.stem if suite.path.parent == SHIPPED else suite.path
     return trial_with(named, entry.problem.label, entry.label, trial.seed, settings)

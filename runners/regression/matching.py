@@ -66,11 +66,20 @@ def _nameless(value: Any) -> Any:
     return mapped(value, lambda text: REFERENCE.sub("${}", text))
 
 
+def _as_it_was_made(entry: PlannedEntry, frozen: BaselineEntry) -> dict[str, Any]:
+    """What the suite leaves to the defaults: how many seeds, and which settings a search tunes besides its own."""
+    before = frozen.suite.get("tuned") or []
+    is_same_search = set(entry.written_tuned) <= set(before) <= set(entry.axes) and bool(before) == bool(entry.axes)
+    seeds = {} if entry.problem.has_seeds else {"seeds": frozen.suite.get("seeds")}
+    return ({"tuned": before} if is_same_search else {}) | seeds
+
+
 def _mismatch(frozen: BaselineEntry, written: dict[str, Any]) -> str | None:
     for name in written | frozen.suite:
         if _nameless(frozen.suite.get(name)) != _nameless(written.get(name)):
             return f"{name}: {frozen.suite.get(name)} in the baseline, {written.get(name)} in the suite"
-    is_whole = [seed.seed for seed in frozen.seeds] == list(range(written["seeds"]))
+    is_whole = [seed.seed for seed in frozen.seeds] == list(range(len(frozen.seeds)))
+    is_whole &= len(frozen.seeds) == written["seeds"]
     return None if is_whole else "its list of seeds is damaged"
 
 
@@ -90,7 +99,7 @@ def matched_entries(session: Session, baseline: Baseline, path: Path) -> tuple[M
             if has_folder and digest != before and "data digest" not in baseline.environment:
                 digest = before  # Earlier releases digested folders in other ways.
                 unproven.add(entry.problem.label)
-            cause = _mismatch(frozen[labels], as_written(entry, digest))
+            cause = _mismatch(frozen[labels], as_written(entry, digest) | _as_it_was_made(entry, frozen[labels]))
         else:
             cause = None if skipped else "the baseline doesn't have it"
         if cause:

@@ -1,26 +1,32 @@
-"""A search that spends an exact number of trials: the preset and a spread of points, and then Optuna's proposals."""
+"""A search that spends an exact number of trials: on a short list, on Optuna's proposals, and on its leaders' seeds."""
 
 import itertools
 import math
 import random
 import statistics
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from psgd_bench.runners.optimizers.axes import Axis, Setting, grid, magnitude
+from psgd_bench.runners.optimizers.spaces import meaning
 from psgd_bench.runners.planning.plan import Question
-from psgd_bench.runners.rounds.searches import Candidate, Search, distinct, sobol_points
+from psgd_bench.runners.rounds.searches import FINE_RATIO, Candidate, Search, distinct, sobol_points
 
 # The sizes of rounds don't depend on the budget, so a larger one continues a smaller one's search.
-_FIRST_ROUND = 8
+_FIRST_ROUND = 7
 # Enough for a stack to pay. Once many settings are known, a round is an eighth of them.
-_ROUND, _ROUND_SHARE = 4, 8
-# How far along its axis the learning rate is moved to each side of the preset.
-_BRACKET = 0.25
-# A best value this near an end of its range is on the edge.
-_EDGE = 0.02
+_ROUND, _ROUND_SHARE = 3, 8
+# How far along each axis a proposal may be from the best setting so far.
+_REACH = 0.25
+# One trial in this many is kept for the leaders' further seeds, of which no more than these lead.
+_CONFIRMING_SHARE, _LEADERS = 5, 3
+# A best value this near an end of its range is on the edge. The range then grows by this share, this often at most.
+_EDGE, _WIDENING, _MAX_WIDENINGS = 0.02, 0.3, 3
+# At another length, it has half the trials but no fewer than these.
+_FEWEST_FOR_A_LENGTH = 8
 # With fewer settings than this for each dimension, a verdict may be on the search more than on the optimizer.
-_THIN, _ADVISED = 6, 32
+_THIN = 1.2
 # It gives up looking for a new point after this many draws, or this many invalid ones for each valid one it may try.
 _DRAWS, _INVALID_SHARE = 10_000, 4
 
@@ -51,25 +57,62 @@ def _in_order(axis: Axis) -> Axis:
     return replace(axis, values=sorted(values, key=lambda value: magnitude(value) or 0) if axis.is_ordered else values)
 
 
+def _at_length(name: str, value: object, ratio: float) -> object:
+    """A decay acts over the same share of a longer run if it is weaker, and an average can remember for longer."""
+    if not isinstance(value, float):
+        return value
+    if meaning(name) == "weight decay":
+        return value / ratio
+    return 1 - (1 - value) / ratio if meaning(name) in ("momentum", "second moment") and value < 1 else value
+
+
 class BudgetSearch(Search):
-    """It stays inside its axes. If those run out of points, the rest of the budget is more seeds for the leaders."""
+    """`start` has the preset's values. `starts` are tried next, with those values wherever they have none."""
 
     extent = "range"
 
     def __init__(
-        self, axes: dict[str, Axis], seeds: int, maximize: bool, budget: int, start: Setting, seed: int
+        self,
+        axes: dict[str, Axis],
+        seeds: int,
+        maximize: bool,
+        budget: int,
+        start: Setting,
+        seed: int,
+        starts: Sequence[Setting] = (),
     ) -> None:
         super().__init__({name: _in_order(axis) for name, axis in axes.items()}, seeds, maximize)
-        self._budget, self._start, self._seed = budget, start, seed
+        self._budget, self._start, self._seed, self._starts = budget, start, seed, starts
         self._size = math.prod(axis.size for axis in self.axes.values())
         self._generator = random.Random(seed)
+        self._first_round = min(_FIRST_ROUND, 1 + len(starts)) if starts else _FIRST_ROUND
+        # How often each axis has been widened to each side, and the settings that will try the new parts.
+        self._widenings: Counter[tuple[str, int]] = Counter()
+        self._beyond: list[Setting] = []
 
     def trials(self) -> tuple[int, int]:
         return (self._budget, self._budget) if self._size > 1 else (0, 0)
 
+    def for_length(self, winner: Setting, ratio: float) -> "BudgetSearch":
+        def inside(setting: Setting) -> Setting:
+            ranges = {name: axis for name, axis in self.axes.items() if axis.scale and setting[name] != winner[name]}
+            return winner | {name: axis.near(axis.position(setting[name])) for name, axis in ranges.items()}
+
+        starts = [inside({name: _at_length(name, value, ratio) for name, value in winner.items()})]
+        if "lr" in winner:
+            starts += [inside(winner | {"lr": winner["lr"] * factor}) for factor in (1 / FINE_RATIO, FINE_RATIO)]
+        settings = max(min(_FEWEST_FOR_A_LENGTH, self._budget // self.seeds), self._budget // self.seeds // 2)
+        return BudgetSearch(self.axes, self.seeds, self._maximize, settings * self.seeds, winner, self._seed, starts)
+
     @property
     def _left(self) -> int:
         return self._budget - sum(len(tried.outcomes) for tried in self.tried.values())
+
+    @property
+    def _kept_for_leaders(self) -> int:
+        """It takes two to choose between. Settings that have several seeds from the start need none."""
+        share = self._budget // _CONFIRMING_SHARE
+        return max(2, share) if share and self.seeds == 1 else 0
 
     @property
     def _tries_everything(self) -> bool:
@@ -79,18 +122,20 @@ class BudgetSearch(Search):
         if len(self.left_out) >= _INVALID_SHARE * self._budget and self.tried:
             return 0
         count = len(self.tried)
-        size = _FIRST_ROUND - count if count < _FIRST_ROUND else max(_ROUND, count // _ROUND_SHARE)
-        return min(size, self._left // self.seeds)
+        size = self._first_round - count if count < self._first_round else max(_ROUND, count // _ROUND_SHARE)
+        return max(0, min(size, (self._left - self._kept_for_leaders) // self.seeds))
 
     def _point(self, setting: Setting) -> list[float]:
         return [round(axis.position(setting[name]), 6) for name, axis in self.axes.items()]
 
-    def _setting(self, point: Iterable[float]) -> Setting:
-        setting = {name: axis.near(u) for (name, axis), u in zip(self.axes.items(), point)}
+    def _consistent(self, setting: Setting) -> Setting:
         return setting | {name: axis.values[0] for name, axis in self.axes.items() if setting.get(axis.needs) == 0}
 
+    def _setting(self, point: Iterable[float]) -> Setting:
+        return self._consistent({name: axis.near(u) for (name, axis), u in zip(self.axes.items(), point)})
+
     def _preset(self) -> Setting:
-        """The preset's values as far as the axes allow, and the middle of the others and of the learning rate's."""
+        """The preset's values as far as the axes allow, and the middle of the others."""
 
         def value(name: str, axis: Axis) -> object:
             preset = self._start.get(name)
@@ -104,17 +149,30 @@ class BudgetSearch(Search):
 
     def _opening(self) -> Iterator[Setting]:
         yield (preset := self._preset())
-        for shift in (-_BRACKET, _BRACKET) if "lr" in self.axes else ():
-            yield preset | {"lr": self.axes["lr"].near(0.5 + shift)}
+        yield from (
+            self._consistent({name: start.get(name, x) for name, x in preset.items()}) for start in self._starts
+        )
         yield from map(self._setting, sobol_points(len(self.axes), _FIRST_ROUND, self._seed))
 
     def _anywhere(self) -> Iterator[Setting]:
         for _ in range(_DRAWS):
             yield self._setting(self._generator.random() for _ in self.axes)
 
+    def _widen(self) -> None:
+        """Wherever the best setting is on an edge. The next round tries it farther out."""
+        best, moved = self.best(), {}
+        for name, axis in self.axes.items():
+            side = self._side_of_range(name, best[name]) if axis.may_widen and axis.scale else 0
+            if side and self._widenings[name, side] < _MAX_WIDENINGS:
+                self._widenings[name, side] += 1
+                self.axes[name] = wider = axis.widened(side, _WIDENING)
+                moved[name] = wider.near((wider.position(best[name]) + (side > 0)) / 2)
+        self._beyond += [self._consistent(best | moved)] if moved else []
+
     def question(self) -> Question | None:
-        if len(self.tried) < _FIRST_ROUND or self._tries_everything or not (self.has_score and self._round_size()):
+        if len(self.tried) < self._first_round or self._tries_everything or not (self.has_score and self._round_size()):
             return None
+        self._widen()
         settings = [tried.setting for tried in self.tried.values()] + [each for each, _ in self.left_out.values()]
         scores = [math.inf if tried.lost else tried.score for tried in self.tried.values()]
         if min(scores) == math.inf:
@@ -127,38 +185,53 @@ class BudgetSearch(Search):
     def _is_new(self, setting: Setting) -> bool:
         return repr(setting) not in self.tried and repr(setting) not in self.left_out
 
+    def _within_reach(self, point: list[float]) -> Setting:
+        best = self._point(self.best())
+        return self._setting(
+            min(max(u, centre - _REACH), centre + _REACH) if axis.scale else u
+            for axis, u, centre in zip(self.axes.values(), point, best)
+        )
+
     def _new_settings(self, answer: list[list[float]]) -> list[Setting]:
         if self._tries_everything:
             return list(
                 filter(self._is_new, grid({name: Axis(axis.every_value()) for name, axis in self.axes.items()}))
             )
-        proposed = self._opening() if len(self.tried) < _FIRST_ROUND else map(self._setting, answer)
+        proposed = self._opening() if len(self.tried) < self._first_round else map(self._within_reach, answer)
         found: list[Setting] = []
-        for setting in filter(self._is_new, itertools.chain(proposed, self._anywhere())):
+        for setting in filter(self._is_new, itertools.chain(self._beyond, proposed, self._anywhere())):
             if len(found) == self._round_size():
                 break
             found = distinct([*found, setting])
         return found
+
+    def _leaders(self) -> list[Candidate]:
+        """Each gets its next seed. No round leaves a single trial over, which would decide nothing."""
+        count = _LEADERS - 1 if self._left == _LEADERS + 1 else min(_LEADERS, self._left)
+        leaders = sorted(self.tried.values(), key=lambda tried: tried.standing)[:count]
+        return [(tried.setting, range(len(tried.outcomes), len(tried.outcomes) + 1)) for tried in leaders]
 
     def ask(self, answer: list[list[float]]) -> list[Candidate]:
         if self._size == 1:
             return self._settle_on(next(grid(self.axes)))
         if not self._left:
             return []
-        if settings := self._new_settings(answer):
-            return [(setting, range(self.seeds)) for setting in settings]
-        leaders = sorted(self.tried.values(), key=lambda tried: tried.standing)[: self._left]
-        return [(tried.setting, range(len(tried.outcomes), len(tried.outcomes) + 1)) for tried in leaders]
+        return [(setting, range(self.seeds)) for setting in self._new_settings(answer)] or self._leaders()
 
-    def _side(self, name: str, value: object) -> int:
+    def _side_of_range(self, name: str, value: object) -> int:
         axis = self.axes[name]
-        if axis.scale is None:
-            return (value == axis.values[-1]) - (value == axis.values[0])
         side = (axis.position(value) >= 1 - _EDGE) - (axis.position(value) <= _EDGE)
         return 0 if side and axis.is_limit(axis.values[-1 if side > 0 else 0]) else side
 
+    def _side(self, name: str, value: object) -> int:
+        """A range that has been widened ends where the tried values do."""
+        axis, outermost = self.axes[name], super()._side(name, value)
+        if axis.scale is None:
+            return (value == axis.values[-1]) - (value == axis.values[0])
+        return outermost if self._widenings[name, outermost] else self._side_of_range(name, value)
+
     def cautions(self) -> list[str]:
-        settings, dimensions = len(self.tried), len(self.axes)
-        is_thin = not self._tries_everything and dimensions > 1 and settings < min(_ADVISED, _THIN * dimensions)
-        thin = f"{settings} settings are few for a search over {dimensions} dimensions; {_ADVISED} are advised"
+        settings, dimensions = (self._budget - self._kept_for_leaders) // self.seeds, len(self.axes)
+        is_thin = not self._tries_everything and dimensions > 1 and settings < _THIN * dimensions
+        thin = f"{settings} settings are few for a search over {dimensions} dimensions; raise the budget"
         return super().cautions() + [thin] * is_thin

@@ -33,7 +33,7 @@ class RunningEntry:
     def __init__(self, planned: PlannedEntry) -> None:
         self.skipped: str | None = None
         self.final: list[Trial] = []
-        # For each other length of the reference, the searches for its learning rate.
+        # For each other length of the reference, its searches.
         self.lengths: list[list[Tuner]] = []
         self.stretched: list[tuple[PlannedEntry, Trial]] = []
         self.begin(planned)
@@ -101,8 +101,9 @@ class RunningEntry:
         return self.stretched
 
     def _trials_for_a_length(self, end: int) -> int:
-        """The least or the most that tune it for another length. How many doesn't depend on the winner's own rate."""
-        return sum(tuner.search.around(1.0).trials()[end] for tuner in self.tuners if "lr" in self.planned.axes)
+        """The least or the most that tune it for another length. How many doesn't depend on the winner."""
+        anything = next(grid(self.planned.axes)) | ({"lr": 1.0} if "lr" in self.planned.axes else {})
+        return sum(tuner.search.for_length(anything, 1.0).trials()[end] for tuner in self.tuners)
 
     def cost(self) -> tuple[int, int]:
         """The least and the most trials that it can take, from start to end."""

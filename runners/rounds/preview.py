@@ -25,9 +25,10 @@ def _particulars(entry: RunningEntry) -> Iterator[str]:
         steps = "as many steps as a measurement gives" if planned.unmeasured else f"{planned.steps:,} steps"
         yield f"  trains for {amount:g} {unit}: {steps}"
     if tuning.budget and planned.axes:
-        yield f"  tunes {', '.join(planned.axes)} in {tuning.budget} trials" + f", {tuning.repeats} times" * (
-            tuning.repeats > 1
-        )
+        repeats = f", {tuning.repeats} times" * (tuning.repeats > 1)
+        yield f"  tunes {', '.join(planned.axes)} in {tuning.budget} trials{repeats}"
+        yield from (f"    {name}: {axis}" for name, axis in planned.axes.items())
+        yield from [f"    left as they are: {', '.join(planned.untuned)}"] * bool(planned.untuned)
     for group, names in zip(planned.recipe.get("groups", []), planned.members):
         yield f"  {', '.join(group['params'])}: {listed(names) or 'no parameters'}"
     yield from (f"  {owner}: {listed(names)}" for owner, names in planned.routing.items())
@@ -35,7 +36,7 @@ def _particulars(entry: RunningEntry) -> Iterator[str]:
     yield from (f"  warning: {remark}" for remark in dict.fromkeys([*entry.remarks(), *notes]))
 
 
-def _cost(entries: list[RunningEntry]) -> str:
+def cost_line(entries: list[RunningEntry]) -> str:
     least, most = map(sum, zip(*(entry.cost() for entry in entries)))
     count = f"{least:,}" if least == most else f"at least {least:,} and at most {most:,}"
     line = f"from start to end, the suite costs {count} trial{'s' * (most != 1)}"
@@ -64,7 +65,7 @@ def preview(contest: Contest, reuse: Reuse) -> list[str]:
     tail = f", then {_between(*later)} final trials and {more}" if later[0] else ""
     return [
         *lines,
-        _cost(contest.entries),
+        cost_line(contest.entries),
         describe("in all", decisions.values()) + tail,
         *changed_inputs(decisions.values(), in_full=True),
     ]

@@ -15,7 +15,7 @@ from psgd_bench.runners.planning.plan import Question
 # On a default grid, that reaches two decades past its edge.
 MAX_EXTENSIONS = 4
 _DEFAULT_RATIO = 10**0.5  # between the points of a default grid
-_FINE_RATIO = 1.5  # about as near as a search without a grid gets to the best rate
+FINE_RATIO = 1.5  # about as near as a search without a grid gets to the best rate
 # A setting, and which of the search's seeds to try it on, counted from 0.
 Candidate = tuple[Setting, range]
 
@@ -83,13 +83,9 @@ class Search:
     def leave_out(self, setting: Setting, cause: str) -> None:
         self.left_out[repr(setting)] = setting, cause
 
-    def around(self, rate: float) -> "GridSearch":
-        """A search for the learning rate alone, near this one."""
-        return self._three_rates(rate, _FINE_RATIO, extend=True)
-
-    def _three_rates(self, rate: float, ratio: float, extend: bool) -> "GridSearch":
-        rates = Axis([rounded(rate / ratio), rate, rounded(rate * ratio)])
-        return GridSearch({"lr": rates}, self.seeds, self._maximize, extend)
+    def for_length(self, winner: Setting, ratio: float) -> "Search":
+        """A short search from its winner, for trials that are `ratio` times as long."""
+        raise NotImplementedError
 
     def _settle_on(self, setting: Setting) -> list[Candidate]:
         """There is nothing to choose, so nothing to try."""
@@ -187,7 +183,14 @@ class GridSearch(Search):
         extended = self._extensions_left and self._extensions_left * self._extension_size()
         return self.seeds * first, self.seeds * (first + extended)
 
-    def around(self, rate: float) -> "GridSearch":
+    def _three_rates(self, rate: float, ratio: float, extend: bool) -> "GridSearch":
+        rates = Axis([rounded(rate / ratio), rate, rounded(rate * ratio)])
+        return GridSearch({"lr": rates}, self.seeds, self._maximize, extend)
+
+    def for_length(self, winner: Setting, ratio: float) -> "GridSearch":
+        return self._around(winner["lr"]) if "lr" in winner else GridSearch({}, 1, False, extend=False)
+
+    def _around(self, rate: float) -> "GridSearch":
         """On the same grid, so that no length is tuned more finely than another."""
         rates = sorted({value for value in self.axes["lr"].values if value > 0})
         if not self._extend or len(rates) < 2:
@@ -225,5 +228,5 @@ class SobolSearch(GridSearch):
     def _extension_size(self) -> int:
         return 1
 
-    def around(self, rate: float) -> GridSearch:
-        return self._three_rates(rate, _FINE_RATIO, self._extend)
+    def _around(self, rate: float) -> GridSearch:
+        return self._three_rates(rate, FINE_RATIO, self._extend)

@@ -30,9 +30,15 @@ def _role(value: Any, is_plain_at_zero: bool) -> Any:
 
 def _kinship(entry: PlannedEntry, trial: Trial) -> str:
     free, plain = entry.per_trial or frozenset(), _PLAIN_AT_ZERO_IN_PSGD if entry.criterion else _PLAIN_AT_ZERO
-    options = {name: _role(x, name in plain) if name in free else x for name, x in sorted(trial.options.items())}
-    course = [trial.phase, trial.steps, trial.schedule, trial.warmup, trial.recipe]
-    return repr([entry.problem.label, trial.optimizer, options, *course, trial.context])
+
+    def shape(options: dict[str, Any]) -> dict[str, Any]:
+        return {name: _role(x, name in plain) if name in free else x for name, x in sorted(options.items())}
+
+    groups = [group if "optimizer" in group else group | {"options": shape(group["options"])} for group in trial.groups]
+    groups = [group | {"lr_scale": "lr_scale" in group} for group in groups]
+    recipe = trial.recipe | {"groups": groups, "lr_scales": list(trial.lr_scales)}
+    course = [trial.phase, trial.steps, trial.schedule, trial.warmup, recipe]
+    return repr([entry.problem.label, trial.optimizer, shape(trial.options), *course, trial.context])
 
 
 def _capacity(trial: Trial, budget: StackBudget) -> int:

@@ -1,6 +1,7 @@
 """A search, joined to the trials that it asks for."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from psgd_bench.results.storage.records import FIRST_TUNING_SEED, Outcome, Trial
 from psgd_bench.runners.optimizers.axes import Setting
@@ -50,16 +51,17 @@ class Tuner:
         return self._fixed | self.search.best()
 
     def for_length(self, planned: PlannedEntry) -> "Tuner":
-        """Its winner at another length, where the learning rate is tuned again."""
+        """Its winner at another length, where it is tuned again."""
         best = self.best()
-        search = self.search.around(best["lr"]) if "lr" in best else GridSearch({}, 1, False, extend=False)
+        search = self.search.for_length(best, planned.steps / self.planned.steps)
         return Tuner(planned, search, self._first_seed, "speedup", best)
 
 
 def _search(planned: PlannedEntry, repeat: int) -> Search:
     axes, tuning, maximize = planned.axes, planned.problem.tuning, planned.problem.maximize
     if tuning.budget:
-        return BudgetSearch(axes, tuning.seeds, maximize, tuning.budget, planned.start, seed=repeat)
+        axes = {name: replace(axis, may_widen=axis.may_widen and tuning.extend) for name, axis in axes.items()}
+        return BudgetSearch(axes, tuning.seeds, maximize, tuning.budget, planned.start, repeat, planned.starts)
     if tuning.trials and axes:
         return SobolSearch(axes, tuning.seeds, maximize, tuning.extend, tuning.trials)
     return GridSearch(axes, tuning.seeds, maximize, tuning.extend)

@@ -28,7 +28,7 @@ from psgd_bench.runners.optimizers.conventions import (
     takes_model,
     takes_roles,
 )
-from psgd_bench.runners.optimizers.grouping import build_optimizer, with_kernels
+from psgd_bench.runners.optimizers.grouping import Parameters, assemble, with_kernels
 from psgd_bench.runners.training.snapshots import data_checksum
 from psgd_bench.runners.training.tracing import traced_usage
 from psgd_bench.suites.datasets import DatasetProblem, placed, splits_of
@@ -263,12 +263,13 @@ def group_arguments(trial: Trial, classes: Classes) -> list[dict[str, Any]]:
     """The recipe's groups, as `build_optimizer` takes them."""
     groups = []
     for group in trial.groups:
-        name, options, scale = group.get("optimizer"), dict(group["options"]), group.get("lr_scale")
+        name, options = group.get("optimizer"), dict(group["options"])
         cls = classes[name or trial.optimizer]
         rate = options.get("lr", trial.options.get("lr"))
-        if (name or scale is not None) and lr_name(cls) and rate is not None:
-            options["lr"] = rate if scale is None else rate * scale
+        if name and lr_name(cls) and rate is not None:
+            options["lr"] = rate
         own = {"optimizer": cls} if name else {}
+        own |= {"lr_scale": group["lr_scale"]} if "lr_scale" in group and rate is not None else {}
         groups.append({"params": group["params"], **own, **optimizer_arguments(cls, options, trial.optimizer_seed)})
     return groups
 
@@ -276,10 +277,10 @@ def group_arguments(trial: Trial, classes: Classes) -> list[dict[str, Any]]:
 def make_optimizer(problem: Problem, model: nn.Module, trial: Trial, classes: Classes, may_run: bool = True) -> Any:
     cls = classes[trial.optimizer]
     options, groups = optimizer_arguments(cls, trial.options, trial.optimizer_seed), group_arguments(trial, classes)
-    roles = roles_of(problem, model, may_run) if groups or takes_roles(cls) else None
+    roles = roles_of(problem, model, may_run) if groups or trial.lr_scales or takes_roles(cls) else None
     seed_everything(stream_seed(trial.optimizer_seed, Stream.NOISE))
     if roles is None:
         return construct(
             cls, model if takes_model(cls) else [p for p in model.parameters() if p.requires_grad], options
         )
-    return build_optimizer(model, cls, options, groups, roles)
+    return assemble(Parameters(model, roles), cls, options, groups, trial.lr_scales)

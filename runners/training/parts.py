@@ -41,6 +41,8 @@ def schedule_parts(name: str) -> list[Part]:
 def parts_of(trial: Trial, stacked: bool) -> list[Part]:
     parts = [problem_part(trial.problem, trial.problem_options), optimizer_part(trial.optimizer, trial.options)]
     parts += [optimizer_part(group.get("optimizer", trial.optimizer), group["options"]) for group in trial.groups]
+    bases = [record_of(name).base for name in trial.optimizers]
+    parts += [_part("optimizer source", base, {}, built_in=True) for base in bases if base]
     if stacked:
         references = [record_of(name).stacked for name in trial.optimizers]
         parts += [_part("optimizer source", reference, {}, built_in=True) for reference in references if reference]

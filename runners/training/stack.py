@@ -93,7 +93,7 @@ class Stack(Trainee):
         first, device = self.trials[0], self.problem.device
         cls, construct = classes[first.optimizer], partial(_harness.for_trials, len(self.trials))
         each = [optimizer_arguments(solo_classes[first.optimizer], t.options, t.optimizer_seed) for t in self.trials]
-        if not first.groups:
+        if not (first.groups or first.lr_scales):
             return construct(cls, self.params, _stacked_options(each, device))
         groups = [
             _stacked_options(alike, device) for alike in zip(*(group_arguments(t, solo_classes) for t in self.trials))
@@ -103,7 +103,8 @@ class Stack(Trainee):
                 group["optimizer"] = classes[written["optimizer"]]
         parameters = Parameters(model, roles_of(self.problem, model))
         parameters.trainable = {name: self._tensors[name] for name in parameters.trainable}
-        return assemble(parameters, cls, _stacked_options(each, device), groups, construct)
+        lr_scales = _stacked_options([trial.lr_scales for trial in self.trials], device)
+        return assemble(parameters, cls, _stacked_options(each, device), groups, lr_scales, construct)
 
     def _mapped(self, function: Callable[[Sequence[Tensor]], Any], batch: Sequence[Tensor], randomness: str) -> Any:
         """`function` for every trial at once, with that trial's tensors in the model."""

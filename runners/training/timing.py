@@ -30,12 +30,17 @@ def finish_imports(classes: Classes) -> None:
         torch.optim.SGD([torch.zeros(1)])  # The first of torch's optimizers imports its compiler.
 
 
+def _structure(value: Any) -> Any:
+    """Rates are only numbers. Any other option may bring set-up of its own, as `compile` does."""
+    if isinstance(value, dict):
+        return {name: _structure(item) for name, item in value.items() if name != "seed" and not is_rate(item)}
+    return list(map(_structure, value)) if isinstance(value, list) else value
+
+
 def warm_up(problem: Problem, trial: Trial, classes: Classes) -> None:
     """Throwaway steps, once for each kind of trial, keep lazy set-up out of the seconds."""
-    shared = (trial.problem, str(trial.problem_options), trial.dtype, str(trial.recipe))
-    # Rates are only numbers. Any other option may bring set-up of its own, as `compile` does.
-    structure = {name: value for name, value in trial.options.items() if name != "seed" and not is_rate(value)}
-    kind = (*shared, trial.optimizer, str(structure))
+    shared = (trial.problem, str(trial.problem_options), trial.dtype, str(_structure(trial.recipe)))
+    kind = (*shared, trial.optimizer, str(_structure(trial.options)))
     if kind not in _warmed:
         trainee = Solo(problem, trial, classes)
         for step in range(min(_WARM_UP_STEPS, trial.steps)):

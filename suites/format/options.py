@@ -140,6 +140,8 @@ class Option:
 
     kind: Any
     default: Any
+    # The default in the signature that declares it, which may be that of a base class.
+    declared: Any = None
 
     @property
     def has_plain_default(self) -> bool:
@@ -167,6 +169,10 @@ def _kind(annotation: Any, default: Any) -> Any:
     return kind | None if default is None else kind
 
 
+def option_like(default: Any) -> Option:
+    return Option(_kind(None, default), default, default)
+
+
 def constructor_options(cls: Any, skip: int = 0) -> dict[str, Option]:
     """The keyword options of `cls`, after `skip` positional ones, with those that `**kwargs` hands to a base."""
     options: dict[str, Option] = {}
@@ -188,7 +194,7 @@ def constructor_options(cls: Any, skip: int = 0) -> dict[str, Option]:
                 # Nor is one with a secret, which would be stored, or with what looks like a variable.
                 if _is_plain(default) and "${" in str(concealed(as_json(default), {}, p.name)):
                     default = ...
-                options[p.name] = Option(_kind(hints.get(p.name), p.default), default)
+                options[p.name] = Option(_kind(hints.get(p.name), p.default), default, p.default)
         if not any(p.kind is p.VAR_KEYWORD for p in inspect.signature(function).parameters.values()):
             break
     return options

@@ -22,6 +22,7 @@ MAX_TRIALS = 100_000
 MAX_SEEDS = 10_000
 MAX_ACCUMULATED = 10_000
 MAX_BUDGET = 1000
+DEFAULT_BUDGET = 16
 MAX_STEPS = 10**9
 
 Count = Annotated[int, Field(ge=1, le=MAX_STEPS)]
@@ -106,7 +107,7 @@ class Settings(BaseModel):
     name: Label | None = None
     steps: Count = 300
     train_for: TrainFor | None = None
-    seeds: FinalSeeds = 3
+    seeds: FinalSeeds = {"min": 5, "max": 20}
     reference: Label | None = None
     speedup: Multiples = []
     schedule: Schedule = "constant"
@@ -215,6 +216,21 @@ class Suite:
     power_law: Node | None = None
     # Of each top-level key that the file has.
     places: dict[str, Place] = field(default_factory=dict)
+
+    @property
+    def leaves_tuning_open(self) -> bool:
+        """Whether it has no `tuning` of its own, and no `tune` with ranges anywhere."""
+        items = [*self.optimizers, *self.problems, *(override for item in self.problems for override in item.overrides)]
+        recipes = [self.recipe, *(node for item in items for node in _under("recipe", item.options))]
+        lists = [node for recipe in recipes if recipe for node in _under("groups", recipe.value)]
+        groups = [group for node in lists for group in (node.value if isinstance(node.value, list) else [node])]
+        has_tune = any(item.tune for item in items) or any(_under("tune", group.value) for group in groups)
+        return "tuning" not in self.places and not has_tune
+
+
+def _under(key: str, entries: Any) -> list[Node]:
+    """Its node, however the key is spelled, if the entries are a mapping that has it."""
+    return [node for name, node in entries.items() if match(name, [key])] if isinstance(entries, dict) else []
 
 
 def _item(node: Node, blocks: tuple[str, ...], name: str | None = None) -> Item:
