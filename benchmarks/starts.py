@@ -37,6 +37,7 @@ PROBLEMS: dict[str, dict[str, Any]] = {
 }
 COMMON = {"schedule": "cosine", "warmup": "5%", "timed": False, "seeds": 1}
 LENGTH = 6
+_MARGIN = 0.04
 # Of each search, this many of the best settings are candidates, and so is their centre.
 _BEST = 3
 # A setting's own mean regret counts this much beside the list's, so that one which is good in general is preferred.
@@ -44,9 +45,14 @@ _GENERALITY = 0.1
 
 
 def _centre(settings: list[Setting], space: Space) -> Setting:
-    """The median along each axis, of the settings that have it."""
+    """The median along each axis, of the settings that have it. It keeps off the edges, where a search would widen."""
     positions = {name: [axis.position(s[name]) for s in settings if name in s] for name, axis in space.items()}
-    return {name: space[name].near(statistics.median(found)) for name, found in positions.items() if found}
+    medians = {name: statistics.median(found) for name, found in positions.items() if found}
+    inside = {name: min(max(u, _MARGIN), 1 - _MARGIN) for name, u in medians.items()}
+    return {
+        name: space[name].near(u if space[name].is_limit(space[name].near(u)) else inside[name])
+        for name, u in medians.items()
+    }
 
 
 def candidates(entries: list[ScoredEntry], space: Space) -> list[Setting]:

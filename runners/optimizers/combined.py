@@ -28,6 +28,11 @@ class Combined(torch.optim.Optimizer):
         super().__init__(self._params, {})
         self._share_groups()
 
+    def __getstate__(self) -> dict[str, Any]:
+        """torch's own would leave the parts out of a copy."""
+        own = ("parts", "leader", "_params", "followers_params")
+        return super().__getstate__() | {name: getattr(self, name) for name in own}
+
     def _share_groups(self) -> None:
         self.param_groups = [group for part in self.parts for group in getattr(part, "param_groups", [])]
 

@@ -74,8 +74,11 @@ def _settle_axes(entry: PlannedEntry, parameters: Parameters, filled: list[tuple
     open_rates = {group_setting("lr_scale", [role]) for role in _roles_with_rates(parameters, filled)}
     for name in (name for name in ROLE_RATES if name not in present and name in [*entry.written, *entry.written_tuned]):
         entry.remarks.append(f"its {name} is not applied, as no parameter has that role alone")
+    if entry.has_budget and open_rates and not ROLE_RATES.keys() & (entry.axes | entry.options):
+        entry.remarks.append("it has one rate for all its parameters, so those of the embedding and head aren't tuned")
     kept = open_rates | (present & set(entry.written_tuned))
     entry.axes = {name: axis for name, axis in entry.axes.items() if name not in ROLE_RATES or name in kept}
+    entry.start = {name: value for name, value in entry.start.items() if name in entry.axes}
     entry.written_tuned = [name for name in entry.written_tuned if name in entry.axes]
     for group, _ in filled:
         for name in (name for name in group.axes if name in entry.axes or name in entry.options):
@@ -120,7 +123,9 @@ class Membership:
         return self._latest[1]
 
     def assign(self, entry: PlannedEntry, main: LoadedOptimizer, groups: Sequence[ResolvedGroup]) -> None:
-        if not (groups or takes_roles(main.cls) or ROLE_RATES.keys() & (entry.axes | entry.options)):
+        if not (
+            groups or takes_roles(main.cls) or entry.has_budget or ROLE_RATES.keys() & (entry.axes | entry.options)
+        ):
             return
         parameters = self._parameters(entry.problem)
         for written in (written for group in groups for written in group.source.patterns.items()):

@@ -13,6 +13,7 @@ from psgd_bench.runners.optimizers import spaces, traits
 from psgd_bench.runners.optimizers.axes import Axis, magnitude
 from psgd_bench.runners.optimizers.calling import Call, leaving_no_trace
 from psgd_bench.runners.optimizers.conventions import (
+    constructor_parameters,
     convention,
     default_lr,
     for_model,
@@ -27,7 +28,7 @@ from psgd_bench.runners.optimizers.starts import whole_space
 from psgd_bench.runners.planning.options import Known, element_options, read_axis
 from psgd_bench.runners.planning.plan import with_elements
 from psgd_bench.runners.training.building import optimizer_arguments
-from psgd_bench.suites.errors import Place
+from psgd_bench.suites.errors import Place, SuiteError
 from psgd_bench.suites.format.document import parse, respelled
 from psgd_bench.suites.format.options import Option, as_json
 from psgd_bench.suites.format.schema import NonNegative
@@ -51,12 +52,12 @@ class Profile:
     numbers: list[str] = field(default_factory=list)
 
 
-def _built_in_base(cls: Any) -> str | None:
-    """The nearest built-in optimizer that it is, or derives from. Their libraries needn't be installed."""
+def _built_in_base(cls: Any) -> tuple[str | None, Any]:
+    """The name and class of the nearest built-in optimizer that it is or derives from. No other library is imported."""
     references = {ref: name for name, record in OPTIMIZERS.items() for ref in (record.reference, record.base) if ref}
     names = {(re.split(r"[.:]", ref)[0], ref.rpartition(":")[2]): name for ref, name in references.items()}
-    bases = ((base.__module__.partition(".")[0], base.__name__) for base in getattr(cls, "__mro__", ()))
-    return next((names[base] for base in bases if base in names), None)
+    found = ((names.get((x.__module__.partition(".")[0], x.__name__)), x) for x in getattr(cls, "__mro__", ()))
+    return next((each for each in found if each[0]), (None, None))
 
 
 def _around(own: float | None, like: str) -> tuple[float, float]:
@@ -69,7 +70,7 @@ def rate_range(name: str, cls: Any) -> tuple[float, float]:
     """Of a grid."""
     if name in OPTIMIZERS:
         return OPTIMIZERS[name].lr_range
-    return _around(default_lr(cls), _built_in_base(cls) or "adamw")
+    return _around(default_lr(cls), _built_in_base(cls)[0] or "adamw")
 
 
 def _numbers(defaults: dict[str, Any]) -> dict[str, float]:
@@ -87,7 +88,8 @@ class _Guest:
         # For the tries: a rate at which anything is stable, and no decay.
         self._quiet = self._arguments | {name: 0.0 for name in self.numbers if meaning(name) == "weight decay"}
         self._quiet |= {rate: 1e-3} if (rate := lr_name(cls)) else {}
-        self._base = _built_in_base(cls)
+        self._base, base_class = _built_in_base(cls)
+        self._of_base = constructor_parameters(base_class) if base_class else {}
         self.like = self._base or self._nearest_kind()
 
     def _built(self, **more: Any) -> Any:
@@ -134,8 +136,8 @@ class _Guest:
             if OPTIMIZERS[self.like].kind == "sgd" or self._has(traits.adds_decay_to_the_gradient, name):
                 return spaces.L2_PENALTY
             return alike if alike not in (None, spaces.L2_PENALTY) else spaces.DECOUPLED_DECAY
-        if self._base and name in usual:
-            return usual[name]
+        if name.partition(".")[0] in self._of_base:
+            return usual.get(name)
         if meant in _USUAL_AXES:
             is_average = (0.9 if _AMBIGUOUS.fullmatch(name) else 0) <= default < 1
             return (alike or _USUAL_AXES[meant]) if is_average else None
@@ -176,8 +178,11 @@ def _declared_space(cls: Any, known: Known, place: Place) -> Space:
     if not text.startswith("{"):
         raise place.error('expected a dict in the form of `tune`, such as {"momentum": {"linear": [0.5, 0.99]}}')
     tunable = known | element_options(known) | dict.fromkeys(ROLE_RATES, Option(NonNegative, ...))
-    nodes = respelled(parse(text, place.file)[0].placed(place).mapping(), list(tunable), "option")
-    axes = {name: read_axis(name, node.placed(place), tunable) for name, node in nodes.items()}
+    try:
+        nodes = respelled(parse(text, place.file)[0].mapping(), list(tunable), "option")
+        axes = {name: read_axis(name, node, tunable) for name, node in nodes.items()}
+    except SuiteError as error:
+        raise place.error(str(error).removeprefix(f"{place.file}:1: ")) from None
     fractions = [name for name, axis in axes.items() if axis.scale and (magnitude(axis.values[-1]) or 0) <= 1]
     return axes | {name: replace(axes[name], limits=(1.0,)) for name in fractions if meaning(name) != "lr"}
 

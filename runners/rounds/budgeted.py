@@ -17,8 +17,8 @@ from psgd_bench.runners.rounds.searches import FINE_RATIO, Candidate, Search, di
 _FIRST_ROUND = 7
 # Enough for a stack to pay. Once many settings are known, a round is an eighth of them.
 _ROUND, _ROUND_SHARE = 3, 8
-# How far along each axis a proposal may be from the best setting so far.
-_REACH = 0.25
+# How far along each axis a proposal may be from the best setting so far. With few points, the sampler would try corners.
+_REACH = 0.15
 # One trial in this many is kept for the leaders' further seeds, of which no more than these lead.
 _CONFIRMING_SHARE, _LEADERS = 5, 3
 # A best value this near an end of its range is on the edge. The range then grows by this share, this often at most.
@@ -148,7 +148,7 @@ class BudgetSearch(Search):
         return {name: value(name, axis) for name, axis in self.axes.items()}
 
     def _opening(self) -> Iterator[Setting]:
-        yield (preset := self._preset())
+        yield self._consistent(preset := self._preset())
         yield from (
             self._consistent({name: start.get(name, x) for name, x in preset.items()}) for start in self._starts
         )

@@ -77,19 +77,10 @@ WRAPPERS = {
 }
 
 
-def _routed(name):
-    def make(model, lr=1e-2):
-        groups = [{"params": [p], "use_muon": p.ndim > 1} for p in model.parameters()]
-        return getattr(pytorch_optimizer, name)(groups, lr=lr)
-
-    return make
-
-
 def _wsam(model, lr=1e-2):
     return pytorch_optimizer.WSAM(model, model.parameters(), torch.optim.SGD, lr=lr)
 
 
 # These need more than parameters and options, so a suite names a function.
-BY_FUNCTION = WRAPPERS | {name: _routed(name) for name in ("AdaGO", "AdaMuon", "Muon", "MuonClip", "NorMuon")}
-BY_FUNCTION |= {"WSAM": _wsam}
+BY_FUNCTION = WRAPPERS | {"WSAM": _wsam}
 globals().update(BY_FUNCTION)
