@@ -21,12 +21,24 @@ from benchmarks.common import command, hardware, paired, quietly, seconds_of, ta
 from psgd_bench.results.analysis.study import Study
 from psgd_bench.results.storage.store import Store
 from psgd_bench.runners import run_suite
+from psgd_bench.runners.optimizers.spaces import ROLE_RATES
 from psgd_bench.runners.workers.local import default_workers
 
 RANDOM_TRIALS, FRESH_SEEDS = 128, 6
 COUNTS = {"ours": [8, 12, 16, 20, 24, 32], "Optuna": [12, 16, 24, 32, 40, 48, 64, 80, 96]}
 # For each optimizer, each search's settings and scores in the order that it tried them.
 Searches = dict[str, list[list[tuple[Setting, float]]]]
+# By the number of trials and the optimizer, each search's winner.
+Winners = dict[int, dict[str, list[Setting]]]
+# The bare loop has one rate for all parameters.
+OURS = [{"name": name, **dict.fromkeys(ROLE_RATES, 1)} for name in AXES]
+
+
+def best_of(searches: Searches, counts: list[int]) -> Winners:
+    return {
+        count: {name: [min(tried[:count], key=lambda each: each[1])[0] for tried in searches[name]] for name in AXES}
+        for count in counts
+    }
 
 
 class Experiment:
@@ -57,14 +69,14 @@ class Experiment:
             found[name] = [tried[start : start + RANDOM_TRIALS] for start in range(0, len(tried), RANDOM_TRIALS)]
         return found
 
-    def ours(self, count: int) -> Searches:
-        found: Searches = {name: [[] for _ in range(count)] for name in AXES}
-        tuning = {"budget": COUNTS["ours"][-1], "repeats": count}
-        for entry in self._entries(optimizers=list(AXES), tuning=tuning, seeds=count):
-            seeds = sorted({run.trial.seed for run in entry.tune})
-            for run in entry.tune:
-                setting = {name: run.trial.setting(name) for name in entry.tuned}
-                found[entry.label][seeds.index(run.trial.seed)].append((setting, run.outcome.rank_score(False)))
+    def ours(self, count: int) -> Winners:
+        found: Winners = {}
+        for budget in COUNTS["ours"]:
+            tuning = {"budget": budget, "repeats": count, "extend": False}
+            found[budget] = {
+                entry.label: [{name: run.trial.setting(name) for name in entry.tuned} for run in entry.final]
+                for entry in self._entries(optimizers=OURS, tuning=tuning, seeds=count)
+            }
         return found
 
     def _bare(self, trials: int, seed: int, to: Path) -> list[str]:
@@ -77,21 +89,17 @@ class Experiment:
             list(threads.map(quietly, missing))
         return {name: [json.loads(path.read_text())[name] for path in paths] for name in AXES}
 
-    def quality(self, searches: Searches, counts: list[int]) -> dict[int, list[float]]:
+    def quality(self, found: Winners) -> dict[int, list[float]]:
         """By the number of trials, for each optimizer, the median over searches of the winner's mean fresh score."""
-
-        def winner(name: str, tried: list[tuple[Setting, float]], count: int) -> str:
-            return json.dumps([name, min(tried[:count], key=lambda each: each[1])[0]])
-
-        winners = {n: [[winner(name, tried, n) for tried in searches[name]] for name in AXES] for n in counts}
+        winners = {n: [[json.dumps([name, each]) for each in found[n][name]] for name in AXES] for n in found}
         distinct = sorted({each for by_name in winners.values() for own in by_name for each in own})
         scores = self._scores(list(map(json.loads, distinct)), 1 + FRESH_SEEDS)
         fresh = {each: statistics.mean(own[1:]) for each, own in zip(distinct, scores)}  # Random trials had seed 0.
-        return {n: [statistics.median(map(fresh.__getitem__, own)) for own in winners[n]] for n in counts}
+        return {n: [statistics.median(map(fresh.__getitem__, own)) for own in winners[n]] for n in found}
 
     def seconds(self, budget: int, trials: int, rounds: int) -> tuple[float, float, float]:
         """Optuna's, ours, and their ratio."""
-        suite = self._suite(optimizers=list(AXES), tuning={"budget": budget}, seeds=1)
+        suite = self._suite(optimizers=OURS, tuning={"budget": budget, "extend": False}, seeds=1)
 
         def ours() -> float:
             with tempfile.TemporaryDirectory() as out:
@@ -103,10 +111,11 @@ class Experiment:
 
 def main(reference: Path, text: Path, out: Path, searches: int, rounds: int) -> None:
     experiment = Experiment(reference, text, out)
-    (bar,) = experiment.quality(experiment.at_random(3), [RANDOM_TRIALS]).values()
+    (bar,) = experiment.quality(best_of(experiment.at_random(3), [RANDOM_TRIALS])).values()
     rows, needed = [["Random", str(RANDOM_TRIALS), *(f"{score:.3f}" for score in bar)]], {}
-    for side, search in (("ours", experiment.ours), ("Optuna", experiment.optunas)):
-        quality = experiment.quality(search(searches), COUNTS[side])
+    found = {"ours": experiment.ours(searches), "Optuna": best_of(experiment.optunas(searches), COUNTS["Optuna"])}
+    for side, winners in found.items():
+        quality = experiment.quality(winners)
         rows += [[side, str(count), *(f"{score:.3f}" for score in scores)] for count, scores in quality.items()]
         needed[side] = next((n for n, scores in quality.items() if all(a <= b for a, b in zip(scores, bar))), None)
     table(["Search", "Trials", *AXES], rows)

@@ -1,6 +1,5 @@
 # Run this with `psgd-bench run`. `psgd-bench list problems NAME` and `list optimizers NAME` show options.
 steps: 200        # for each trial; a problem may set its own
-seeds: 5          # final trials for each contestant on each problem
 schedule: cosine  # constant, cosine, linear or wsd
 warmup: 5%
 # recipe: {clip: 1.0, groups: [{params: [bias], weight_decay: 0}]}
@@ -19,12 +18,12 @@ optimizers:
     sweep: {dQ: [Q0.5EQ1.5, QEQ]}    # each value is a contestant; `all` gives the seven geometries
   - name: adamw
     label: AdamW
-    tune: {lr: {log: [1e-3, 1e-1], points: 5}}  # searched on each problem; the best competes
-  - sgd                              # with no lr, it is tuned over a range that suits the optimizer
-  # - {name: ./mine.py:MyOptimizer, lr: 0.01}
+    tune: {lr: {log: [1e-3, 1]}}     # a range of your own for this setting
+  - sgd
+  # - ./mine.py:MyOptimizer
 
-tuning: {seeds: 2, extend: true}     # add `trials: 16` for quasi-random points instead of the grid
-# tuning: {budget: 32}               # instead: all of each optimizer's main settings, in exactly 32 trials
-# reference: AdamW                   # verdicts are against this label; then try `seeds: {min: 4, max: 32}`
+tuning: {budget: 16}                 # trials for each contestant on each problem, over all its main settings
+seeds: {min: 5, max: 20}             # the winners run on fresh seeds, and on more while a verdict is open
+# reference: AdamW                   # verdicts are against this label, and not between all pairs
 # speedup: [0.5, 1, 2, 4]            # also train the reference for these multiples of its length
 # wandb: {project: my-project}       # online if a key is configured, else offline

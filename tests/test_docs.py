@@ -90,7 +90,7 @@ def test_the_readmes_commands_run_and_its_gate_catches_a_fault(tmp_path):
     unpack(ROOT / "README.md", tmp_path)
     commands = [command for command in commands_of("README.md") if "quickstart" not in command]
     printed = [cli(*command, cwd=tmp_path).stdout for command in commands]
-    assert len(printed) == 4 and "psgd.Kron(" in printed[1]
+    assert len(printed) == 4 and "psgd.Kron" in printed[1]
     source = tmp_path / "signsgd.py"
     source.write_text(source.read_text().replace("p -= ", "p -= 0.1 * "))
     assert "SignSGD" in cli(*commands[-1], cwd=tmp_path, code=1).stdout

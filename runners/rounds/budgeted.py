@@ -17,7 +17,7 @@ from psgd_bench.runners.rounds.searches import FINE_RATIO, Candidate, Search, di
 _FIRST_ROUND = 7
 # Enough for a stack to pay. Once many settings are known, a round is an eighth of them.
 _ROUND, _ROUND_SHARE = 3, 8
-# How far along each axis a proposal may be from the best setting so far. With few points, the sampler would try corners.
+# How far along each axis a proposal may be from the best setting so far. With few points, it would be in a corner.
 _REACH = 0.15
 # One trial in this many is kept for the leaders' further seeds, of which no more than these lead.
 _CONFIRMING_SHARE, _LEADERS = 5, 3

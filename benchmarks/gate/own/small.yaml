@@ -8,3 +8,4 @@ problems:
 optimizers:
   - lra_whiten
   - {name: "mine.py:NoisySign", label: noisy_sign}
+tuning: {seeds: 2}
