@@ -25,10 +25,11 @@ def seeded():
 
 @pytest.fixture
 def entry(tmp_path, monkeypatch):
-    """Plans one entry in this process."""
+    """Plans one entry in this process. It tunes only its learning rate, unless it `has_defaults` or `top` says so."""
     monkeypatch.chdir(tmp_path)
 
-    def entry(problem, optimizer, more="", top="steps: 8"):
+    def entry(problem, optimizer, more="", top="steps: 8", has_defaults=False):
+        top += "" if has_defaults or "tuning:" in top else "\ntuning: {seeds: 2}"
         options = ", ".join(filter(None, [PROBLEMS.get(problem), more]))
         text = f"{top}\nproblems: [{{name: '{problem}', {options}}}]\noptimizers: [{{name: {optimizer}}}]"
         return make_plan(load_suite(write(tmp_path / "s.yaml", text)), "cpu", False).entries[0]

@@ -108,7 +108,9 @@ def test_every_flag_key_and_option_is_still_there():
     for name, flags in SURFACE["commands"].items():
         assert set(flags) <= {option for parameter in commands[name].params for option in parameter.opts}
     for block, defaults in SURFACE["keys"].items():
-        assert defaults.items() <= getattr(schema, block)().model_dump().items()
+        now = getattr(schema, block)().model_dump()
+        changed = {key for key, value in defaults.items() if now[key] != value}
+        assert changed == ({"seeds"} if block == "Settings" else set())  # The changelog has the step to upgrade.
     assert set(SURFACE["suites"]) <= schema.shipped_suites().keys()
     for name, options in SURFACE["problems"].items():
         assert set(options) <= constructor_options(plugins.load(PROBLEMS[name], OWN)).keys()

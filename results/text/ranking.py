@@ -27,7 +27,7 @@ class Ranking:
     caption: str = "No results."
     header: list[str] = field(default_factory=_HEADER.copy)
     rows: list[list[str]] = field(default_factory=list)
-    # By label, the verdicts against the reference.
+    # By label, the verdicts against the reference or the leader.
     findings: dict[str, str] = field(default_factory=dict)
 
 
@@ -84,7 +84,7 @@ def _design_columns(table: Ranking, study: Study, rows: list[Row]) -> None:
         columns["verdict"] = [
             "reference" if row["optimizer"] == reference.label else row["verdict"] or "–" for row in rows
         ]
-        table.findings = findings(study, problem, faster)
+    table.findings = findings(study, problem, faster)
     if faster:
         columns["speed-up"] = [speedup_text(found) if (found := faster.get(row["optimizer"])) else "–" for row in rows]
     for name, cells in columns.items():

@@ -2,7 +2,7 @@
 
 import math
 
-from psgd_bench.results.analysis.comparison import against_reference
+from psgd_bench.results.analysis.comparison import Field, against_reference
 from psgd_bench.results.analysis.speedups import Speedup
 from psgd_bench.results.analysis.statistics import Verdict
 from psgd_bench.results.analysis.study import ScoredEntry, Study
@@ -62,11 +62,17 @@ def speedup_text(found: Speedup) -> str:
 
 
 def findings(study: Study, problem: str, faster: dict[str, Speedup]) -> dict[str, str]:
-    """A line for each contestant against the reference."""
-    reference, verdicts, lines = study.reference(problem), against_reference(study, problem), {}
-    for entry in study.ranked.get(problem, []):
-        if reference and entry.label in verdicts:
-            speed = f" Speed-up: {speedup_text(faster[entry.label])}." if entry.label in faster else ""
-            verdict = sentence(entry, reference, verdicts[entry.label])
-            lines[entry.label] = f"{verdict}{speed} {tuning_text(entry, reference)}"
+    """A line for each contestant against the reference; or the leader, if seeds were added to settle all pairs."""
+    ranked, standard, lines = study.ranked[problem], study.reference(problem), {}
+    if standard:
+        verdicts = against_reference(study, problem)
+    elif len(study.design(problem).looks) > 1:
+        standard, every_pair = ranked[0], Field.of(study, problem).all_verdicts()
+        verdicts = {a: verdict for (a, b), verdict in every_pair.items() if b == standard.label}
+    else:
+        return {}
+    for entry in (entry for entry in ranked if entry.label in verdicts):
+        speed = f" Speed-up: {speedup_text(faster[entry.label])}." if entry.label in faster else ""
+        verdict = sentence(entry, standard, verdicts[entry.label])
+        lines[entry.label] = f"{verdict}{speed} {tuning_text(entry, standard)}"
     return lines

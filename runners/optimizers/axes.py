@@ -115,7 +115,7 @@ class Axis:
 
     def widened(self, side: int, share: float) -> "Axis":
         """By that share of its length, downwards for −1 and upwards for +1, but not past a limit."""
-        end, beyond = self._ends[side > 0], self.at(1 + share if side > 0 else -share, digits=4)
+        end, beyond = self._ends[side > 0], self.at(1 + share if side > 0 else -share)
         limits = [limit for limit in (int(self.whole), *self.limits) if side * end <= side * limit <= side * beyond]
         value = min(limits, key=lambda limit: side * limit, default=beyond)
         return self.including(value if self.whole else float(value))

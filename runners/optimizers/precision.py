@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache
 from typing import Any
 
 import torch
@@ -10,7 +9,6 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 
-@cache
 def has_bfloat16() -> bool:
     """Whether the CPU has instructions for products in it."""
     return any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16", "bf16")))
@@ -26,10 +24,7 @@ class _Float32(TorchFunctionMode):
         return function(*args, **options)
 
 
-def is_on_cpu(optimizer: torch.optim.Optimizer) -> bool:
-    return all(p.is_cpu for group in optimizer.param_groups for p in group["params"][:1])
-
-
 def in_fastest_precision(optimizer: torch.optim.Optimizer) -> AbstractContextManager[Any]:
     """Within this, its step uses float32 in place of bfloat16, on a CPU that would only emulate that."""
-    return _Float32() if is_on_cpu(optimizer) and not has_bfloat16() else nullcontext()
+    is_on_cpu = all(p.is_cpu for group in optimizer.param_groups for p in group["params"][:1])
+    return _Float32() if is_on_cpu and not has_bfloat16() else nullcontext()

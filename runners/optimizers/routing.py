@@ -34,7 +34,7 @@ def orthogonalised(parameter_roles: Roles) -> dict[Tensor, bool]:
 def _mentions_use_muon(cls: Any) -> bool:
     """In the constants of its methods, so that no other class needs to be tried."""
     methods = [x for base in cls.__mro__ for x in vars(base).values()] if inspect.isclass(cls) else []
-    codes = [inspect.unwrap(x).__code__ for x in methods if inspect.isfunction(x)]
+    codes = [x.__code__ for x in map(inspect.unwrap, filter(inspect.isfunction, methods)) if inspect.isfunction(x)]
     for code in codes:
         codes += filter(inspect.iscode, code.co_consts)
     return any("use_muon" in code.co_consts for code in codes)

@@ -1,10 +1,11 @@
 """What kind of optimizer a class is, by a few of its steps on one small matrix."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from psgd_bench.runners.optimizers.calling import leaving_no_trace, take_step
 from psgd_bench.runners.optimizers.conventions import convention, for_model
@@ -58,6 +59,24 @@ def mixes_entries(cls: Any, options: Options) -> bool:
     """Whether it treats a matrix as one, as Muon and SOAP do."""
     plain, shuffled = (_last_update(cls, options, shuffles=shuffles) for shuffles in (False, True))
     return bool((plain - shuffled).norm() > 0.05 * plain.norm())
+
+
+class _Products(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.dtypes: set[torch.dtype] = set()
+
+    def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        result = function(*args, **(kwargs or {}))
+        if isinstance(result, Tensor) and getattr(function, "__name__", "").strip("_").endswith(("mm", "matmul")):
+            self.dtypes.add(result.dtype)
+        return result
+
+
+def multiplies_in_bfloat16(cls: Any, options: Options) -> bool:
+    with _Products() as products:
+        _last_update(cls, options)
+    return torch.bfloat16 in products.dtypes
 
 
 def adds_decay_to_the_gradient(cls: Any, options: Options, name: str) -> bool:

@@ -27,6 +27,7 @@ class Choices:
     written_tuned: list[str]
     has_budget: bool
     untuned: list[str]
+    multiplies_in_bfloat16: bool
 
 
 def _option_of(name: str) -> str:
@@ -91,4 +92,5 @@ def choose(
     options = {name: value for name, value in with_setting(whole, given).items() if name not in axes}
     untuned = [name for name in profile.numbers if not {name, _option_of(name)} & (given | axes).keys()]
     defaulted = [name for name in options if name not in named and name in defaults]
-    return Choices(options, given, defaulted, defaults, axes, start, starts, written_tuned, has_budget, untuned)
+    searched = axes, start, starts, written_tuned, has_budget, untuned
+    return Choices(options, given, defaulted, defaults, *searched, profile.multiplies_in_bfloat16)

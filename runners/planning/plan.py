@@ -129,6 +129,8 @@ class PlannedEntry:
     has_budget: bool = False
     # The numbers that its constructor takes, and a budget leaves as they are.
     untuned: list[str] = field(default_factory=list)
+    # As far as is known: only a user's optimizer with a budget is tried for it.
+    multiplies_in_bfloat16: bool = False
     # The cost that its steps must come to, for as long as they haven't been measured.
     unmeasured: dict[str, float] = field(default_factory=dict)
     # The options that the preset has chosen for this length.

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import torch
 
 from psgd_bench.common.names import match, unknown
+from psgd_bench.runners.optimizers.precision import has_bfloat16
 from psgd_bench.runners.planning.contestants import OptimizerItem
 from psgd_bench.runners.planning.designs import read_power_law, resolve_reference
 from psgd_bench.runners.planning.devices import choose_device
@@ -19,6 +20,8 @@ from psgd_bench.runners.provenance import machine
 from psgd_bench.suites.data.downloads import WouldDownload
 from psgd_bench.suites.errors import Place
 from psgd_bench.suites.format.schema import MAX_TRIALS, Suite, seed_range
+
+_SLOW_PRODUCTS = "its seconds are unfair to it here: it multiplies in bfloat16, which this CPU only emulates"
 
 
 def _check_unique(labelled: list[tuple[str, Place]]) -> None:
@@ -76,6 +79,7 @@ def _plan(suite: Suite, sources: Sources, device: str, remote: bool) -> Plan:
     device, memory = choose_device(device, remote, suite, sources)
     problems: list[PlannedProblem] = []
     entries: list[PlannedEntry] = []
+    times_emulated_bfloat16 = suite.settings.timed and device == "cpu" and not remote and not has_bfloat16()
     membership, trials = Membership(sources.folder), 0
     for problem_item in (ProblemItem(suite, item, sources) for item in suite.problems):
         for arena in (problem_item.arena(*each, device, memory) for each in problem_item.variations()):
@@ -83,6 +87,7 @@ def _plan(suite: Suite, sources: Sources, device: str, remote: bool) -> Plan:
             for item, label, written in contestants:
                 entry, groups = item.entry(arena, label, written)
                 membership.assign(entry, item.optimizer, groups)
+                entry.remarks += [_SLOW_PRODUCTS] * (entry.multiplies_in_bfloat16 and times_emulated_bfloat16)
                 entries.append(entry)
                 trials += _trial_count(entry)
                 if trials > MAX_TRIALS or len(problems) > MAX_PROBLEMS:

@@ -50,6 +50,7 @@ class Profile:
     defaults: dict[str, Any] = field(default_factory=dict)
     # The names of all its numeric options.
     numbers: list[str] = field(default_factory=list)
+    multiplies_in_bfloat16: bool = False
 
 
 def _built_in_base(cls: Any) -> tuple[str | None, Any]:
@@ -106,7 +107,7 @@ class _Guest:
                     found[name] = as_json(value)
         return found
 
-    def _has(self, trait: Callable[..., bool], *more: str) -> bool:
+    def has(self, trait: Callable[..., bool], *more: str) -> bool:
         """One that can't step on a small matrix counts as AdamW does. Its trials will show any fault."""
         try:
             return trait(self._cls, self._quiet, *more)
@@ -118,11 +119,11 @@ class _Guest:
             return "kron"
         if needs_use_muon(self._cls):
             return "muon"
-        if self._has(traits.follows_the_gradients_size):
+        if self.has(traits.follows_the_gradients_size):
             return "sgd"
-        if self._has(traits.takes_signs):
+        if self.has(traits.takes_signs):
             return "lion"
-        if self._has(traits.mixes_entries):
+        if self.has(traits.mixes_entries):
             has_betas_alone = "second moment" in map(meaning, self.numbers) and "momentum" not in self.numbers
             return "soap" if has_betas_alone else "muon"
         return "adamw"
@@ -133,7 +134,7 @@ class _Guest:
         if name == name_beside_muon("lr", [name]):
             return OPTIMIZERS["adamw"].lr_axis
         if meant == "weight decay":
-            if OPTIMIZERS[self.like].kind == "sgd" or self._has(traits.adds_decay_to_the_gradient, name):
+            if OPTIMIZERS[self.like].kind == "sgd" or self.has(traits.adds_decay_to_the_gradient, name):
                 return spaces.L2_PENALTY
             return alike if alike not in (None, spaces.L2_PENALTY) else spaces.DECOUPLED_DECAY
         if name.partition(".")[0] in self._of_base:
@@ -194,4 +195,5 @@ def profile_of(name: str, cls: Any, known: Known, options: dict[str, Any], place
         return Profile(OPTIMIZERS[name].kind, whole_space(name), defaults, list(_numbers(options)))
     declared, guest = _declared_space(cls, known, place), _Guest(cls, known, options)
     defaults = guest.defaults | dict.fromkeys(ROLE_RATES, 1.0)
-    return Profile(OPTIMIZERS[guest.like].kind, guest.space(declared), defaults, list(guest.numbers))
+    kind, space = OPTIMIZERS[guest.like].kind, guest.space(declared)
+    return Profile(kind, space, defaults, list(guest.numbers), guest.has(traits.multiplies_in_bfloat16))

@@ -26,7 +26,7 @@ _EDGE, _WIDENING, _MAX_WIDENINGS = 0.02, 0.3, 3
 # At another length, it has half the trials but no fewer than these.
 _FEWEST_FOR_A_LENGTH = 8
 # With fewer settings than this for each dimension, a verdict may be on the search more than on the optimizer.
-_THIN = 1.2
+_THIN = 1.1
 # It gives up looking for a new point after this many draws, or this many invalid ones for each valid one it may try.
 _DRAWS, _INVALID_SHARE = 10_000, 4
 
@@ -70,6 +70,7 @@ class BudgetSearch(Search):
     """`start` has the preset's values. `starts` are tried next, with those values wherever they have none."""
 
     extent = "range"
+    _begins_at_a_winner = False
 
     def __init__(
         self,
@@ -102,7 +103,9 @@ class BudgetSearch(Search):
         if "lr" in winner:
             starts += [inside(winner | {"lr": winner["lr"] * factor}) for factor in (1 / FINE_RATIO, FINE_RATIO)]
         settings = max(min(_FEWEST_FOR_A_LENGTH, self._budget // self.seeds), self._budget // self.seeds // 2)
-        return BudgetSearch(self.axes, self.seeds, self._maximize, settings * self.seeds, winner, self._seed, starts)
+        search = BudgetSearch(self.axes, self.seeds, self._maximize, settings * self.seeds, winner, self._seed, starts)
+        search._begins_at_a_winner = True
+        return search
 
     @property
     def _left(self) -> int:
@@ -234,4 +237,4 @@ class BudgetSearch(Search):
         settings, dimensions = (self._budget - self._kept_for_leaders) // self.seeds, len(self.axes)
         is_thin = not self._tries_everything and dimensions > 1 and settings < _THIN * dimensions
         thin = f"{settings} settings are few for a search over {dimensions} dimensions; raise the budget"
-        return super().cautions() + [thin] * is_thin
+        return super().cautions() + [thin] * (is_thin and not self._begins_at_a_winner)

@@ -111,11 +111,18 @@ def _params(owner: Any) -> list[Tensor]:
     return [p for group in owner.param_groups for p in group["params"]] if isinstance(owner, Optimizer) else []
 
 
+def derived_attributes(optimizer: Any) -> frozenset[str]:
+    """Those that one of ours makes again from its state."""
+    if isinstance(optimizer, BaseOptimizer):
+        return DERIVED_ATTRIBUTES
+    return getattr(optimizer, "_psgd_bench_caches", frozenset())
+
+
 def _children(value: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(value, Optimizer):
         # `state` is in the order of first use, which loading doesn't keep.
         yield ".state", [value.state.get(p) for p in _params(value)]
-        skipped = {"state", *(DERIVED_ATTRIBUTES if isinstance(value, BaseOptimizer) else ())}
+        skipped = {"state", *derived_attributes(value)}
         yield from ((f".{name}", item) for name, item in _attributes(value, skipped).items())
     elif isinstance(value, dict | UserDict):
         for index, (key, item) in enumerate(value.items()):

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from psgd._harness import DERIVED_ATTRIBUTES, BaseOptimizer
 from psgd_bench.results.storage.records import Trial
 from psgd_bench.runners.training import snapshots
 from psgd_bench.runners.training.building import Classes, Stream, make_model, make_optimizer, stream_seed
@@ -140,10 +139,7 @@ class Solo(Trainee):
     def _owners(self) -> list[tuple[Any, Collection[str]]]:
         """The objects that may keep state in attributes of their own, and the attributes to leave alone."""
         modules = [(module, snapshots.OF_ANY_MODULE) for module in self.model.modules()]
-        optimizers = [
-            (part, _OF_ANY_OPTIMIZER | DERIVED_ATTRIBUTES if isinstance(part, BaseOptimizer) else _OF_ANY_OPTIMIZER)
-            for part in self.adapter.parts
-        ]
+        optimizers = [(part, _OF_ANY_OPTIMIZER | snapshots.derived_attributes(part)) for part in self.adapter.parts]
         return [*optimizers, *modules, *((p, ()) for p in self.params)]
 
     def state_dict(self) -> dict[str, Any]:

@@ -90,13 +90,13 @@ def test_it_is_the_librarys(entry, run, tmp_path, monkeypatch, name):
 
 @pytest.mark.parametrize("name", [name for name in LIBRARIES if ":" not in name])
 def test_it_resumes_exactly(entry, run, tmp_path, name):
-    planned = entry("gpt", name, top=TOP)
+    planned = entry("gpt", name, top=TOP, has_defaults=True)
     assert_resumes_exactly(run, planned.trial(planned.start | planned.starts[0], 0, "final"), tmp_path, after=12)
 
 
 def test_a_class_that_takes_nothing_but_groups_is_routed_and_tuned(entry, run, tmp_path):
     write(tmp_path / "m.py", ONLY_GROUPS)
-    planned = entry("gpt", "m.py:WithAux", top=TOP)
+    planned = entry("gpt", "m.py:WithAux", top=TOP, has_defaults=True)
     assert list(planned.axes)[:5] == ["lr", "momentum", "betas.0", "betas.1", "weight_decay"]
     assert planned.routing["adamw trains"][0] == "0.weight" and len(planned.routing["WithAux trains"]) == 4
     first, second = (run(planned.trial(planned.start | {"momentum": x}, 0, "tune"))[0].outcome for x in (0.1, 0.9))

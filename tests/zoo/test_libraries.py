@@ -30,6 +30,7 @@ PROBLEMS = {
     "pytorch_optimizer:SpectralSphere": "Matrices",
     "torch.optim:SparseAdam": "Sparse",
 }
+ROUTED = ("AdaGO", "AdaMuon", "Muon", "MuonClip", "NorMuon")
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
 
@@ -37,6 +38,14 @@ def classes(module):
     members = vars(importlib.import_module(module)).items()
     found = [name for name, x in members if inspect.isclass(x) and issubclass(x, torch.optim.Optimizer)]
     return [f"{module}:{name}" for name in found if name != "Optimizer"]
+
+
+def grouped(cls, model):
+    if not (cls.__module__.startswith("pytorch_optimizer") and cls.__name__ in ROUTED):
+        return list(model.parameters())
+    hidden = [p for p in model.parameters() if p.ndim == 2][:-1]
+    rest = [p for p in model.parameters() if all(p is not other for other in hidden)]
+    return [{"params": hidden, "use_muon": True}, {"params": rest, "use_muon": False}]
 
 
 def plain_loops(cls, options, problem):
@@ -47,7 +56,7 @@ def plain_loops(cls, options, problem):
         start, generator = copy.deepcopy(model), torch.Generator().manual_seed(stream_seed(0, Stream.BATCHES))
         try:
             seed_everything(noise := stream_seed(0, Stream.NOISE))
-            optimizer = cls(model if takes_model else list(model.parameters()), **options)
+            optimizer = cls(model if takes_model else grouped(cls, model), **options)
             getattr(optimizer, "train", lambda: None)()
             calls = 0
             for step in range(STEPS):

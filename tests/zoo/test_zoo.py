@@ -10,6 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from zoo import models, optimizers
 
 import psgd
+from psgd_bench.runners.optimizers.precision import in_fastest_precision
 from psgd_bench.runners.planning.planner import make_plan
 from psgd_bench.runners.planning.probe import probe
 from psgd_bench.runners.rounds.probes import adopt
@@ -71,7 +72,8 @@ class PlainMuon:
         for p, own in self.matrices.items():
             for index, x in enumerate(own):
                 x.grad = None if p.grad is None else p.grad.reshape(len(own), *x.shape)[index]
-        self.muon.step()
+        with in_fastest_precision(self.muon):
+            self.muon.step()
         self.adamw.step()
         for p, own in self.matrices.items():
             p.copy_(torch.stack(own).view(p.shape))

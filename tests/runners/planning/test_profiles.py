@@ -76,7 +76,7 @@ ROLES = ["lr_scale@embedding", "lr_scale@head"]
 @pytest.fixture
 def planned(entry, tmp_path):
     write(tmp_path / "m.py", MINE)
-    return lambda optimizer, problem="gpt": entry(problem, optimizer)
+    return lambda optimizer, problem="gpt": entry(problem, optimizer, has_defaults=True)
 
 
 def opening(planned):

@@ -56,7 +56,7 @@ def test_the_inner_key_wins_and_inner_groups_come_first(plan):
           - {name: sgd, warmup: 3}
     """)
     assert [(e.steps, e.warmup, e.schedule, e.problem.seeds) for e in entries.values()] == [
-        *[(200, 40, "wsd", 7), (10, 3, "wsd", 7), (200, 10, "constant", 3), (100, 3, "constant", 3)]
+        *[(200, 40, "wsd", 7), (10, 3, "wsd", 7), (200, 10, "constant", 20), (100, 3, "constant", 20)]
     ]
     adamw, sgd = entries["adamw on Tokens"], entries["sgd on Tokens"]
     assert (adamw.problem.tuning.seeds, adamw.problem.tuning.trials) == (3, 4)
@@ -94,16 +94,17 @@ def test_muon_is_not_timed_in_emulated_bfloat16_in_silence(plan, monkeypatch, na
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx2": True, "amx_bf16": native})
     entries, _ = plan(f"""
         timed: {timed}
-        problems: ["t.py:Tokens", logistic_regression]
-        optimizers: [adamw, muon, {{name: sgd, recipe: {{groups: [{{params: hidden, optimizer: muon}}]}}}}]
+        problems: ["t.py:Tokens"]
+        optimizers: [adamw, muon, normuon, "pytorch_optimizer:AdaMuon", "torch.optim:Muon", "torch.optim:NAdam"]
     """)
     warned = [name for name, entry in entries.items() if "only emulates" in "".join(entry.remarks)]
-    assert warned == ["muon on Tokens", "sgd on Tokens"] * (timed and not native)
+    assert warned == ["AdaMuon on Tokens", "Muon on Tokens"] * (timed and not native)
 
 
 def test_what_is_not_applied_is_said(plan):
     entries, skips = plan("""
         recipe: {groups: [{params: norm, weight_decay: 0}]}
+        tuning: {seeds: 2}
         problems: ["t.py:Tokens", logistic_regression]
         optimizers:
           - lbfgs

@@ -116,7 +116,7 @@ def test_a_bad_tune_in_a_group_is_refused(tmp_path, group, message):
     ],
 )
 def test_a_suite_that_says_nothing_of_tuning_gets_a_budget(entry, top, optimizer, tuned):
-    planned = entry("logistic_regression", optimizer, top=top)
+    planned = entry("logistic_regression", optimizer, top=top, has_defaults=True)
     assert list(planned.axes) == tuned and planned.problem.design.looks[:: len(planned.problem.design.looks) - 1] == [
         5,
         20,
@@ -169,13 +169,13 @@ def test_the_shortest_suite_from_its_run_to_its_gate(tmp_path):
     write(tmp_path / "s.yaml", f"steps: 10\nproblems: [{problem}]\noptimizers: [adamw, {{name: sgd, lr: 1e-4}}]")
     done = cli("run", "s.yaml", "--out", "out", "--no-report", "--workers", 1, cwd=tmp_path)
     assert done.stderr.startswith("from start to end, the suite costs at least 26 and at most 56 trials")
-    assert "adamw is better than sgd" in done.stdout
+    assert "sgd is worse than adamw" in done.stdout
     winner = next(row for row in table(tmp_path / "out", "summary") if row["optimizer"] == "adamw")
     setting = winner["setting"] if isinstance(winner["setting"], dict) else json.loads(winner["setting"])
     assert setting[EMBEDDING] != 1
     trial = ("trial", "s.yaml", "adamw", "--out", "out")
-    assert "same" in cli(*trial, "--set", f"lr={setting['lr']}", cwd=tmp_path).stdout.splitlines()[-1]
-    assert "same" not in cli(*trial, "--set", f"{EMBEDDING}=1", cwd=tmp_path).stdout.splitlines()[-1]
+    assert "as stored" in cli(*trial, "--set", f"lr={setting['lr']}", cwd=tmp_path).stdout.splitlines()[-1]
+    assert "as stored" not in cli(*trial, "--set", f"{EMBEDDING}=1", cwd=tmp_path).stdout.splitlines()[-1]
     assert f"'embedding': {setting[EMBEDDING]}" in cli("settings", "out", "adamw", cwd=tmp_path).stdout
     cli("baseline", "s.yaml", "--to", "b.json", "--out", "out", "--reserve", 0, "--workers", 1, cwd=tmp_path)
     assert json.loads((tmp_path / "b.json").read_text())["entries"][0]["options"][EMBEDDING] == setting[EMBEDDING]

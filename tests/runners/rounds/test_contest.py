@@ -116,7 +116,7 @@ def test_looking_ahead_changes_no_round_and_parts_no_stack(contest):
 
     sizes = []
     assert rounds(random.Random(0)) == rounds(None)
-    assert sorted(item for size in sizes for item in size.items()) == [("adamw", 8)] * 2 + [("sgd", 8)] * 2
+    assert sorted(item for size in sizes for item in size.items()) == [("adamw", 6)] * 3 + [("sgd", 6)] * 3
 
 
 def test_a_budget_covers_what_the_suite_leaves_open(held):
@@ -139,7 +139,7 @@ def test_a_budget_covers_what_the_suite_leaves_open(held):
         "narrow": {"lr", "betas.0", "betas.1", "weight_decay"},
         "kron_whiten[momentum=0.5]": {"lr_preconditioner", "weight_decay", "whiten_grad"},
         "untuned": set(),
-        "RMSprop": {"lr", "alpha"},
+        "RMSprop": {"lr", "alpha", "momentum", "weight_decay"},
     }
     assert Counter(summary.tuning_trials) == {10: 5, 0: 1} and summary.params["untuned"]["lr"] == 0.001
     assert "unequal tuning budgets: from 0 to 10 trials" in " ".join(summary.warnings["adamw"])
@@ -156,15 +156,17 @@ def test_repeats_search_apart_share_the_seeds_and_tell_of_luck(held):
         if trial.optimizer == "sgd":
             return ended(trial, 2.0)
         is_unlucky = trial.seed == 12_000  # Its search ends where the final seeds do badly.
-        is_far = trial.options["lr"] > 0.05
+        is_far = trial.options["lr"] > 0.03
         return ended(trial, 1 + miss(trial, 0.2 if is_unlucky else 0.01) if trial.is_tuning else 2.1 if is_far else 1)
 
     text = "tuning: {budget: 8, repeats: 3}\nseeds: 12\noptimizers: [adamw, {name: sgd, tune: false}]"
     summary, results = held(text, outcome_of)
     trials = results.trials().query("optimizer == 'adamw'")
-    assert Counter(trials.query("phase == 'tune'").seed) == {10_000: 8, 11_000: 8, 12_000: 8}
+    assert Counter(trials.query("phase == 'tune'").seed) == {
+        first + extra: count for first in (10_000, 11_000, 12_000) for extra, count in enumerate((6, 2))
+    }
     rates = [params["lr"] for params in trials.query("phase == 'final'").params]
-    assert rates == rates[:3] * 4 and rates[2] > 0.05 > rates[0]
+    assert rates == rates[:3] * 4 and rates[2] > 0.03 > rates[0]
     assert "in 1 of 3 repeats, sgd leads adamw" in " ".join(summary.warnings["adamw"])
 
 
@@ -239,13 +241,14 @@ def test_a_target_that_is_not_the_references_says_why(held):
 
 
 def test_a_thin_search_is_warned_of_and_spare_trials_are_drawn_on_the_same_seed(held):
-    text = "tuning: {budget: 14}\noptimizers: [sgd, {name: 'torch.optim:SGD', tune: {lr: [0.1, 0.01, 1]}}]"
+    lists = "{name: 'torch.optim:SGD', momentum: 0, weight_decay: 0, tune: {lr: [0.1, 0.01, 1]}}"
+    text = f"tuning: {{budget: 6}}\noptimizers: [adamw, {lists}]"
     summary, results = held(text, lambda trial: ended(trial, 1 + miss(trial) + trial.seed % 10))
-    assert ["14 settings are few" in " ".join(summary.warnings[name]) for name in ("sgd", "SGD")] == [True, False]
+    assert ["4 settings are few" in " ".join(summary.warnings[name]) for name in ("adamw", "SGD")] == [True, False]
     with Store(results.folder) as store:
         (lists,) = (entry for entry in Study(store).entries if entry.label == "SGD")
         spent, best = best_so_far(lists, lists.tune)
-    assert spent == [1, 2, 3, 14] and best[-1] == 1
+    assert spent == [1, 2, 3, 6] and best[-1] == 1
 
 
 def test_epochs_count_accumulated_batches(entry):
@@ -288,7 +291,7 @@ def test_a_rival_with_fewer_seeds_is_drawn_where_it_meets_the_curve(held):
 
 def test_a_finite_blow_up_diverges_and_no_target_is_met_untrained(held):
     scores = {0.1: 3.0, 0.2: 11.0, 0.3: 12.0, 0.4: 101.0}
-    text = "optimizers: [{name: sgd, sweep: {lr: [0.1, 0.2, 0.3, 0.4]}}]"
+    text = "seeds: 3\noptimizers: [{name: sgd, sweep: {lr: [0.1, 0.2, 0.3, 0.4]}}]"
     summary, results = held(text, lambda trial: ended(trial, scores[trial.options["lr"]]))
     assert list(summary.diverged) == [0, 0, 0, 3] and set(summary.target) == {3.0}
     assert results.trials().query("status == 'diverged'").score.isna().all()
@@ -304,7 +307,7 @@ def test_a_dry_run_gives_the_least_and_the_most(contest):
         speedup: [0.5, 1, 2]
         optimizers: [adamw, sgd]
     """)
-    least, most = 2 * (16 + 4) + 2 * (3 + 4), 2 * (16 + 32) + 2 * (7 + 32)
+    least, most = 2 * (16 + 4) + 2 * (8 + 4), 2 * (16 + 32) + 2 * (8 + 32)
     assert f"at least {least} and at most {most} trials" in "\n".join(preview(running, reuse))
     _, reuse, running = contest("seeds: 4\noptimizers: [{name: sgd, lr: 1}]")
     assert "costs 4 trials" in "\n".join(preview(running, reuse))
@@ -316,9 +319,8 @@ def test_a_dry_run_gives_the_least_and_the_most(contest):
         ("tuning: {budget: 2}", "too small to search"),
         ("tuning: {budget: 9, seeds: 2}", "can't be spent exactly"),
         ("tuning: {budget: 9, trials: 9}", "not both"),
-        ("tuning: {budget: 9, extend: true}", "can't `extend`"),
         ("tuning: {repeats: 2}", "needs a `budget`"),
-        ("tuning: {budget: 9, repeats: 4}", "4 repeats need as many final seeds"),
+        ("tuning: {budget: 9, repeats: 6}", "6 repeats need as many final seeds"),
         ("reference: adam", "Did you mean 'adamw'"),
         ("speedup: [1, 2]", "needs a `reference`"),
         ("speedup: [0, 2]", "multiples of the reference's length"),

@@ -11,7 +11,8 @@ from psgd_bench.runners.training.schedules import load_schedule, lr_factor
 @pytest.mark.parametrize("problem", PROBLEMS)
 def test_every_optimizer_runs_on_every_problem(entry, run, problem, optimizer):
     made = entry(problem, optimizer, "eval_every: 4", top="steps: 4")
-    (result,) = run(made.trial({"lr": 1e-4 if problem == "rosenbrock" else 1e-2}, 0, "final"))
+    rate = 10.0 if optimizer == "prodigy" else 1e-4 if problem == "rosenbrock" else 1e-2
+    (result,) = run(made.trial({"lr": rate}, 0, "final"))
     assert result.outcome.status == "ok", result.outcome.error
     assert result.outcome.score != result.outcome.initial_score
     assert result.outcome.hvps == (4 if "newton" in optimizer else 0)
