@@ -2,7 +2,8 @@
 
 Each kind of optimizer is searched on every problem here. The best settings of all those searches then run on every
 problem, on a fresh seed. A list is chosen from them greedily, so that each problem has a member near its best.
-The searches begin with the present lists, so a second pass refines the first. benchmarks/search.py has other problems.
+Searches stay near where they begin, so where all members lie to one side of a range, its middle is tried too.
+The present lists are the starting point, so another pass refines them. benchmarks/search.py has other problems.
 """
 
 import argparse
@@ -22,7 +23,8 @@ from psgd_bench.results.storage.records import FIRST_TUNING_SEED
 from psgd_bench.runners.optimizers.axes import Setting
 from psgd_bench.runners.optimizers.registry import OPTIMIZERS
 from psgd_bench.runners.optimizers.spaces import Space
-from psgd_bench.runners.optimizers.starts import STARTS_FILE, whole_space
+from psgd_bench.runners.optimizers.starts import STARTS_FILE, starts_of, whole_space
+from psgd_bench.runners.rounds.searches import distinct
 
 _TEXT = {"name": "gpt", "dataset": "python_docs", "eval_windows": 64}
 _VIT, _RESNET = {"name": "vit", "dataset": "digits"}, {"name": "cifar_resnet", "dataset": "digits", "depth": 8}
@@ -30,6 +32,7 @@ PROBLEMS: dict[str, dict[str, Any]] = {
     "short gpt": _TEXT | {"layers": 1, "width": 32, "context": 32, "batch_size": 16, "steps": 100},
     "long gpt": _TEXT | {"layers": 1, "width": 16, "context": 16, "batch_size": 4, "steps": 400},
     "wide gpt": _TEXT | {"layers": 2, "width": 64, "context": 16, "batch_size": 8, "steps": 80},
+    "deep gpt": _TEXT | {"layers": 3, "width": 24, "context": 32, "batch_size": 16, "steps": 150},
     "short vit": _VIT | {"layers": 1, "width": 16, "batch_size": 32, "steps": 100},
     "noisy vit": _VIT | {"layers": 1, "width": 32, "patch": 2, "batch_size": 8, "steps": 200},
     "short resnet": _RESNET | {"width": 4, "batch_size": 32, "steps": 60},
@@ -37,7 +40,8 @@ PROBLEMS: dict[str, dict[str, Any]] = {
 }
 COMMON = {"schedule": "cosine", "warmup": "5%", "timed": False, "seeds": 1}
 LENGTH = 6
-_MARGIN = 0.04
+# As shares of a range: how far members keep from its ends, and how far from its middle is to one side.
+_MARGIN, _FAR = 0.04, 0.2
 # Of each search, this many of the best settings are candidates, and so is their centre.
 _BEST = 3
 # A setting's own mean regret counts this much beside the list's, so that one which is good in general is preferred.
@@ -62,8 +66,7 @@ def candidates(entries: list[ScoredEntry], space: Space) -> list[Setting]:
     best = [[each.values for each in sorted(own, key=lambda each: each.score)[:_BEST]] for own in tried]
     usual = _centre([setting for own in best for setting in own], space)
     found = [usual, *(_centre(own, space) for own in best), *(setting for own in best for setting in own)]
-    inside = [_centre([usual | setting], space) for setting in found]
-    return list({repr(setting): setting for setting in inside}.values())
+    return [_centre([usual | setting], space) for setting in found]
 
 
 def regrets(scores: np.ndarray) -> np.ndarray:
@@ -82,16 +85,29 @@ def greedy(regret: np.ndarray, length: int) -> list[int]:
     return chosen
 
 
+def towards_the_middle(settings: list[Setting], space: Space) -> list[Setting]:
+    """Each setting again, for each range whose middle is far from most of them."""
+    usual = _centre(settings, space)
+    names = [name for name, axis in space.items() if axis.scale and abs(axis.position(usual[name]) - 0.5) > _FAR]
+    return [setting | {name: space[name].near(0.5)} for name in names for setting in settings]
+
+
 def learn(kind: str, folder: Path, budget: int) -> list[Setting]:
     problems = [problem | {"label": label, "eval_every": problem["steps"]} for label, problem in PROBLEMS.items()]
-    suite = COMMON | {"problems": problems}
-    searched = run_in(folder / f"{kind} searches", **suite, optimizers=[kind], tuning={"budget": budget})
-    pool = candidates(searched.entries, whole_space(kind))
-    items = [{"name": kind, "label": str(index), **setting} for index, setting in enumerate(pool)]
-    crossed = run_in(folder / f"{kind} candidates", **suite, optimizers=items)
-    scores = {(entry.label, entry.problem): entry.scores[0] for entry in crossed.entries}
-    regret = regrets(np.array([[scores[item["label"], problem] for problem in PROBLEMS] for item in items]))
-    chosen = greedy(regret, LENGTH)
+    suite, space = COMMON | {"problems": problems}, whole_space(kind)
+
+    def regrets_of(pool: list[Setting]) -> np.ndarray:
+        items = [{"name": kind, "label": str(index), **setting} for index, setting in enumerate(pool)]
+        entries = run_in(folder / f"{kind} candidates", **suite, optimizers=items).entries
+        scores = {(entry.label, entry.problem): entry.scores[0] for entry in entries}
+        return regrets(np.array([[scores[item["label"], problem] for problem in PROBLEMS] for item in items]))
+
+    pool = starts_of(kind, space)
+    if budget:
+        searched = run_in(folder / f"{kind} searches", **suite, optimizers=[kind], tuning={"budget": budget})
+        pool = distinct(pool + candidates(searched.entries, space))
+    pool = distinct(pool + towards_the_middle([pool[index] for index in greedy(regrets_of(pool), LENGTH)], space))
+    chosen = greedy(regret := regrets_of(pool), LENGTH)
     rows = [[settings_text(pool[index]), *(f"{x:.2f}" for x in regret[index])] for index in chosen]
     table([f"The regret of {kind}", *PROBLEMS], rows)
     return [pool[index] for index in chosen]
@@ -106,7 +122,7 @@ if __name__ == "__main__":
     kinds = sorted({record.kind for record in OPTIMIZERS.values()})
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kinds", nargs="+", choices=kinds, default=kinds)
-    parser.add_argument("--budget", type=int, default=32)
+    parser.add_argument("--budget", type=int, default=20, help="of each search; 0 only refines the present lists")
     parser.add_argument("--out", type=Path, default=Path("runs/starts"), help="a stopped run continues from here")
     given = parser.parse_args()
     for kind in given.kinds:

@@ -17,8 +17,8 @@ from psgd_bench.runners.rounds.searches import FINE_RATIO, Candidate, Search, di
 _FIRST_ROUND = 7
 # Enough for a stack to pay. Once many settings are known, a round is an eighth of them.
 _ROUND, _ROUND_SHARE = 3, 8
-# How far along each axis a proposal may be from the best setting so far. With few points, it would be in a corner.
-_REACH = 0.15
+# How far a proposal may be from the best setting, if each range is 1 long. With few points, it would be in a corner.
+_REACH = 0.2
 # One trial in this many is kept for the leaders' further seeds, of which no more than these lead.
 _CONFIRMING_SHARE, _LEADERS = 5, 3
 # A best value this near an end of its range is on the edge. The range then grows by this share, this often at most.
@@ -189,11 +189,11 @@ class BudgetSearch(Search):
         return repr(setting) not in self.tried and repr(setting) not in self.left_out
 
     def _within_reach(self, point: list[float]) -> Setting:
+        """On the way from the best setting to that point."""
         best = self._point(self.best())
-        return self._setting(
-            min(max(u, centre - _REACH), centre + _REACH) if axis.scale else u
-            for axis, u, centre in zip(self.axes.values(), point, best)
-        )
+        starts = [centre if axis.scale else u for axis, u, centre in zip(self.axes.values(), point, best)]
+        share = _REACH / max(_REACH, math.dist(starts, point))
+        return self._setting(start + share * (u - start) for start, u in zip(starts, point))
 
     def _new_settings(self, answer: list[list[float]]) -> list[Setting]:
         if self._tries_everything:
