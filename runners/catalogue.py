@@ -77,9 +77,8 @@ def optimizers(name: str | None) -> str:
         required = [key for key, option in known.items() if option.default is REQUIRED]
         choices = None if required else choose(item, optimizer, known, {}, {}, True, sources)
     preset = optimizer.record.preset | optimizer.record.preset_for_length(Settings().steps, 0)
-    options = {key: str(as_json(option.declared)) for key, option in known.items()} | dict.fromkeys(
-        required, "required"
-    )
+    options = {key: str(as_json(option.declared)) for key, option in known.items()}
+    options |= dict.fromkeys(required, "required")
     options |= {key: f"{value} (preset)" for key, value in preset.items()}
     if "lr" in options:
         options["lr"] = "a grid tunes it from {:g} to {:g}".format(*rate_range(optimizer.name, optimizer.cls))

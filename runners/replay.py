@@ -15,7 +15,7 @@ from psgd_bench.results.analysis.direction import by_name
 from psgd_bench.results.analysis.study import Study
 from psgd_bench.results.formatting import number, size
 from psgd_bench.results.storage.errors import NoStore, StoreError, WriteError
-from psgd_bench.results.storage.records import AXES, OF_GROUP, Outcome, Point, Trial
+from psgd_bench.results.storage.records import AXES, OF_GROUP, Outcome, Point, Trial, group_setting, searched_rate
 from psgd_bench.results.storage.store import Store
 from psgd_bench.runners.optimizers.axes import Setting
 from psgd_bench.runners.optimizers.spaces import ROLE_RATES
@@ -216,7 +216,7 @@ def prepare(suite: Suite, out: Path, request: Request) -> Replay:
     arena = problem_item.arena(problem, nodes | for_problem, *choose_device(request.device, False, suite, sources))
     arena.overrides = [*arena.overrides, Item(request.label, Place("--set", 0), for_optimizer)]
     earlier = stored.get(problem, _Stored([], [], {}))
-    if "lr" in earlier.tuned:  # Another rate keeps the other tuned settings.
+    if searched_rate(earlier.tuned):  # Another rate keeps the other tuned settings.
         arena.problem.has_implied_budget = False
     entry, groups = optimizer_item.entry(arena, request.label, written)
     _refuse_overridden(for_problem, entry, arena)
@@ -264,6 +264,8 @@ def train(replay: Replay, show: Callable[[str], None]) -> Solo:
     """An error of the problem or the optimizer passes through."""
     trial, folder, device = replay.trial, replay.folder, replay.trial.context["device"]
     chosen = {name: value for name, value in trial.options.items() if name not in replay.entry.defaulted}
+    of_groups = [*replay.entry.tuned_in_groups, *(group_setting("lr_scale", [role]) for role in trial.lr_scales)]
+    chosen |= {name: trial.setting(name) for name in of_groups}
     show(f"{replay.entry}, seed {trial.seed}: {_pairs(chosen)}")
 
     def show_point(_: Outcome, point: Point) -> None:

@@ -232,7 +232,7 @@ class Result:
 
 def searched_rate(tuned: Collection[str]) -> str | None:
     """Which tuned option is the learning rate: `lr`, or where that is fixed, the preconditioner's."""
-    return next((name for name in ("lr", "lr_preconditioner") if name in tuned), None)
+    return next((name for name in ("lr", "learning_rate", "lr_preconditioner") if name in tuned), None)
 
 
 @dataclass

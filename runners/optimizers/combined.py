@@ -10,6 +10,13 @@ from psgd_bench.runners.optimizers.calling import Call
 from psgd_bench.runners.optimizers.conventions import convention
 
 
+def rate_places(optimizer: Any) -> list[tuple[dict[str, Any], str]]:
+    """Where a schedule writes."""
+    in_groups = [(group, "lr") for group in getattr(optimizer, "param_groups", [])]
+    places = in_groups or [(vars(optimizer), name) for name in ("lr_params", "lr", "learning_rate")]
+    return [(holder, key) for holder, key in places if holder.get(key) is not None]
+
+
 class Combined(torch.optim.Optimizer):
     """Its `param_groups` are those of its parts, so a scheduler reaches them all.
 
@@ -21,20 +28,32 @@ class Combined(torch.optim.Optimizer):
         leaders = [part for part in self.parts if convention(part).call is not Call.GRADIENT]
         if len(leaders) > 1:
             names = " and ".join(type(part).__name__ for part in leaders[:2])
-            raise ValueError(f"its groups would need both {names}, and only one optimizer of a trial can use a closure")
+            cause = f"its groups or rates by role would need both {names}"
+            raise ValueError(f"{cause}, and only one optimizer of a trial can use a closure")
         self.leader = leaders[0] if leaders else None
         self._params = [p for _, params in parts for p in params]
         self.followers_params = [p for part, params in parts if part is not self.leader for p in params]
+        self._params_of_parts = [params for _, params in parts]
+        # A group, for each part that keeps its rate in an attribute; and that part and attribute.
+        self._stand_ins: list[tuple[dict[str, Any], Any, str]] = []
         super().__init__(self._params, {})
         self._share_groups()
 
     def __getstate__(self) -> dict[str, Any]:
         """torch's own would leave the parts out of a copy."""
-        own = ("parts", "leader", "_params", "followers_params")
+        own = ("parts", "leader", "_params", "followers_params", "_params_of_parts", "_stand_ins")
         return super().__getstate__() | {name: getattr(self, name) for name in own}
 
     def _share_groups(self) -> None:
         self.param_groups = [group for part in self.parts for group in getattr(part, "param_groups", [])]
+        self.param_groups += [group for group, _, _ in self._stand_ins]
+
+    def give_every_part_a_group(self) -> None:
+        """For a user's loop, whose schedule would otherwise miss the parts that have no groups."""
+        for part, params in zip(self.parts, self._params_of_parts):
+            for holder, key in rate_places(part) if not getattr(part, "param_groups", None) else []:
+                self._stand_ins.append(({"params": params, "lr": holder[key]}, part, key))
+        self._share_groups()
 
     def _also_for_followers(self, closure: Callable[[], Any]) -> Callable[[], Any]:
         params = self.followers_params
@@ -61,6 +80,8 @@ class Combined(torch.optim.Optimizer):
 
     def step(self, closure: Callable[[], Any] | None = None, **given: Any) -> Any:
         returned = None
+        for group, part, key in self._stand_ins:
+            setattr(part, key, group["lr"])
         if self.leader is not None:
             returned = self.leader.step(self._also_for_followers(closure)) if closure else self.leader.step(**given)
         elif closure is not None:

@@ -12,6 +12,7 @@ import torch
 from psgd._harness import BaseOptimizer, uncompiled
 from psgd_bench.runners.optimizers.calling import Convention, find_convention
 from psgd_bench.runners.optimizers.routing import needs_use_muon, options_of_groups, routed
+from psgd_bench.runners.optimizers.spaces import meaning
 from psgd_bench.suites import plugins
 from psgd_bench.suites.roles import ROLES
 
@@ -25,18 +26,23 @@ def constructor_parameters(cls: Any) -> Mapping[str, inspect.Parameter]:
 
 
 def lr_name(cls: Any) -> str | None:
-    """What the constructor calls its learning rate, or None if it has none."""
+    """What the constructor calls a suite's `lr`, or None if it has none."""
     parameters = constructor_parameters(cls)
     if "lr" not in parameters and "lr_params" in parameters:
         return "lr_params"
-    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values()) and "learning_rate" not in parameters
     return "lr" if "lr" in parameters or takes_any or "lr" in options_of_groups(cls) else None
+
+
+def rate_name(cls: Any) -> str | None:
+    """The argument for its learning rate. Other names than `lr_name` are options like any other in a suite."""
+    return lr_name(cls) or next((name for name in constructor_parameters(cls) if meaning(name) == "lr"), None)
 
 
 def default_lr(cls: Any) -> float | None:
     """The learning rate that the constructor takes if it is given none, where its signature tells."""
     parameters = constructor_parameters(cls)
-    defaults = [parameters[name].default for name in ("lr", "lr_params") if name in parameters]
+    defaults = [parameters[name].default for name in ("lr", "lr_params", rate_name(cls) or "") if name in parameters]
     defaults.append(options_of_groups(cls).get("lr"))
     return next((float(default) for default in defaults if isinstance(default, int | float)), None)
 
@@ -86,7 +92,7 @@ def convention(optimizer: Any) -> Convention:
 
     def build(model: torch.nn.Module) -> Any:
         defaults = {name: x.default for name, x in constructor_parameters(cls).items() if is_rate(x.default)}
-        usual = defaults | {lr_name(cls) or "": 0.01}  # A tiny rate would hide whether the weights move.
+        usual = defaults | {rate_name(cls) or "": 0.01}  # A tiny rate would hide whether the weights move.
         given = {name: usual.get(name, x) if is_rate(x) else copy.deepcopy(x) for name, x in options.items()}
         return for_model(cls, model, given)
 

@@ -12,7 +12,7 @@ from psgd_bench.runners.optimizers.combined import Combined
 from psgd_bench.runners.optimizers.conventions import (
     construct,
     default_lr,
-    lr_name,
+    rate_name,
     reads_from_groups,
     takes_model,
     takes_roles,
@@ -98,7 +98,7 @@ class _Share:
 
 def _scaled(cls: Any, options: Options, own: dict[str, Any], scale: Any) -> dict[str, Any]:
     """A group's own options, with its learning rate times `scale`. Both may be tensors, with a value for each trial."""
-    name = lr_name(cls) or "lr"
+    name = rate_name(cls) or "lr"
     rate = own.get(name, options.get(name, default_lr(cls)))
     if rate is None:
         raise ValueError(f"a factor on the learning rate needs an `lr` among the options of {cls.__name__}")
@@ -180,6 +180,8 @@ def build_optimizer(
     for role in (role for role in lr_scales or {} if role not in ROLES):
         raise ValueError(f"lr_scales: {unknown('role', str(role), ROLES)}")
     optimizer = assemble(Parameters(model, roles), cls, options, groups, lr_scales or {})
+    if isinstance(optimizer, Combined):
+        optimizer.give_every_part_a_group()
     if lr_scales or any("lr_scale" in group for group in groups) or needs_use_muon(cls):
-        keep_factors(optimizer, options.get(lr_name(cls) or "lr", default_lr(cls)))
+        keep_factors(optimizer, options.get(rate_name(cls) or "lr", default_lr(cls)))
     return optimizer

@@ -84,19 +84,28 @@ ROLE_RATES: Space = {
 }
 
 _MEANINGS = {
+    "lr": r"learning_rate|step_size|stepsize|eta",
     "momentum": r"momentum|betas\.0|beta|beta_?1|b1|mu",
     "second moment": r"betas\.1|beta_?2|b2|shampoo_beta|alpha|rho|gamma|decay_rate",
     "slow average": r"betas\.2|beta_?3|b3",
     "weight decay": r"weight_decay|wd|l2|l2_reg|l2_penalty",
 }
+# These are running averages only if they are near 1. Elsewhere they are a weight, or the radius of SAM.
+AMBIGUOUS = ("alpha", "rho", "gamma", "mu", "decay_rate")
+
+
+def _bare(name: str) -> str:
+    """Muon and its kin put the name of their second optimizer before that one's options."""
+    return re.sub(r"^(adamw?|aux)_(?=lr|beta)", "", name.lower())
 
 
 def meaning(name: str) -> str:
     """What a setting usually stands for, so that a value can be carried to an optimizer with other names."""
-    name = re.sub(r"^(adamw?|aux)_(?=lr|beta)", "", name.lower())
+    name = _bare(name)
     return next((meant for meant, names in _MEANINGS.items() if re.fullmatch(names, name)), name)
 
 
 def counterpart(name: str, space: Space) -> str | None:
     """The setting of that space with this name, or else the first with its meaning."""
-    return name if name in space else next((other for other in space if meaning(other) == meaning(name)), None)
+    alike = [other for other in space if _bare(other) == _bare(name)]
+    return next(iter(alike + [other for other in space if meaning(other) == meaning(name)]), None)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from psgd_bench.runners.optimizers.axes import Axis, Setting
 from psgd_bench.runners.optimizers.registry import OPTIMIZERS
-from psgd_bench.runners.optimizers.spaces import ROLE_RATES, Space, counterpart
+from psgd_bench.runners.optimizers.spaces import AMBIGUOUS, ROLE_RATES, Space, counterpart
 
 STARTS_FILE = Path(__file__).with_name("starts.json")
 
@@ -35,7 +35,8 @@ def _carried(value: object, source: Axis, target: Axis) -> object:
 def starts_of(kind: str, axes: Space) -> list[Setting]:
     """The list of that kind of optimizer, for those of the axes that have a counterpart in its space."""
     space = whole_space(kind)
-    sources = {name: source for name in axes if (source := counterpart(name, space))}
+    names = [name for name, axis in axes.items() if name not in AMBIGUOUS or axis.origin == 1]
+    sources = {name: source for name in names if (source := counterpart(name, space))}
     return [
         {name: _carried(start[source], space[source], axes[name]) for name, source in sources.items()}
         for start in _learned().get(kind, [])

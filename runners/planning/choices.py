@@ -46,7 +46,7 @@ def _grid_of_rates(optimizer: LoadedOptimizer) -> dict[str, Axis]:
 
 
 def _untuned_rate(item: Item, optimizer: LoadedOptimizer) -> dict[str, float]:
-    if (rate := default_lr(optimizer.cls)) is not None:
+    if "lr" in optimizer.known and (rate := default_lr(optimizer.cls)) is not None:
         return {"lr": rate}
     parameter = constructor_parameters(optimizer.cls).get(lr_name(optimizer.cls) or "")
     if parameter and parameter.default is parameter.empty:
@@ -72,8 +72,7 @@ def choose(
     written_tuned, preset, has_budget = list(axes), optimizer.record.preset, has_budget and tune is not None
     if tune is None and "lr" not in given:
         preset = _untuned_rate(item, optimizer) | preset
-    named = {*preset, *map(_option_of, given | axes)}
-    defaults = default_options(optimizer.known, named, item.name, item.place)
+    defaults = default_options(optimizer.known, {*preset, *map(_option_of, given | axes)}, item.name, item.place)
     whole = defaults | preset | {name: value for name, value in given.items() if "." not in name}
     elements, profile = [name for name in given | axes if "." in name], Profile()
     if has_budget or any(_option_of(name) not in whole for name in elements):
@@ -88,9 +87,10 @@ def choose(
         raise (fixed | (tune or {}))[name].error(f"{_option_of(name)} has no such element")
     start = {name: value for name, value in with_elements(whole).items() if name in axes}
     starts = starts_of(profile.kind, axes) if has_budget else []
-    axes |= {name: axes[name].including(value) for name, value in start.items() if axes[name].may_widen}
+    guessed = start.keys() - {*written_tuned, *profile.declared}
+    axes = {name: axis.including(start[name]) if name in guessed else axis for name, axis in axes.items()}
     options = {name: value for name, value in with_setting(whole, given).items() if name not in axes}
     untuned = [name for name in profile.numbers if not {name, _option_of(name)} & (given | axes).keys()]
-    defaulted = [name for name in options if name not in named and name in defaults]
+    defaulted = [name for name in options if name in defaults and name not in {*preset, *needed}]
     searched = axes, start, starts, written_tuned, has_budget, untuned
     return Choices(options, given, defaulted, defaults, *searched, profile.multiplies_in_bfloat16)

@@ -7,6 +7,7 @@ from typing import Any
 from psgd import _harness
 from psgd_bench.common.names import match
 from psgd_bench.runners.optimizers.axes import Axis
+from psgd_bench.runners.optimizers.conventions import rate_name
 from psgd_bench.runners.optimizers.registry import OPTIMIZERS
 from psgd_bench.runners.optimizers.spaces import ROLE_RATES
 from psgd_bench.runners.planning.choices import choose
@@ -81,7 +82,7 @@ class OptimizerItem:
         self.optimizer = sources.optimizer(item.name, item.place)
         known = self.optimizer.known
         self._own = keys_of(OptimizerSettings) | yielding_keys(YieldingOptimizerSettings, ["recipe"], known)
-        role_rates = dict.fromkeys(ROLE_RATES if "lr" in known else [], Option(NonNegative, ...))
+        role_rates = dict.fromkeys(ROLE_RATES if rate_name(self.optimizer.cls) else [], Option(NonNegative, ...))
         self._options = known | element_options(known) | role_rates
         self._tunable = {"warmup": Option(Warmup, None)} | self._options
         self.keys = self._options | self._own
@@ -124,13 +125,16 @@ class OptimizerItem:
         groups = [resolve_group(group, self.optimizer, self._sources, written.tunes) for group in recipe.groups]
         entry = self._entry(arena, label, replace(written, recipe=recipe), groups)
         entry.remarks += _autocast_remarks(entry)
+        if entry.has_budget and entry.untuned and not (rate_name(self.optimizer.cls) or entry.written_tuned):
+            entry.remarks.append("no argument is named as a learning rate; if it has one, put that under `tune`")
         if entry.written.get("maximize"):
             entry.remarks.append("its `maximize` makes it climb the loss; for a higher score, put that on the problem")
         return entry, groups
 
     def _entry(self, arena: Arena, label: str, written: _Written, groups: list[ResolvedGroup]) -> PlannedEntry:
         optimizer, sources, keys = self.optimizer, self._sources, dict(written.keys)
-        tune, is_left_alone = written.tune if written.tunes else None, "lr" in written.fixed
+        tune = written.tune if written.tunes else None
+        is_left_alone = bool({"lr", rate_name(optimizer.cls)} & written.fixed.keys())
         has_budget = bool(arena.problem.tuning.budget) and not (arena.problem.has_implied_budget and is_left_alone)
         choices = choose(self.item, optimizer, self._tunable, written.fixed, tune, has_budget, sources)
         inner = read_model(YieldingOptimizerSettings, keys)

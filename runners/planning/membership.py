@@ -8,7 +8,7 @@ from typing import Any
 from psgd_bench.common.names import unknown
 from psgd_bench.results.formatting import listed
 from psgd_bench.results.storage.records import Trial, group_setting
-from psgd_bench.runners.optimizers.conventions import takes_roles
+from psgd_bench.runners.optimizers.conventions import rate_name, takes_roles
 from psgd_bench.runners.optimizers.grouping import Parameters
 from psgd_bench.runners.optimizers.muon import Muon
 from psgd_bench.runners.optimizers.routing import needs_use_muon, orthogonalised
@@ -68,13 +68,15 @@ def _roles_with_rates(parameters: Parameters, filled: list[tuple[ResolvedGroup, 
     return [role for role in (roles if "hidden" in present else roles[:-1]) if role not in settled]
 
 
-def _settle_axes(entry: PlannedEntry, parameters: Parameters, filled: list[tuple[ResolvedGroup, list[str]]]) -> None:
+def _settle_axes(
+    entry: PlannedEntry, parameters: Parameters, filled: list[tuple[ResolvedGroup, list[str]]], has_rate: bool
+) -> None:
     """Nothing is tuned for a role or a group that has no parameters here."""
     present = {group_setting("lr_scale", [parameters.scaled_role(name)]) for name in parameters.trainable}
     open_rates = {group_setting("lr_scale", [role]) for role in _roles_with_rates(parameters, filled)}
     for name in (name for name in ROLE_RATES if name not in present and name in [*entry.written, *entry.written_tuned]):
         entry.remarks.append(f"its {name} is not applied, as no parameter has that role alone")
-    if entry.has_budget and open_rates and not ROLE_RATES.keys() & (entry.axes | entry.options):
+    if has_rate and entry.has_budget and open_rates and not ROLE_RATES.keys() & (entry.axes | entry.options):
         entry.remarks.append("it has one rate for all its parameters, so those of the embedding and head aren't tuned")
     kept = open_rates | (present & set(entry.written_tuned))
     entry.axes = {name: axis for name, axis in entry.axes.items() if name not in ROLE_RATES or name in kept}
@@ -136,7 +138,7 @@ class Membership:
                 self._unmatched.setdefault(written, [*present, *parameters.roles])
         *entry.members, rest = parameters.divided([list(group.source.patterns) for group in groups])
         filled = [(group, names) for group, names in zip(groups, entry.members) if names]
-        _settle_axes(entry, parameters, filled)
+        _settle_axes(entry, parameters, filled, bool(rate_name(main.cls)))
         entry.remarks += [group.remark() for group, _ in filled if group.lacking]
         for group in (group for group, names in zip(groups, entry.members) if not names):
             if taken := [pattern for pattern in group.source.patterns if parameters.named_by(pattern)]:

@@ -158,7 +158,7 @@ def try_step(entry: PlannedEntry, folder: Path, imports: list[str]) -> None:
             if not _refusal(_on_its_model, problem, model, trial, classes := load_classes(trial, folder)):
                 with uncompiled():
                     Solo(load_problem(planned, folder, device), trial, classes).step(0)
-                    is_scheduled = entry.schedule != "constant" and "lr" in trial.options
+                    is_scheduled = entry.schedule != "constant" and bool({"lr", "learning_rate"} & trial.options.keys())
                     if is_scheduled and entry.name not in OPTIMIZERS and _ignores_schedule(trial, classes):
                         raise replace(entry.place, key=entry.label).error(
                             f"it ignores the schedule {entry.schedule}. Have its step read `lr` from `param_groups`, "

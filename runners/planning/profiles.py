@@ -18,6 +18,7 @@ from psgd_bench.runners.optimizers.conventions import (
     default_lr,
     for_model,
     lr_name,
+    rate_name,
     reads_from_groups,
     takes_model,
 )
@@ -34,9 +35,9 @@ from psgd_bench.suites.format.options import Option, as_json
 from psgd_bench.suites.format.schema import NonNegative
 
 _USUAL_AXES = {"momentum": spaces.MOMENTUM, "second moment": spaces.SECOND_MOMENT, "slow average": spaces.SLOW_AVERAGE}
-# Under these names, a number below 0.9 is something else, such as the radius of SAM.
-_AMBIGUOUS = re.compile(r"alpha|rho|gamma|mu|decay_rate")
 _OTHER_AVERAGES = re.compile(r".*(beta|momentum|(^|_)ema($|_)).*")
+_ROLE = r"(emb\w*|(lm_)?head|scalars?|vectors?|bias|norm)"
+_RATE_OF_A_ROLE = re.compile(rf"{_ROLE}_lr(_\w+)?|lr_{_ROLE}")
 # Defaults are for long runs, so they lie well below the best rates of most trials.
 _FAR_BELOW = 100
 
@@ -51,6 +52,8 @@ class Profile:
     # The names of all its numeric options.
     numbers: list[str] = field(default_factory=list)
     multiplies_in_bfloat16: bool = False
+    # The settings whose ranges its class gives.
+    declared: list[str] = field(default_factory=list)
 
 
 def _built_in_base(cls: Any) -> tuple[str | None, Any]:
@@ -78,17 +81,23 @@ def _numbers(defaults: dict[str, Any]) -> dict[str, float]:
     return {name: x for name, x in with_elements(defaults).items() if type(x) in (int, float) and name != "lr"}
 
 
+def _another(value: Any) -> Any:
+    """A value that is valid wherever that one is likely to be."""
+    return type(value)(map(_another, value)) if isinstance(value, tuple | list) else 0.9 * value or 0.01
+
+
 class _Guest:
     """A class that isn't built in, with the options that a suite fixes."""
 
     def __init__(self, cls: Any, known: Known, options: dict[str, Any]) -> None:
         self._cls, self._known = cls, known
         self._arguments = optimizer_arguments(cls, options, seed=0)
+        self._rate = "lr" if lr_name(cls) else rate_name(cls)
         self.defaults = self._inherited_defaults(options) | options
-        self.numbers = _numbers(self.defaults)
+        self.numbers = {name: x for name, x in _numbers(self.defaults).items() if name != self._rate}
         # For the tries: a rate at which anything is stable, and no decay.
         self._quiet = self._arguments | {name: 0.0 for name in self.numbers if meaning(name) == "weight decay"}
-        self._quiet |= {rate: 1e-3} if (rate := lr_name(cls)) else {}
+        self._quiet |= {rate: 1e-3} if (rate := rate_name(cls)) else {}
         self._base, base_class = _built_in_base(cls)
         self._of_base = constructor_parameters(base_class) if base_class else {}
         self.like = self._base or self._nearest_kind()
@@ -99,11 +108,12 @@ class _Guest:
 
     def _inherited_defaults(self, options: dict[str, Any]) -> dict[str, Any]:
         """Those of a base class, as far as it passes them on, and doesn't set them itself."""
-        found: dict[str, Any] = {"lr": rate} if (rate := default_lr(self._cls)) is not None else {}
+        found: dict[str, Any] = {self._rate or "lr": rate} if (rate := default_lr(self._cls)) is not None else {}
         for name in [name for name in self._known if name not in options | found]:
             with suppress(Exception):
                 value = self._built().defaults[name]
-                if _numbers({"": as_json(value)}) and self._built(**{name: value}).defaults[name] == value:
+                other = _another(value)
+                if _numbers({"": as_json(value)}) and self._built(**{name: other}).defaults[name] == other:
                     found[name] = as_json(value)
         return found
 
@@ -133,6 +143,10 @@ class _Guest:
         alike = usual[other] if (other := counterpart(name, usual)) else None
         if name == name_beside_muon("lr", [name]):
             return OPTIMIZERS["adamw"].lr_axis
+        if meant == "lr":  # Beside the learning rate, it is something else.
+            return None
+        if _RATE_OF_A_ROLE.fullmatch(name) and default > 0:
+            return Axis.spanning(default / 30, default * 30, 2, "log")
         if meant == "weight decay":
             if OPTIMIZERS[self.like].kind == "sgd" or self.has(traits.adds_decay_to_the_gradient, name):
                 return spaces.L2_PENALTY
@@ -140,19 +154,19 @@ class _Guest:
         if name.partition(".")[0] in self._of_base:
             return usual.get(name)
         if meant in _USUAL_AXES:
-            is_average = (0.9 if _AMBIGUOUS.fullmatch(name) else 0) <= default < 1
+            is_average = (0.9 if name in spaces.AMBIGUOUS else 0) <= default < 1
             return (alike or _USUAL_AXES[meant]) if is_average else None
         return spaces.SECOND_MOMENT if _OTHER_AVERAGES.fullmatch(name) and 0.5 <= default < 1 else alike
 
     def _takes_role_rates(self) -> bool:
         """Where it takes no groups, it is built once for each, but only one optimizer can have the closure."""
-        if "lr" not in self._known or takes_model(self._cls) or OPTIMIZERS[self.like].has_one_rate:
+        if not self._rate or takes_model(self._cls) or OPTIMIZERS[self.like].has_one_rate:
             return False
         try:
             needs_closure = convention(self._built(**self._quiet)).call is not Call.GRADIENT
         except Exception:
             return True
-        return not needs_closure or reads_from_groups(self._cls, self._quiet, {lr_name(self._cls) or "lr": 2e-3})
+        return not needs_closure or reads_from_groups(self._cls, self._quiet, {rate_name(self._cls) or "lr": 2e-3})
 
     def space(self, declared: Space) -> Space:
         """What it declares replaces what its arguments suggest, but not what it inherits."""
@@ -163,8 +177,8 @@ class _Guest:
         names = [name for name in found if name in inherited or not declared]
         order = [*record.space, None]  # Its kind's, so that a copy of that gets the very same search.
         names.sort(key=lambda name: order.index(counterpart(name, record.space)))
-        rates = replace(record, lr_range=_around(self.defaults.get("lr"), self.like)).lr_axis
-        space = {"lr": rates} if "lr" in self._known else {}
+        rates = replace(record, lr_range=_around(self.defaults.get(self._rate or ""), self.like)).lr_axis
+        space = {self._rate: rates} if self._rate else {}
         space |= {name: found[name] for name in names if name.partition(".")[0] not in declared}
         return space | (ROLE_RATES if self._takes_role_rates() else {}) | declared
 
@@ -196,4 +210,5 @@ def profile_of(name: str, cls: Any, known: Known, options: dict[str, Any], place
     declared, guest = _declared_space(cls, known, place), _Guest(cls, known, options)
     defaults = guest.defaults | dict.fromkeys(ROLE_RATES, 1.0)
     kind, space = OPTIMIZERS[guest.like].kind, guest.space(declared)
-    return Profile(kind, space, defaults, list(guest.numbers), guest.has(traits.multiplies_in_bfloat16))
+    numbers = list(_numbers({name: as_json(option.declared) for name, option in known.items()} | guest.defaults))
+    return Profile(kind, space, defaults, numbers, guest.has(traits.multiplies_in_bfloat16), list(declared))

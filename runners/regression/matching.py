@@ -70,7 +70,7 @@ def _as_it_was_made(entry: PlannedEntry, frozen: BaselineEntry) -> dict[str, Any
     """What the suite leaves to the defaults: how many seeds, and which settings a search tunes besides its own."""
     before = frozen.suite.get("tuned")
     names = set(map(str, before)) if isinstance(before, list) else set()
-    is_same_search = bool(names) and set(entry.written_tuned) <= names <= set(entry.axes)
+    is_same_search = {*entry.written_tuned, *entry.axes.keys() & {"lr"}} <= names <= set(entry.axes)
     seeds = {} if entry.problem.has_seeds else {"seeds": frozen.suite.get("seeds")}
     return ({"tuned": before} if is_same_search else {}) | seeds
 

@@ -19,6 +19,8 @@ _FIRST_ROUND = 7
 _ROUND, _ROUND_SHARE = 3, 8
 # How far a proposal may be from the best setting, if each range is 1 long. With few points, it would be in a corner.
 _REACH = 0.2
+# The share of its range over which the first round varies a setting that isn't in the list.
+_SPREAD = 0.6
 # One trial in this many is kept for the leaders' further seeds, of which no more than these lead.
 _CONFIRMING_SHARE, _LEADERS = 5, 3
 # A best value this near an end of its range is on the edge. The range then grows by this share, this often at most.
@@ -67,7 +69,7 @@ def _at_length(name: str, value: object, ratio: float) -> object:
 
 
 class BudgetSearch(Search):
-    """`start` has the preset's values. `starts` are tried next, with those values wherever they have none."""
+    """`start` has the preset's values. `starts` are tried next, and are filled up with values around those."""
 
     extent = "range"
     _begins_at_a_winner = False
@@ -100,8 +102,10 @@ class BudgetSearch(Search):
             return winner | {name: axis.near(axis.position(setting[name])) for name, axis in ranges.items()}
 
         starts = [inside({name: _at_length(name, value, ratio) for name, value in winner.items()})]
-        if "lr" in winner:
-            starts += [inside(winner | {"lr": winner["lr"] * factor}) for factor in (1 / FINE_RATIO, FINE_RATIO)]
+        if self._rate:
+            starts += [
+                inside(winner | {self._rate: winner[self._rate] * factor}) for factor in (1 / FINE_RATIO, FINE_RATIO)
+            ]
         settings = max(min(_FEWEST_FOR_A_LENGTH, self._budget // self.seeds), self._budget // self.seeds // 2)
         search = BudgetSearch(self.axes, self.seeds, self._maximize, settings * self.seeds, winner, self._seed, starts)
         search._begins_at_a_winner = True
@@ -150,11 +154,24 @@ class BudgetSearch(Search):
 
         return {name: value(name, axis) for name, axis in self.axes.items()}
 
+    def _varied(self, name: str, preset: object, u: float) -> object:
+        """Around the preset, for a setting that the list knows nothing of."""
+        axis, half = self.axes[name], _SPREAD / 2
+        return (
+            axis.near(min(max(axis.position(preset), half), 1 - half) + _SPREAD * (u - 0.5))
+            if axis.scale
+            else axis.at(u)
+        )
+
     def _opening(self) -> Iterator[Setting]:
         yield self._consistent(preset := self._preset())
-        yield from (
-            self._consistent({name: start.get(name, x) for name, x in preset.items()}) for start in self._starts
-        )
+        unlisted = [name for name in self.axes if not any(name in start for start in self._starts)]
+        spread = sobol_points(len(unlisted), len(self._starts), self._seed) if unlisted and self._starts else []
+        for index, start in enumerate(self._starts):
+            varied = {
+                name: self._varied(name, preset[name], spread[index][i]) for i, name in enumerate(unlisted) if index
+            }
+            yield self._consistent({name: (varied | start).get(name, value) for name, value in preset.items()})
         yield from map(self._setting, sobol_points(len(self.axes), _FIRST_ROUND, self._seed))
 
     def _anywhere(self) -> Iterator[Setting]:

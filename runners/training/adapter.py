@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from psgd import _harness
 from psgd._harness import BaseOptimizer, Closure, Derivatives, Take
 from psgd_bench.runners.optimizers.calling import Call, Convention, take_step
-from psgd_bench.runners.optimizers.combined import Combined, parts_of
+from psgd_bench.runners.optimizers.combined import Combined, parts_of, rate_places
 from psgd_bench.runners.optimizers.conventions import convention
 from psgd_bench.runners.training.clipping import Clipper
 
@@ -196,12 +196,7 @@ class Adapter:
         return objective.first
 
     def _rate_places(self) -> list[tuple[dict[str, Any], str]]:
-        """Where a schedule writes."""
-        places = []
-        for part in self.parts:
-            in_groups = [(group, "lr") for group in getattr(part, "param_groups", [])]
-            places += in_groups or [(vars(part), "lr_params"), (vars(part), "lr")]
-        return [(holder, key) for holder, key in places if holder.get(key) is not None]
+        return [place for part in self.parts for place in rate_places(part)]
 
     def scale_lr(self, factor: float) -> None:
         for (holder, key), rate in zip(self._places, self._unscheduled):

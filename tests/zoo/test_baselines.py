@@ -10,7 +10,7 @@ import torch
 from harness_tools import assert_resumes_exactly, write
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from psgd_bench.runners import Muon, NorMuon, build_optimizer
+from psgd_bench.runners import KLSOAP, Muon, NorMuon, build_optimizer
 from psgd_bench.runners.optimizers import precision
 from psgd_bench.runners.planning.models import load_problem
 from psgd_bench.runners.training.building import Stream, make_model, stream_seed
@@ -139,3 +139,15 @@ def test_shampoo_preconditions_small_matrices_and_decouples_its_decay(entry):
     optimizer.step()
     assert len(optimizer.state[p]["pre_conditioner"].pre_conditioners) == 2
     torch.testing.assert_close(p.detach(), torch.full((8, 8), 0.95))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+def test_kl_soap_trains_a_scalar_in_any_dtype(dtype):
+    params = [torch.nn.Parameter(torch.randn(shape).to(dtype)) for shape in ((), (3,), (4, 3))]
+    optimizer, losses = KLSOAP(params, lr=0.05), []
+    for _ in range(12):
+        optimizer.zero_grad()
+        losses.append(torch.stack([(p - 5).square().mean() for p in params]))
+        losses[-1].sum().backward()
+        optimizer.step()
+    assert (losses[-1] < losses[0]).all() and params[0].shape == ()

@@ -21,6 +21,18 @@ MINE = """
     class Setting(torch.optim.AdamW):
         def __init__(self, params, **options):
             super().__init__(params, betas=(0.8, 0.9), **options)
+    class Overruling(torch.optim.AdamW):
+        def __init__(self, params, **options):
+            super().__init__(params, **options | {"betas": (0.8, 0.9)})
+    class Spelled(torch.optim.Optimizer):
+        def __init__(self, params, learning_rate=1e-3):
+            super().__init__(params, {"lr": learning_rate})
+        def step(self):
+            for group in self.param_groups:
+                for p in group["params"]:
+                    p.data -= group["lr"] * p.grad.sign()
+    def nameless(params, pace=1e-3):
+        return Spelled(params, pace)
     class Extended(Passing):
         search_space = {"gain": {"log": [0.1, 10.0]}}
     class Kron(psgd.Kron):
@@ -53,13 +65,13 @@ MINE = """
             u, _, vh = torch.linalg.svd(m.reshape(len(m), -1), full_matrices=False)
             return (u @ vh).view_as(m)
     class Declaring(Scratch):
-        search_space = {"lr": {"log": (1e-4, 1e-2)}, "rho": {"linear": [0.01, 0.2]}, "penalty": [True, False]}
+        search_space = {"lr": {"log": (1e-4, 1e-2)}, "rho": {"linear": [0.1, 0.2]}, "penalty": [True, False]}
     class Misspelt(Scratch):
         search_space = {"rh0": [1, 2]}
     class Shapeless(Scratch):
         search_space = ["rho"]
     class Free(Scratch):
-        def __init__(self, params, lr=1.0):
+        def __init__(self, params, lr=1.0, embed_lr=0.3, min_lr=0.1):
             super().__init__(params, lr=lr / 100)
 
     class Closed:
@@ -94,9 +106,9 @@ def test_an_adamw_of_any_make_gets_the_very_search_of_ours(planned, name):
 def test_a_subclass_inherits_as_much_as_it_passes_on(planned):
     assert planned("m.py:Kron").axes == planned("kron").axes
     passing = planned("m.py:Passing")
-    assert passing.axes == planned("adamw").axes and passing.untuned == ["eps", "gain"]
+    assert passing.axes == planned("adamw").axes and passing.untuned == ["gain", "eps"]
     assert passing.trial({"betas.0": 0.5, "lr": 0.1}, 0, "tune").options["betas"] == [0.5, 0.9]
-    assert list(planned("m.py:Setting").axes) == ["lr", "weight_decay", *ROLES]
+    assert list(planned("m.py:Setting").axes) == list(planned("m.py:Overruling").axes) == ["lr", "weight_decay", *ROLES]
     assert list(planned("m.py:Extended").axes) == [*passing.axes, "gain"]
 
 
@@ -129,9 +141,28 @@ def test_a_rate_of_one_is_tried_first_and_searched_around(planned, entry, name):
     assert entry("gpt", name, top="tuning: {seeds: 2}").axes["lr"].values[::2] == [0.1, 1.0, 10.0]
 
 
+def test_a_learning_rate_by_another_name_is_tuned_or_missed_aloud(planned, run):
+    spelled = planned("m.py:Spelled")
+    assert list(spelled.axes) == ["learning_rate", *ROLES] and not spelled.remarks
+    assert [start["learning_rate"] for start in spelled.starts] == [start["lr"] for start in planned("lion").starts]
+    plain, scaled = (run(spelled.trial(spelled.start | {ROLES[1]: x}, 0, "tune"))[0].outcome.score for x in (1, 9))
+    assert scaled < plain and not planned("m.py:Spelled, learning_rate: 0.1").axes
+    assert planned("m.py:nameless").remarks[0].startswith("no argument is named as a learning rate")
+
+
+def test_muon_and_its_kin_get_the_same_list(planned):
+    ours, theirs = planned("muon").starts, planned("normuon").starts
+    assert [start["betas.0"] for start in ours] == [start["adamw_betas.0"] for start in theirs]
+
+
+def test_its_own_rate_for_a_role_is_tuned_too(planned):
+    assert str(planned("m.py:Free").axes["embed_lr"]) == "0.01 to 9" and planned("m.py:Free").untuned == ["min_lr"]
+
+
 def test_a_declared_space_replaces_the_guess_and_yields_to_the_suite(planned, entry):
     declared = planned("m.py:Declaring")
     assert list(declared.axes) == ["lr", *ROLES, "rho", "penalty"] and str(declared.axes["lr"]) == "0.0001 to 0.01"
+    assert str(declared.axes["rho"]) == "0.1 to 0.2" and len({setting[-2] for setting in opening(declared)}) == 6
     assert declared.untuned == ["beta1", "beta2", "eps", "wd"]
     mixed = entry("gpt", "m.py:Declaring, penalty: true, tune: {rho: [0.1, 0.2]}", top="tuning: {budget: 8}")
     assert list(mixed.axes) == ["rho", "lr", *ROLES] and not mixed.axes["rho"].may_widen
@@ -156,3 +187,11 @@ def test_the_space_is_shown_with_what_it_leaves_out(tmp_path):
     shown = cli("run", "s.yaml", "--dry-run", cwd=tmp_path).stdout
     assert "    beta2: 0.5 to 0.999\n" in shown and "left as they are: eps, rho" in shown
     assert "the suite costs 21 to 36" in shown.replace("at least ", "").replace("and at most", "to")
+
+
+@pytest.mark.slow
+def test_an_adamw_written_from_scratch_ties_with_ours(tmp_path):
+    write(tmp_path / "m.py", MINE)
+    problem = "{name: gpt, dataset: python_docs, layers: 1, width: 16, context: 16, batch_size: 8, eval_windows: 32}"
+    suite = f"steps: 60\nschedule: cosine\ntimed: false\nproblems: [{problem}]\noptimizers: [adamw, m.py:Scratch]"
+    assert "are equivalent" in cli("run", write(tmp_path / "s.yaml", suite), "--no-report", cwd=tmp_path).stdout

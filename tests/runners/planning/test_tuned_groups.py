@@ -9,6 +9,7 @@ from harness_tools import PROBLEMS, assert_stack_matches_solo, cli, header, tabl
 from torch import nn
 
 from psgd_bench.runners import build_optimizer
+from psgd_bench.runners.planning.plan import with_elements
 from psgd_bench.runners.rounds.stacking import _kinship
 from psgd_bench.suites import SuiteError
 
@@ -166,8 +167,11 @@ def test_a_factor_survives_whatever_sets_the_rate(factors, way):
 
 def test_the_shortest_suite_from_its_run_to_its_gate(tmp_path):
     problem = f"{{name: gpt, {PROBLEMS['gpt']}}}"
-    write(tmp_path / "s.yaml", f"steps: 10\nproblems: [{problem}]\noptimizers: [adamw, {{name: sgd, lr: 1e-4}}]")
-    done = cli("run", "s.yaml", "--out", "out", "--no-report", "--workers", 1, cwd=tmp_path)
+    write(
+        tmp_path / "s.yaml",
+        f"steps: 10\ntimed: false\nproblems: [{problem}]\noptimizers: [adamw, {{name: sgd, lr: 1e-4}}]",
+    )
+    done = cli("run", "s.yaml", "--out", "out", "--no-report", "--no-stack", "--workers", 1, cwd=tmp_path)
     assert done.stderr.startswith("from start to end, the suite costs at least 26 and at most 56 trials")
     assert "sgd is worse than adamw" in done.stdout
     winner = next(row for row in table(tmp_path / "out", "summary") if row["optimizer"] == "adamw")
@@ -178,4 +182,33 @@ def test_the_shortest_suite_from_its_run_to_its_gate(tmp_path):
     assert "as stored" not in cli(*trial, "--set", f"{EMBEDDING}=1", cwd=tmp_path).stdout.splitlines()[-1]
     assert f"'embedding': {setting[EMBEDDING]}" in cli("settings", "out", "adamw", cwd=tmp_path).stdout
     cli("baseline", "s.yaml", "--to", "b.json", "--out", "out", "--reserve", 0, "--workers", 1, cwd=tmp_path)
-    assert json.loads((tmp_path / "b.json").read_text())["entries"][0]["options"][EMBEDDING] == setting[EMBEDDING]
+    options = json.loads((tmp_path / "b.json").read_text())["entries"][0]["options"]
+    assert {name: with_elements(options)[name] for name in setting} == setting
+    cli("check", "s.yaml", "--baseline", "b.json", "--workers", 1, cwd=tmp_path)
+
+
+def test_a_baseline_keeps_its_seeds_and_settings_where_the_suite_leaves_them_open(tmp_path):
+    suite = "steps: 10\ntimed: false\nproblems: [logistic_regression]\noptimizers: [adamw]\n"
+    write(tmp_path / "s.yaml", suite + "seeds: 3\ntuning: {seeds: 2}")  # The defaults of the earlier releases.
+    cli("baseline", "s.yaml", "--to", "b.json", "--reserve", 0, "--workers", 1, cwd=tmp_path)
+    for more, code in (("", 0), ("seeds: 4", 2)):
+        write(tmp_path / "s.yaml", suite + more)
+        cli("check", "s.yaml", "--baseline", "b.json", "--workers", 1, cwd=tmp_path, code=code)
+
+
+def test_a_loops_rate_reaches_a_class_without_groups():
+    class Bare:
+        def __init__(self, params, lr=0.1):
+            self.params, self.lr = list(params), lr
+
+        def step(self):
+            for p in self.params:
+                p.data -= self.lr * p.grad
+
+    model = nn.Sequential(nn.Embedding(5, 3), nn.Linear(3, 2))
+    twin = copy.deepcopy(model)
+    ends = []
+    for own, cls in ((model, Bare), (twin, torch.optim.SGD)):
+        optimizer = build_optimizer(own, cls, {"lr": 0.1}, lr_scales={"embedding": 4.0})
+        ends.append(loop(optimizer, own, lambda lr, groups=optimizer.param_groups: [g.update(lr=lr) for g in groups]))
+    torch.testing.assert_close(*ends)
