@@ -5,8 +5,8 @@ optimizers: [adamw, muon, kron]
 steps: 100
 schedule: cosine
 warmup: 5%
-tuning: {budget: 16}       # each optimizer gets 16 trials to tune all its main settings
+tuning: {budget: 32}       # each optimizer gets 32 trials to tune all its main settings
 seeds: {min: 6, max: 20}   # the best settings run on fresh seeds, and on more while a verdict is open
 reference: adamw           # the others are judged against this one
-speedup: [1, 2, 3]         # it also trains for these multiples of the steps, to see how long it needs to catch up
+speedup: [0.5, 1, 2]       # it also trains for these multiples of the steps, to see how long it needs to catch up
 wandb: {project: psgd-bench, mode: offline}
