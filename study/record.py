@@ -49,12 +49,14 @@ def _verdict(results: Results, finals: pandas.DataFrame, problem: str, label: st
 
 
 def _winners(finals: pandas.DataFrame, tuned: list[str]) -> str:
-    def value(params: dict[str, Any], name: str) -> Any:
+    def value(trial: pandas.Series, name: str) -> Any:
+        if role := name.partition("lr_scale@")[2]:
+            return trial.problem_params.get("recipe", {}).get("lr_scales", {}).get(role, 1.0)
         option, _, element = name.partition(".")
-        return params[option][int(element)] if element else params[option]
+        return trial.params[option][int(element)] if element else trial.params[option]
 
-    params = finals.set_index("seed").params
-    return json.dumps([{name: value(params[seed], name) for name in tuned} for seed in range(SEARCHES)])
+    trials = finals.set_index("seed")
+    return json.dumps([{name: value(trials.loc[seed], name) for name in tuned} for seed in range(SEARCHES)])
 
 
 def verdict_table(results: Results) -> pandas.DataFrame:

@@ -37,9 +37,12 @@ def test_the_recorded_verdicts_agree_with_the_recorded_seeds(path):
 @pytest.mark.slow
 def test_each_searchs_winner_is_recorded_with_the_seeds_that_ran_it(tmp_path):
     suite = "{steps: 9, seeds: 4, tuning: {budget: 8, repeats: 2}, reference: sgd, optimizers: [sgd, adamw],"
-    results = run_suite(write(tmp_path / "s.yaml", suite + " problems: [logistic_regression]}"), tmp_path, report=False)
+    problems = " problems: [{name: vit, dataset: digits, layers: 1, width: 4, heads: 2}]}"
+    results = run_suite(write(tmp_path / "s.yaml", suite + problems), tmp_path, report=False)
     winners = pandas.read_json(io.StringIO(record.verdict_table(results).set_index("optimizer").winners["adamw"]))
     trials = results.trials().query("optimizer == 'adamw'")
     tuning = trials[trials.phase == "tune"]
-    best = tuning.loc[tuning.groupby("seed").score.idxmin()].params
-    assert winners.lr.tolist() == pytest.approx([params["lr"] for params in best])
+    settings = tuning.groupby([tuning.seed // 1000, tuning.params.map(lambda params: params["lr"])]).score
+    confirmed = settings.mean()[settings.size() == 2]
+    assert winners.lr.tolist() == pytest.approx([rate for _, rate in confirmed.groupby(level=0).idxmin()])
+    assert winners["lr_scale@head"][0] == results.summary().set_index("optimizer").setting["adamw"]["lr_scale@head"]
