@@ -5,6 +5,8 @@ from pathlib import Path
 
 # Their wheels take gigabytes, so their floors are tested by hand: install them in .venv, and run `make test`.
 BORROWED = ("torch", "torchvision")
+# It asks for a newer numpy than our floor, so it can't be installed beside that.
+BORROWED += ("heavyball",)
 
 project = tomllib.loads(Path("pyproject.toml").read_text("utf-8"))["project"]
 for requirements in [project["dependencies"], *project["optional-dependencies"].values()]:

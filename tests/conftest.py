@@ -29,9 +29,9 @@ def entry(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
     def entry(problem, optimizer, more="", top="steps: 8", has_defaults=False):
-        top += "" if has_defaults or "tuning:" in top else "\ntuning: {seeds: 2}"
         options = ", ".join(filter(None, [PROBLEMS.get(problem), more]))
         text = f"{top}\nproblems: [{{name: '{problem}', {options}}}]\noptimizers: [{{name: {optimizer}}}]"
+        text += "" if has_defaults or "tuning:" in top else "\ntuning: {seeds: 2}"
         return make_plan(load_suite(write(tmp_path / "s.yaml", text)), "cpu", False).entries[0]
 
     return entry
