@@ -8,7 +8,7 @@ import torch
 import psgd
 from benchmarks.common import hardware, interleaved, table
 from benchmarks.step import MODELS, Shapes, Stepper
-from psgd._step.saving import tile_states
+from psgd._execution.saving import tile_states
 
 CASES: dict[str, tuple[Shapes, int, list[dict[str, Any]]]] = {
     "Embedding, 50,000 × 768": ([(50_000, 768)], 3, [{}, {"block_size": 1024}, {"block_size": 256}]),

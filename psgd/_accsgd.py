@@ -7,7 +7,7 @@ from torch import Tensor
 from psgd._linalg.numerics import spread
 from psgd._step.base import Params
 from psgd._step.first_order import FirstOrder
-from psgd._step.options import NON_NEGATIVE, POSITIVE, Rule
+from psgd._step.options import FLAG, NON_NEGATIVE, POSITIVE, Rule
 
 
 class AccSGD(FirstOrder):
@@ -18,7 +18,14 @@ class AccSGD(FirstOrder):
         w ← w + β·(p − (lr·kappa/c)·g − w)
         p ← s + β/(c + β)·(w − s),  where s = p − lr·g
 
-    `weight_decay` is an L2 penalty.
+    Args:
+        params: the parameters, or groups of them.
+        lr: the learning rate of the short step.
+        kappa: about the ratio of the long step to the short one.
+        xi: the statistical advantage, at most √kappa. A larger one shortens the average's memory.
+        small_const: c, which its authors set to 0.7.
+        weight_decay: an L2 penalty, which is added to the gradient.
+        master_weights: keep float32 copies of half-precision parameters, so that small steps add up.
     """
 
     _rules: ClassVar[dict[str, Rule]] = {
@@ -27,8 +34,9 @@ class AccSGD(FirstOrder):
         "xi": POSITIVE,
         "small_const": POSITIVE,
         "weight_decay": NON_NEGATIVE,
+        "master_weights": FLAG,
     }
-    _per_trial = frozenset(_rules)
+    _per_trial = frozenset(_rules) - {"master_weights"}
 
     def __init__(
         self,
@@ -38,9 +46,11 @@ class AccSGD(FirstOrder):
         xi: float = 10.0,
         small_const: float = 0.7,
         weight_decay: float = 0.0,
+        *,
+        master_weights: bool = True,
     ) -> None:
         options = {"lr": lr, "kappa": kappa, "xi": xi, "small_const": small_const, "weight_decay": weight_decay}
-        super().__init__(params, options)
+        super().__init__(params, options | {"master_weights": master_weights})
 
     def _initial_state(self, param: Tensor) -> dict[str, Any]:
         return {"average": param.detach().clone()}

@@ -8,7 +8,7 @@ from torch import Tensor
 from psgd._linalg.numerics import cast, p_norm, spread, tiny
 from psgd._step.base import Params
 from psgd._step.first_order import FirstOrder
-from psgd._step.options import BELOW_ONE, FRACTION, NON_NEGATIVE, POSITIVE, Rule
+from psgd._step.options import BELOW_ONE, FLAG, FRACTION, NON_NEGATIVE, POSITIVE, Rule
 
 
 class Apollo(FirstOrder):
@@ -19,8 +19,16 @@ class Apollo(FirstOrder):
         B ← B − (uᵀΔ/s + uᵀBu)·u²
         d ← m / max(|B|, rebound),  p ← p − lr·d
 
-    The learning rate rises linearly from `init_lr` to the group's `lr` over `warmup` steps. `weight_decay`
-    is an L2 penalty. With `rebound=0.01`, as its author now uses, lr 0.01 is about lr 1 with `rebound=1`.
+    Args:
+        params: the parameters, or groups of them.
+        lr: the learning rate.
+        beta: β, the momentum.
+        eps: keeps s above zero.
+        warmup: the steps over which the learning rate rises linearly from `init_lr` to the group's `lr`.
+        init_lr: the learning rate of the first of those steps.
+        weight_decay: an L2 penalty, which is added to the gradient.
+        rebound: the floor on the curvature. With 0.01, as its author now uses, lr 0.01 is about lr 1 with 1.
+        master_weights: keep float32 copies of half-precision parameters, so that small steps add up.
     """
 
     _rules: ClassVar[dict[str, Rule]] = {
@@ -31,8 +39,9 @@ class Apollo(FirstOrder):
         "init_lr": FRACTION,
         "weight_decay": NON_NEGATIVE,
         "rebound": POSITIVE,
+        "master_weights": FLAG,
     }
-    _per_trial = frozenset(_rules) - {"warmup"}
+    _per_trial = frozenset(_rules) - {"warmup", "master_weights"}
 
     def __init__(
         self,
@@ -45,9 +54,11 @@ class Apollo(FirstOrder):
         weight_decay: float = 0.0,
         *,
         rebound: float = 1.0,
+        master_weights: bool = True,
     ) -> None:
         options = {"lr": lr, "beta": beta, "eps": eps, "warmup": warmup, "init_lr": init_lr}
-        super().__init__(params, {**options, "weight_decay": weight_decay, "rebound": rebound})
+        options |= {"weight_decay": weight_decay, "rebound": rebound, "master_weights": master_weights}
+        super().__init__(params, options)
 
     def _check_group(self, group: dict[str, Any]) -> None:
         super()._check_group(group)

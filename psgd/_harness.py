@@ -10,11 +10,11 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
+from psgd._derivatives import Closure, Derivatives, plain_attention
+from psgd._execution.compiled import check_compiler
 from psgd._linalg.numerics import all_finite, is_on, spread
 from psgd._preconditioners.geometry import find_geometry, is_built_in_geometry
 from psgd._step.base import BaseOptimizer, Criterion
-from psgd._step.compiled import check_compiler
-from psgd._step.derivatives import Closure, Derivatives, plain_attention
 from psgd._step.driver import PSGD
 from psgd._step.first_order import FirstOrder
 from psgd._torch_private import as_mapped, has_gradient_hooks, tensor_binder, uncompiled, with_mapped_axis
@@ -104,7 +104,7 @@ def spare_bytes(optimizer: Any, trial: int) -> int:
     """The state that a stack keeps for this trial, and its solo run wouldn't: a momentum whose β is 0."""
     units = optimizer._arrangement.units if isinstance(optimizer, PSGD) and optimizer._arrangement else []
     spare = [unit for unit in units if isinstance(beta := unit.group["momentum"], Tensor) and beta[trial] == 0]
-    return sum(b.momentum.nbytes // b.trials for unit in spare for b in unit.blocks if b.momentum is not None)
+    return sum(b.state["momentum"].nbytes // b.trials for unit in spare for b in unit.blocks)
 
 
 class StackedBaseline(FirstOrder):

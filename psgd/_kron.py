@@ -1,50 +1,74 @@
 """`Kron`: Kronecker whitening with torch's argument names, and defaults for training. docs/kron.md has the reasons."""
 
 import math
-from typing import Any, ClassVar
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar, Literal
 
 import torch
+from torch import Tensor, nn
 
+from psgd._embeddings import embeddings_of
+from psgd._execution.saving import State
 from psgd._preconditioners.noise import toss
 from psgd._step.accelerated import KronWhitening
 from psgd._step.base import Params
+from psgd._step.documentation import explains_arguments
 from psgd._step.options import PSGD_RULES, Probability, Rule
-from psgd._step.saving import State
 
 # By default every step fits Q at first. Then the probability is this many steps over the age, down to a floor.
 _ALWAYS_FITS, _LEAST_PROBABILITY = 500, 0.1
 _IS_PROBABILITY, _PROBABILITY = PSGD_RULES["preconditioner_update_probability"]
 
 
+@explains_arguments
 class Kron(KronWhitening):
     """Whitens each tensor's momentum with Q = Q₁ ⊗ … ⊗ Q_k, a factor for each axis. Use it in place of AdamW.
 
-    p ← (1 − lr·weight_decay)·p − lr·clip(QᴴQ·m). An update has an RMS of about lr, so `lr` is near AdamW's.
+    p ← (1 − lr·weight_decay)·p − lr·d, where d is QᴴQ·m scaled to an RMS of 1. So `lr` is near AdamW's.
+
+    Args:
+        params: the model, so that its embeddings are treated as such; or parameters, or groups of them.
+        preconditioner_update_probability: the share of steps that fit Q, or a function of the step that gives it.
+            None is 1 for 500 steps, and then 500/steps, down to 0.1.
+        grad_clip_max_amp: the limit on the RMS of each tensor's update, in units of `lr`.
+        grad_clip_max_element: the limit on each entry of an update, in units of `lr`.
+        normalize: also lengthen a short update, at most tenfold, to an RMS of 1 or any lower `grad_clip_max_amp`.
+        embedding_lr_scale: the factor on `lr` for embeddings. They also get diagonal factors of Q.
+        parameter_roles: names the embeddings among parameters or groups, as `{"embedding": [table.weight]}`.
+            Other roles are ignored.
+        seed: of the optimizer's own noise. None is 0, so that one process steps as many would.
     """
 
+    _embeds_by_lookup = True
     _rules: ClassVar[dict[str, Rule]] = PSGD_RULES | {
         "preconditioner_update_probability": (lambda x: x is None or _IS_PROBABILITY(x), f"None, {_PROBABILITY}")
     }
 
     def __init__(
         self,
-        params: Params,
+        params: nn.Module | Params,
         lr: float = 0.001,
         *,
-        momentum: float = 0.8,
+        momentum: float = 0.85,
+        nesterov: bool = True,
         weight_decay: float = 0.0,
-        lr_preconditioner: float = 0.5,
+        embedding_lr_scale: float = 3.0,
+        parameter_roles: Mapping[str, Iterable[Tensor]] | None = None,
+        lr_preconditioner: float = 0.4,
         preconditioner_update_probability: Probability | None = None,
         whiten_grad: bool = False,
+        normalize: bool = True,
         grad_clip_max_amp: float = 1.0,
-        merge_dims: bool = False,
-        block_size: int | None = None,
+        grad_clip_max_element: float = 4.0,
+        coast: bool = True,
+        merge_dims: bool | Literal["auto"] = "auto",
+        block_size: int | Literal["auto"] | None = "auto",
         preconditioner_max_size: float = math.inf,
-        preconditioner_max_skew: float = 1.0,
+        preconditioner_max_skew: float = 10.0,
         preconditioner_init_scale: float | None = None,
         preconditioner_dtype: torch.dtype | None = None,
-        master_weights: bool = False,
-        betaL: float = 0.9,
+        master_weights: bool = True,
+        betaL: float = 0.0,
         damping: float = 1e-9,
         dQ: str = "Q0.5EQ1.5",
         update_preconditioner_first: bool = True,
@@ -53,11 +77,23 @@ class Kron(KronWhitening):
         capturable: bool = False,
         seed: int | None = None,
     ) -> None:
-        seed = 0 if seed is None else seed  # The same in one process as in many.
-        super().__init__(locals() | {"grad_clip_max_amps": None}, default_lr=0.001)
+        arguments = locals() | {"grad_clip_max_amps": None, "is_embedding": (), "seed": seed or 0}
+        roles = arguments.pop("parameter_roles")
+        if isinstance(params, nn.Module):
+            arguments["params"] = params.parameters()
+            roles = {"embedding": embeddings_of(params)} if roles is None else roles
+        super().__init__(arguments, default_lr=0.001)
+        self._mark_embeddings(roles or {})
 
-    def _draws_by_shape(self) -> bool:
-        return True
+    def _mark_embeddings(self, roles: Mapping[str, Iterable[Tensor]]) -> None:
+        """In their own groups, so that a loop which assigns `lr`, and a saved state, see the groups that were given."""
+        given = roles.get("embedding", ())
+        tables = {id(p) for p in ([given] if isinstance(given, Tensor) else given)}
+        if not tables <= set(map(id, self._parameters())):
+            raise ValueError("the embeddings in parameter_roles must be among the optimizer's parameters")
+        for group in self.param_groups:
+            if any(flags := tuple(id(p) in tables for p in group["params"])):
+                group["is_embedding"] = flags
 
     def _fits_at(self, group: State, step: Any) -> Any:
         if group["preconditioner_update_probability"] is not None:

@@ -6,18 +6,19 @@ PSGD is due to Xi-Lin Li (arXiv:1512.04202, arXiv:2402.11858). The positional ar
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, Literal, TypeVar, cast
 
 import torch
 
+from psgd._algorithm import DEFAULT_CLIPPING
+from psgd._execution.layout import DenseLayout, KronLayout, LowRankLayout
 from psgd._step.accelerated import KronWhitening
 from psgd._step.base import Params
 from psgd._step.criteria import Newton, Whitening
-from psgd._step.layout import DenseLayout, KronLayout, LowRankLayout
+from psgd._step.documentation import explains_arguments
 from psgd._step.options import Probability
 
 _Constructor = TypeVar("_Constructor", bound=Callable[..., None])
-_UNCUT = {"merge_dims": False, "block_size": None}
 
 
 def _also_takes_params(constructor: _Constructor) -> _Constructor:
@@ -34,10 +35,9 @@ def _also_takes_params(constructor: _Constructor) -> _Constructor:
     return cast(_Constructor, construct)
 
 
+@explains_arguments
 class KronWhiten(KronWhitening):
     """Whitens each tensor's gradient, or its momentum, with Q = Q₁ ⊗ … ⊗ Q_k, a factor for each axis."""
-
-    _later_options = _UNCUT
 
     @_also_takes_params
     def __init__(
@@ -51,20 +51,22 @@ class KronWhiten(KronWhitening):
         betaL: float = 0.9,
         damping: float = 1e-9,
         momentum: float = 0.0,
-        grad_clip_max_amp: float = math.inf,
+        grad_clip_max_amp: float | tuple[float, float] = DEFAULT_CLIPPING,
         preconditioner_update_probability: Probability = 1.0,
         whiten_grad: bool = True,
         dQ: str = "Q0.5EQ1.5",
         *,
         lr: float | None = None,
         weight_decay: float = 0.0,
+        nesterov: bool = False,
+        coast: bool = False,
         grad_clip_max_amps: tuple[float, float] | None = None,
         update_preconditioner_first: bool = True,
         preconditioner_dtype: torch.dtype | None = None,
-        master_weights: bool = False,
+        master_weights: bool = True,
         seed: int | None = None,
-        merge_dims: bool = False,
-        block_size: int | None = None,
+        merge_dims: bool | Literal["auto"] = False,
+        block_size: int | Literal["auto"] | None = None,
         shard: bool = False,
         compile: bool = False,
         capturable: bool = False,
@@ -72,11 +74,11 @@ class KronWhiten(KronWhitening):
         super().__init__(locals(), default_lr=0.001)
 
 
+@explains_arguments
 class KronNewton(Newton):
     """Fits each tensor's inverse Hessian with Q = Q₁ ⊗ … ⊗ Q_k, a factor for each axis."""
 
     _layout = KronLayout()
-    _later_options = _UNCUT
 
     @_also_takes_params
     def __init__(
@@ -90,23 +92,25 @@ class KronNewton(Newton):
         betaL: float = 0.9,
         damping: float = 1e-9,
         momentum: float = 0.0,
-        grad_clip_max_norm: float = math.inf,
+        grad_clip_max_norm: float | None = None,
         preconditioner_update_probability: Probability = 1.0,
         exact_hessian_vector_product: bool = True,
         dQ: str = "Q0.5EQ1.5",
         *,
         lr: float | None = None,
         weight_decay: float = 0.0,
+        nesterov: bool = False,
         update_preconditioner_first: bool = True,
         preconditioner_dtype: torch.dtype | None = None,
-        master_weights: bool = False,
+        master_weights: bool = True,
         seed: int | None = None,
-        merge_dims: bool = False,
-        block_size: int | None = None,
+        merge_dims: bool | Literal["auto"] = False,
+        block_size: int | Literal["auto"] | None = None,
     ) -> None:
         super().__init__(locals(), default_lr=0.01)
 
 
+@explains_arguments
 class LRAWhiten(Whitening):
     """Whitens a group's whole gradient, or its momentum, with Q = (I + UVᵀ)·diag(d). Rank 0 is diagonal."""
 
@@ -123,21 +127,24 @@ class LRAWhiten(Whitening):
         betaL: float = 0.9,
         damping: float = 1e-9,
         momentum: float = 0.0,
-        grad_clip_max_amp: float = math.inf,
+        grad_clip_max_amp: float | tuple[float, float] = DEFAULT_CLIPPING,
         preconditioner_update_probability: Probability = 1.0,
         whiten_grad: bool = True,
         *,
         lr: float | None = None,
         weight_decay: float = 0.0,
+        nesterov: bool = False,
+        coast: bool = False,
         grad_clip_max_amps: tuple[float, float] | None = None,
         update_preconditioner_first: bool = True,
         preconditioner_dtype: torch.dtype | None = None,
-        master_weights: bool = False,
+        master_weights: bool = True,
         seed: int | None = None,
     ) -> None:
         super().__init__(locals(), default_lr=0.001)
 
 
+@explains_arguments
 class LRANewton(Newton):
     """Fits a group's inverse Hessian with Q = (I + UVᵀ)·diag(d). Rank 0 is diagonal."""
 
@@ -154,20 +161,22 @@ class LRANewton(Newton):
         betaL: float = 0.9,
         damping: float = 1e-9,
         momentum: float = 0.0,
-        grad_clip_max_norm: float = math.inf,
+        grad_clip_max_norm: float | None = None,
         preconditioner_update_probability: Probability = 1.0,
         exact_hessian_vector_product: bool = True,
         *,
         lr: float | None = None,
         weight_decay: float = 0.0,
+        nesterov: bool = False,
         update_preconditioner_first: bool = True,
         preconditioner_dtype: torch.dtype | None = None,
-        master_weights: bool = False,
+        master_weights: bool = True,
         seed: int | None = None,
     ) -> None:
         super().__init__(locals(), default_lr=0.01)
 
 
+@explains_arguments
 class DenseNewton(Newton):
     """Fits a group's inverse Hessian with a full n × n matrix, for n up to `max_parameters`."""
 
@@ -183,17 +192,18 @@ class DenseNewton(Newton):
         betaL: float = 0.9,
         damping: float = 1e-9,
         momentum: float = 0.0,
-        grad_clip_max_norm: float = math.inf,
+        grad_clip_max_norm: float | None = None,
         preconditioner_update_probability: Probability = 1.0,
         exact_hessian_vector_product: bool = True,
         dQ: str = "Q0.5EQ1.5",
         *,
         lr: float | None = None,
         weight_decay: float = 0.0,
+        nesterov: bool = False,
         max_parameters: float = 10_000,
         update_preconditioner_first: bool = True,
         preconditioner_dtype: torch.dtype | None = None,
-        master_weights: bool = False,
+        master_weights: bool = True,
         seed: int | None = None,
     ) -> None:
         super().__init__(locals(), default_lr=0.01)

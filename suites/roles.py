@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 
 from torch import Tensor, nn
 
@@ -20,6 +21,12 @@ def _type_name(layer: nn.Module) -> str:
 
 def _is_kind(layer: nn.Module, *kinds: type) -> bool:
     return isinstance(layer, kinds) or _type_name(layer) in [kind.__name__ for kind in kinds]
+
+
+def is_projection(model: nn.Module, name: str) -> bool:
+    """Whether the named parameter belongs to a linear layer or a convolution."""
+    path = name.partition(".parametrizations.")[0] if ".parametrizations." in name else name.rpartition(".")[0]
+    return _is_kind(attrgetter(path)(model) if path else model, nn.Linear, *_CONVOLUTIONS)
 
 
 @dataclass

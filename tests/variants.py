@@ -9,6 +9,8 @@ import torch
 import psgd
 
 LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
+# The defaults that differ from the original's and the first releases', as signatures show them.
+CLIPPED_BY_DEFAULT = {("grad_clip_max_amp", "inf"): "(2.0, 10.0)", ("grad_clip_max_norm", "inf"): "None"}
 GEOMETRIES = ["Q0.5EQ1.5", "EQ", "QEQ", "QEP", "QUAD", "QUAD4P", "PRO4P"]
 
 
@@ -64,9 +66,9 @@ def feed(optimizer, params, gradients, curvature=1.0):
     step(optimizer, loss)
 
 
-def clipping(make):
+def clipping(make, limit=1.0):
     cls = getattr(make, "func", make)
-    return {"grad_clip_max_amp" if cls in WHITENING_CLASSES else "grad_clip_max_norm": 1.0}
+    return {"grad_clip_max_amp" if cls in WHITENING_CLASSES else "grad_clip_max_norm": limit}
 
 
 def state_tensors(optimizer):

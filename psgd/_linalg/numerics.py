@@ -93,6 +93,11 @@ def state_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype is torch.float16 else dtype
 
 
+def current_master(param: Tensor, master: Tensor) -> Tensor:
+    """A parameter's float32 copy. Where that doesn't round to the parameter, the user has changed it, and that wins."""
+    return torch.where(master.to(param.dtype) == param, master, param.to(master.dtype), out=master)
+
+
 def spread(rate: Rate, like: Tensor) -> Rate:
     """A rate that broadcasts over the stack `like` without promoting its dtype."""
     if not isinstance(rate, Tensor):
@@ -106,6 +111,23 @@ def as_tensor(rate: Rate, like: Tensor) -> Tensor:
     """`spread`, for the operations that need a tensor."""
     spread_out = spread(rate, like)
     return spread_out if isinstance(spread_out, Tensor) else number_beside(spread_out, like, like.dtype.to_real())
+
+
+def at_least(rate: Rate, floor: Rate) -> Rate:
+    """The larger of two rates. If both are tensors, the first may have a value for each member."""
+    if isinstance(rate, Tensor):
+        return rate.clamp_min(spread(floor, rate) if rate.ndim else floor)
+    return floor.clamp_min(rate) if isinstance(floor, Tensor) else max(rate, floor)
+
+
+def at_most(rate: Rate, limit: Rate) -> Rate:
+    return -at_least(-rate, -limit)
+
+
+def lerp(start: Tensor, end: Tensor, weight: Rate, out: Tensor | None = None) -> Tensor:
+    """start + weight·(end − start), for stacks."""
+    spread_out = cast(as_tensor(weight, start), start.dtype) if isinstance(weight, Tensor) else weight
+    return torch.lerp(start, end, spread_out, out=out)
 
 
 def number_beside(value: float, other: Tensor, dtype: torch.dtype) -> Tensor:
@@ -174,9 +196,9 @@ def norm_(x: Tensor) -> Tensor:
     return p_norm(tame_(x, SAFE_TO_SUM), 2)
 
 
-def clipping_gain(size: Tensor, limit: Rate) -> Tensor:
-    """min(1, limit/size), written over `size`."""
-    return torch.div(as_tensor(limit, size), size, out=size).clamp_max_(1)
+def clipping_gain(size: Tensor, limit: Rate, largest: float = 1.0) -> Tensor:
+    """min(largest, limit/size), written over `size`."""
+    return torch.div(as_tensor(limit, size), size, out=size).clamp_max_(largest)
 
 
 def finite_flag(tensors: list[Tensor]) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from psgd._linalg import modes
-from psgd._linalg.norms import psd_norm_bound
+from psgd._linalg.norms import norm_bound, psd_norm_bound
 from psgd._linalg.numerics import (
     SAFE_TO_SUM,
     at_least_single,
@@ -101,7 +101,9 @@ class Bank:
             left = product(q, gram) if self.dense else q * gram
         return tame_(product(left, q.mH) if self.dense else left * q.conj(), SAFE_TO_SUM)
 
-    def _bound(self, gram: Tensor) -> Tensor:
+    def _bound(self, gram: Tensor, geometry: Geometry) -> Tensor:
+        if self.dense and geometry.probes == "scaled":  # Once tamed, its largest entry may be off the diagonal.
+            return torch.maximum(norm_bound(gram, largest := peak(gram)), largest)
         return psd_norm_bound(gram) if self.dense else gram.real.amax(1)
 
     def fit_(self, geometry: Geometry, aa: Tensor, bb: Tensor | None, fit: Fit) -> None:
@@ -109,10 +111,10 @@ class Bank:
         if geometry.probes == "scaled":
             aa, bb = self._sandwich(aa), self._sandwich(bb)
         if bb is None:
-            bound = self._bound(aa) + self.samples
+            bound = self._bound(aa, geometry) + self.samples
             (aa.diagonal(dim1=1, dim2=2) if self.dense else aa).sub_(self._identity)
         else:
-            bound = self._bound(aa + bb)
+            bound = self._bound(aa + bb, geometry)
             aa.sub_(bb)
         error = aa.mul_(fit.step_size(self.lipschitz, bound, aa))
         geometry._update(self.q, MatrixStep(error) if self.dense else DiagonalStep(error))

@@ -6,7 +6,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from psgd._linalg.numerics import Rate, as_tensor, cast, constant, spread, tiny
+from psgd._linalg.numerics import Rate, as_tensor, at_least, cast, constant, spread, tiny
 from psgd._linalg.products import add_product
 from psgd._preconditioners.noise import Noise
 
@@ -34,7 +34,7 @@ class Fit:
         info = torch.finfo(h.dtype)
         # With no damping at all, zero gradients would let P grow until it overflows.
         floor = info.smallest_normal**0.5
-        damping = self.damping.clamp_min(floor) if isinstance(self.damping, Tensor) else max(self.damping, floor)
+        damping = at_least(self.damping, floor)
         width = h.abs()
         torch.add(as_tensor(damping, width), width, alpha=info.eps, out=width)
         return torch.addcmul(h, width, self.noise.dither(h) if noise is None else noise)

@@ -103,32 +103,14 @@ class PrivateNoise:
     def dither(self, like: Tensor) -> Tensor:
         count = like.shape[0] // self._trials
         if count == 1:
-            return _standardised(self._draw(like, self._dither_sampler(like)), like.dtype)
+            return _standardised(self.raw_dither(like), like.dtype)
         shared = self.dither(like[: self._trials])
         return shared.expand(count, *shared.shape).flatten(0, 1)
 
-    def _dither_sampler(self, like: Tensor) -> Sampler:
+    def raw_dither(self, like: Tensor) -> Tensor:
+        """It may be random bytes, which a compiled kernel turns into numbers more cheaply."""
         worthwhile = like.is_cpu and self._entries(like) >= _BYTES_FROM and not like.is_complex()
-        return _random_bytes if worthwhile else _gaussian
-
-    def planned(self, likes: Sequence[Tensor], is_normal: bool) -> list[tuple[Tensor, Sampler]]:
-        """For `draw_all`: the fewest draws from which `GivenNoise` makes the `normal` or `dither` of each in turn."""
-        plan: list[tuple[Tensor, Sampler]] = []
-        for stack in likes:
-            like = stack if is_normal else stack[:1]
-            sampler = _gaussian if is_normal else self._dither_sampler(like)
-            if plan and plan[-1][1] is sampler and self._may_join(plan[-1][0], like):
-                like = like.new_empty(()).expand(plan.pop()[0].numel() + like.numel())
-            plan.append((like, sampler))
-        return plan
-
-    def _may_join(self, first: Tensor, second: Tensor) -> bool:
-        """The CPU's generator makes numbers in order, and at most 16 at a time."""
-        is_in_order = type(self) is PrivateNoise and self._trials == 1 and first.is_cpu
-        return is_in_order and first.dtype == second.dtype and first.numel() % 16 == second.numel() % 16 == 0
-
-    def draw_all(self, plan: list[tuple[Tensor, Sampler]]) -> list[Tensor]:
-        return [self._draw(like, sampler) for like, sampler in plan]
+        return self._draw(like, _random_bytes if worthwhile else _gaussian)
 
     def _entries(self, like: Tensor) -> int:
         """Those of one member."""
@@ -160,7 +142,7 @@ class PrivateNoise:
 class ShapeNoise(PrivateNoise):
     """Noise that depends only on the seed, the step and a tensor's size, and so not on its rank or its neighbours.
 
-    Tensors of one size get the same draw, from `normal` too.
+    Tensors of one size get the same draw, from `normal` too. So it serves only where each tensor is whitened alone.
     """
 
     def coin(self, probability: float) -> bool:
@@ -205,20 +187,15 @@ class CounterNoise(PrivateNoise):
 
 
 class GivenNoise:
-    """Draws that were made beforehand, in the order that they will be asked for."""
+    """Draws of `ShapeNoise` or `CounterNoise` that were made beforehand, each for one member."""
 
-    def __init__(self, draws: Sequence[Tensor], coin: bool) -> None:
-        self._draws, self._coin = list(draws), coin
+    def __init__(self, draws: dict[tuple[torch.Size, torch.dtype], Tensor], coin: bool) -> None:
+        self._draws, self._coin = draws, coin
 
     def normal(self, like: Tensor) -> Tensor:
-        draw = self._draws.pop(0)
-        if draw.numel() > like.numel():
-            self._draws.insert(0, draw[like.numel() :])
-            draw = draw[: like.numel()]
-        return _standardised(draw.view(like.shape), like.dtype)
+        return _standardised(self._draws[like.shape[1:], like.dtype], like.dtype).expand_as(like)
 
-    def dither(self, like: Tensor) -> Tensor:
-        return self.normal(like[:1]).expand_as(like)
+    dither = normal
 
     def coin(self, probability: float) -> bool:
         return self._coin

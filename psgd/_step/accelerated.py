@@ -5,25 +5,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from psgd._derivatives import Derivatives
+from psgd._execution.arrangement import Activity, Arrangement
+from psgd._execution.blocks import Block
+from psgd._execution.capture import Counters, GatedUnit
+from psgd._execution.compiled import CompiledUnit, check_compiler
+from psgd._execution.layout import KronLayout
+from psgd._execution.saving import State
+from psgd._execution.units import Inputs, Unit
 from psgd._linalg.numerics import Rate, without_reads
 from psgd._preconditioners.kron import Kronecker
-from psgd._preconditioners.noise import CounterNoise
-from psgd._step.arrangement import Activity, Arrangement
-from psgd._step.blocks import Block
-from psgd._step.compiled import CompiledUnit, check_compiler
-from psgd._step.counters import Counters
+from psgd._preconditioners.noise import CounterNoise, ShapeNoise
 from psgd._step.criteria import Whitening
-from psgd._step.derivatives import Derivatives
-from psgd._step.layout import KronLayout
 from psgd._step.options import check_options
-from psgd._step.saving import State
-from psgd._step.units import Feed, GatedUnit, Unit
 
 
 class KronWhitening(Whitening):
     """Both options belong to the optimizer and not to its groups, so no checkpoint carries them."""
 
     _layout = KronLayout()
+    _noise_kind = ShapeNoise
     _can_shard = True
     _compile = _capturable = False
     _counters: Counters | None = None
@@ -145,14 +146,14 @@ class KronWhitening(Whitening):
         with without_reads():
             return super()._update(params, derivatives, fitting, is_blank)
 
-    def _weight(self, block: Block, beta: Rate) -> Rate:
-        return self._counters.momentum_weight(block, beta) if self._counters else block.count_step(beta)
+    def _first_weight(self, block: Block) -> Rate:
+        return self._counters.first_weight(block) if self._counters else block.count_step()
 
-    def _feed(self, unit: Unit, derivatives: Derivatives, fitting: bool) -> Feed:
-        feed = super()._feed(unit, derivatives, fitting)
+    def _inputs(self, unit: Unit, derivatives: Derivatives, fitting: bool) -> Inputs:
+        inputs = super()._inputs(unit, derivatives, fitting)
         if self._counters:
-            feed.gates = self._counters.is_admitted, self._counters.fits[id(unit.group)]
-        return feed
+            inputs.gates = self._counters.is_admitted, self._counters.fits[id(unit.group)]
+        return inputs
 
     def _lr(self, group: State) -> Rate:
         return self._counters.is_admitted.to(torch.float64) * group["lr"] if self._counters else group["lr"]

@@ -6,18 +6,19 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from psgd._algorithm import STRUCTURE
+from psgd._derivatives import Derivatives
+from psgd._execution.arrangement import Activity, Arrangement
+from psgd._execution.dtensors import is_dtensor, split_axes, whole_tensor
+from psgd._execution.layout import Layout
+from psgd._execution.saving import OWNER, PROGRESS, State, copied, mapped, sharing_tensors, tile_states
+from psgd._execution.scale import amplitude, automatic_scale
+from psgd._execution.sharding import Sharding
 from psgd._linalg.numerics import at_least_single
 from psgd._preconditioners.geometry import find_geometry
 from psgd._preconditioners.noise import PrivateNoise
-from psgd._step.arrangement import STRUCTURE, Activity, Arrangement
 from psgd._step.base import BaseOptimizer, Params
-from psgd._step.derivatives import Derivatives
-from psgd._step.dtensors import is_dtensor, split_axes, whole_tensor
-from psgd._step.layout import Layout
 from psgd._step.options import PSGD_RULES, check_options
-from psgd._step.saving import OWNER, PROGRESS, State, copied, mapped, sharing_tensors, tile_states
-from psgd._step.scale import amplitude, automatic_scale
-from psgd._step.sharding import Sharding
 from psgd._torch_private import is_flattened
 
 
@@ -46,6 +47,8 @@ class ArrangedOptimizer(BaseOptimizer):
     def _check_structure(self, group: State) -> None:
         """The checks that are made again after a change from outside."""
         check_options({key: group[key] for key in STRUCTURE if key in group}, self._rules)
+        if len(group.get("is_embedding") or group["params"]) != len(group["params"]):
+            raise ValueError("a group's is_embedding must be empty, or have one flag for each of its parameters")
         for name in ("shard", "compile", "capturable"):
             if group.get(name):  # Some frameworks write `capturable=False` into every group.
                 raise ValueError(f"{name} is an argument of the optimizer, and can't be set in a group")

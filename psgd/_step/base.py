@@ -10,9 +10,19 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from psgd._execution.saving import (
+    PROGRESS,
+    STATE_VERSION,
+    State,
+    check_version,
+    copied,
+    packed,
+    sharing_tensors,
+    unpack_,
+)
 from psgd._linalg.numerics import all_finite, all_zero
+from psgd._step.migrations import upgrade_, without_repeats_
 from psgd._step.options import Rule, check_options
-from psgd._step.saving import PROGRESS, STATE_VERSION, State, check_version, copied, packed, sharing_tensors, unpack_
 from psgd._torch_private import without_compiler_import
 
 Criterion = Literal["whitening", "newton"]
@@ -27,8 +37,6 @@ class BaseOptimizer(Optimizer):
     _criterion: ClassVar[Criterion | None] = None
     # Options that may differ between the trials of a stack.
     _per_trial: ClassVar[frozenset[str]]
-    # Options that earlier releases didn't save, with the values that they went by.
-    _later_options: ClassVar[dict[str, Any]] = {}
     # Options that are checked whenever they change. A schedule may round `lr` to just below zero, so that isn't.
     _scheduled: ClassVar[tuple[str, ...]] = ()
     _checked: Sequence[Any] = ()
@@ -87,6 +95,7 @@ class BaseOptimizer(Optimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         without_compiler_import(Optimizer.add_param_group)(self, param_group)
+        without_repeats_(self.param_groups[-1])
         try:
             self._check_group(self.param_groups[-1])
         except ValueError:
@@ -148,7 +157,9 @@ class BaseOptimizer(Optimizer):
 
     def _resume_from(self, progress: State) -> None:
         progress = unpack_(copied(progress))
-        check_version(progress.pop("version", 0))
+        check_version(version := progress.pop("version", STATE_VERSION))
+        for group in self.param_groups:
+            upgrade_(group, version, self._kind())
         progress.pop("optimizer", None)
         self._progress = self._progress | {"is_blank": False} | progress
         self._invalidate()
@@ -187,13 +198,15 @@ class BaseOptimizer(Optimizer):
 
     def _unpack(self, saved: State) -> tuple[list[State], list[State], State]:
         """The groups, the parameters' states and the progress. Raises ValueError unless they fit."""
-        groups = [dict(group) for group in saved["param_groups"]]
+        groups = [without_repeats_(dict(group)) for group in saved["param_groups"]]
         # Checkpoint tools may have turned the indices into text.
         by_name: State = {str(index): {} if state is None else state for index, state in saved["state"].items()}
         states = [by_name.get(str(index), {}) for group in groups for index in group["params"]]
         # Flattening drops the group's copy, and format 1 has no other.
         progress: State = groups[0].pop(PROGRESS, None) or next((s[PROGRESS] for s in states if PROGRESS in s), {})
         check_version(progress.get("version", 0))
+        for group in groups:
+            upgrade_(group, progress.get("version", STATE_VERSION), self._kind())
         is_ours = progress or (not any(states) and self._rules.keys() & self.defaults.keys() <= groups[0].keys())
         kind = progress.get("optimizer", self._kind() if is_ours else "another library's optimizer")
         if kind != self._kind():
@@ -202,7 +215,6 @@ class BaseOptimizer(Optimizer):
             raise ValueError("this state has other parameter groups than the optimizer")
         for group, own in zip(groups, self.param_groups):
             group.update({key: value for key, value in own.items() if callable(value)})  # Schedules are code.
-            group.update(self._later_options | group)
         states = [unpack_(sharing_tensors(state)) for state in states]
         return groups, self._own_states(states, groups), progress
 
@@ -232,11 +244,14 @@ class BaseOptimizer(Optimizer):
             without_compiler_import(Optimizer.load_state_dict)(self, state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_progress": self._progress, "_lead": self._lead}
+        return {**super().__getstate__(), "_progress": self._progress, "_lead": self._lead, "_version": STATE_VERSION}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(state)
+        version = state.pop("_version", 2)  # Earlier pickles don't say.
         super().__setstate__(state)
         self._progress.setdefault("is_blank", False)
-        for options in (self.defaults, *self.param_groups):
-            options.update(self._later_options | options)
+        if "_progress" in state:  # `load_state_dict` comes here too, with groups that are up to date.
+            for options in (self.defaults, *map(without_repeats_, self.param_groups)):
+                upgrade_(options, version, self._kind())
         self._invalidate()

@@ -1,19 +1,26 @@
-"""The two criteria: what P is fitted to, and how the step is clipped."""
+"""The two criteria: which derivatives P is fitted to, and whether the step is clipped by tensor or as a whole."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
 
-from psgd._linalg.numerics import Rate, clipping_gain, is_on, norm_, p_norm, spread
-from psgd._step.blocks import Block
-from psgd._step.derivatives import Closure, Derivatives, difference_products, exact_products, gradients
-from psgd._step.driver import PSGD, Feeder
+from psgd._algorithm import DEFAULT_CLIPPING, Options, descend_, total_norm
+from psgd._derivatives import Closure, Derivatives, difference_products, exact_products, gradients
+from psgd._execution.blocks import Block, BlockWeights
+from psgd._execution.saving import State
+from psgd._execution.tiles import Tiling
+from psgd._execution.units import Inputs, Unit
+from psgd._linalg.numerics import Rate, clipping_gain, is_on, spread
+from psgd._step.driver import PSGD, InputsOf
 from psgd._step.options import GroupOption
-from psgd._step.saving import State
-from psgd._step.tiles import Tiling
-from psgd._step.units import Unit
+
+
+def _move(block: Block, params: list[Tensor | None], update: Tensor, lr: Rate, options: Options) -> None:
+    weights = BlockWeights(block, params)
+    descend_(weights, update, lr, options)
+    weights.write_back()
 
 
 class Whitening(PSGD):
@@ -36,20 +43,13 @@ class Whitening(PSGD):
     def _lr(self, group: State) -> Rate:
         return group["lr"]
 
-    def _descend(self, units: list[Unit], feed: Feeder, params: list[Tensor | None]) -> list[Tensor]:
-        return [gain for unit in units for gain in self._descend_unit(unit, feed, params)]
+    def _descend(self, units: list[Unit], inputs_of: InputsOf, params: list[Tensor | None]) -> list[Tensor]:
+        return [gain for unit in units for gain in self._descend_unit(unit, inputs_of(unit), params)]
 
-    def _descend_unit(self, unit: Unit, feed: Feeder, params: list[Tensor | None]) -> list[Tensor]:
-        group = unit.group
-        max_rms, max_element = group["grad_clip_max_amps"] or (math.inf, math.inf)
-        limit = group["grad_clip_max_amp"]
-        if isinstance(limit, tuple | list):  # As in Xi-Lin Li's later scripts.
-            limit, max_element = limit[0], min(limit[1], max_element)
-        limit = limit.clamp_max(max_rms) if isinstance(limit, Tensor) else min(limit, max_rms)
-        directions, gains = unit.clipped_directions(feed(unit), limit, max_element)
-        lr = self._lr(group)
-        for block, direction in zip(unit.blocks, directions):
-            block.descend_(params, direction, lr, group["weight_decay"])
+    def _descend_unit(self, unit: Unit, inputs: Inputs, params: list[Tensor | None]) -> list[Tensor]:
+        (updates, gains), lr = unit.updates(inputs), self._lr(unit.group)
+        for block, update in zip(unit.blocks, updates):
+            _move(block, params, update, lr, inputs.options)
         return gains
 
 
@@ -93,21 +93,23 @@ class Newton(PSGD):
         self._progress["hvps"] += 1
         return result
 
-    def _descend(self, units: list[Unit], feed: Feeder, params: list[Tensor | None]) -> list[Tensor]:
+    def _descend(self, units: list[Unit], inputs_of: InputsOf, params: list[Tensor | None]) -> list[Tensor]:
+        def each_update() -> Iterator[tuple[Block, Unit, Options, Tensor]]:
+            for unit in units:
+                inputs = inputs_of(unit)
+                yield from ((b, unit, inputs.options, x) for b, x in zip(unit.blocks, unit.updates(inputs)[0]))
+
         gains = {}
-        directions: Iterable[tuple[Block, State, Tensor]] = (
-            (block, unit.group, x) for unit in units for block, x in zip(unit.blocks, unit.directions(feed(unit)))
-        )
+        found: Iterable[tuple[Block, Unit, Options, Tensor]] = each_update()
         limits = {id(group): group["grad_clip_max_norm"] for group in self.param_groups}
         if any(is_on(limit, off=math.inf) for limit in limits.values()):
-            directions = list(directions)
-            device = directions[0][0].device
-            norms = [norm_(direction).to(device).view(-1, block.trials) for block, _, direction in directions]
-            is_one_tensor = len(norms) == len(norms[0]) == 1
-            total = norms[0][0] if is_one_tensor else p_norm(torch.cat(norms).T, 2)
-            gains = {key: clipping_gain(total.clone(), limit) for key, limit in limits.items()}
-        for block, group, direction in directions:
+            found = list(found)
+            total = total_norm([update for *_, update in found], math.prod(self._lead))
+            entries = sum(len(block.owners) * block.size for block, *_ in found)
+            default = DEFAULT_CLIPPING[0] * math.sqrt(entries)
+            gains = {key: clipping_gain(total.clone(), default if x is None else x) for key, x in limits.items()}
+        for block, unit, options, update in found:
             if gains:
-                direction.mul_(spread(gains[id(group)], direction))
-            block.descend_(params, direction, group["lr"], group["weight_decay"])
+                update.mul_(spread(gains[id(unit.group)], update))
+            _move(block, params, update, options["lr"], options)
         return list(gains.values())

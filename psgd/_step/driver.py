@@ -1,4 +1,4 @@
-"""The one PSGD step: take derivatives, fit P to them, and descend along P times the momentum."""
+"""What surrounds the algorithm in a PSGD step: taking derivatives, skipping, batching and counting."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -9,20 +9,20 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from psgd._algorithm import Stack, options_of
+from psgd._derivatives import Closure, Derivatives, stored_gradients
+from psgd._execution.arrangement import Activity
+from psgd._execution.blocks import Block
+from psgd._execution.saving import State, tile_states
+from psgd._execution.sharding import Sharding
+from psgd._execution.units import Inputs, Unit
 from psgd._linalg.numerics import Rate, all_finite, all_zero, cast, keep_heap_warm
-from psgd._preconditioners.moves import Fit
-from psgd._preconditioners.noise import PrivateNoise, ShapeNoise, default_seed, toss
+from psgd._preconditioners.noise import PrivateNoise, default_seed, toss
 from psgd._step.arranged import ArrangedOptimizer
-from psgd._step.arrangement import Activity
 from psgd._step.base import Params
-from psgd._step.blocks import Block
-from psgd._step.derivatives import Closure, Derivatives, stored_gradients
 from psgd._step.options import PSGD_RULES, GroupOption, check_options
-from psgd._step.saving import State, tile_states
-from psgd._step.sharding import Sharding
-from psgd._step.units import Feed, Unit
 
-Feeder = Callable[[Unit], Feed]
+InputsOf = Callable[[Unit], Inputs]
 
 
 @dataclass(frozen=True)
@@ -49,9 +49,11 @@ class Diagnostics:
 class PSGD(ArrangedOptimizer):
     """The base of the PSGD classes. They supply a criterion, by subclassing, and a `_layout`."""
 
+    _noise_kind: ClassVar[type[PrivateNoise]] = PrivateNoise
     _per_trial = frozenset(
         {"lr", "lr_preconditioner", "betaL", "damping", "momentum", "weight_decay", "preconditioner_init_scale"}
         | {"grad_clip_max_amp", "grad_clip_max_norm", "whiten_grad", "seed"}
+        | {"grad_clip_max_element", "embedding_lr_scale"}
     )
     _scheduled: ClassVar[tuple[str, ...]] = (
         "momentum",
@@ -86,8 +88,8 @@ class PSGD(ArrangedOptimizer):
     def _derivatives(self, closure: Closure | None, params: list[Tensor], fitting: bool) -> Derivatives:
         raise NotImplementedError
 
-    def _descend(self, units: list[Unit], feed: Feeder, params: list[Tensor | None]) -> list[Tensor]:
-        """Clip, and move the parameters that are not None. Returns the gains of clipping: 1 where it did nothing."""
+    def _descend(self, units: list[Unit], inputs_of: InputsOf, params: list[Tensor | None]) -> list[Tensor]:
+        """Move the parameters that are not None. Returns the gains of clipping: below 1 where it took effect."""
         raise NotImplementedError
 
     @property
@@ -104,13 +106,9 @@ class PSGD(ArrangedOptimizer):
         super()._invalidate()
         self._noise: PrivateNoise | None = None
 
-    def _draws_by_shape(self) -> bool:
-        """Whether it uses noise that is the same however parameters are shared out."""
-        return self._shard or self._sharding is not None
-
     def _stream(self) -> PrivateNoise:
         if self._noise is None:
-            self._noise = (ShapeNoise if self._draws_by_shape() else PrivateNoise)(self._progress["seeds"])
+            self._noise = self._noise_kind(self._progress["seeds"])
         return self._noise
 
     def _fits_now(self, group: State) -> bool:
@@ -196,7 +194,7 @@ class PSGD(ArrangedOptimizer):
         with _without_autocast(targets), arrangement.tiling.writing(targets) as tiles:
             cut = arrangement.in_tiles(derivatives)
             with torch.inference_mode():  # It spares every small operation some bookkeeping.
-                gains = self._descend(arrangement.units, lambda u: self._feed(u, cut, id(u.group) in fitting), tiles)
+                gains = self._descend(arrangement.units, lambda u: self._inputs(u, cut, id(u.group) in fitting), tiles)
         self._count(gains, bool(fitting))
 
     def _count(self, gains: list[Tensor], has_fitted: bool) -> None:
@@ -213,18 +211,16 @@ class PSGD(ArrangedOptimizer):
         progress["steps"] += 1
         progress["fits"] += has_fitted
 
-    def _weight(self, block: Block, beta: Rate) -> Rate:
-        return block.count_step(beta)
+    def _first_weight(self, block: Block) -> Rate:
+        return block.count_step()
 
-    def _feed(self, unit: Unit, derivatives: Derivatives, fitting: bool) -> Feed:
-        group, blocks = unit.group, unit.blocks
-        weights = [1.0 if block.momentum is None else self._weight(block, group["momentum"]) for block in blocks]
-        feed = Feed(derivatives.stacks or [block.gather(derivatives.g) for block in blocks], weights, None)
-        if fitting:
-            feed.fit = Fit(group["lr_preconditioner"], group["betaL"], group["damping"], self._stream())
-            if derivatives.v is not None and derivatives.h is not None:
-                feed.pairs = [b.gather(derivatives.v) for b in blocks], [b.gather(derivatives.h) for b in blocks]
-        return feed
+    def _inputs(self, unit: Unit, derivatives: Derivatives, fitting: bool) -> Inputs:
+        v, h, stacks = derivatives.v, derivatives.h, []
+        for block, gradient in zip(unit.blocks, derivatives.stacks or [b.gather(derivatives.g) for b in unit.blocks]):
+            probes = (block.gather(v), block.gather(h)) if fitting and v is not None and h is not None else None
+            first_weight = self._first_weight(block) if block.state else 1.0
+            stacks.append(Stack(gradient, block.state, first_weight, block.preconditioner_dtype, probes))
+        return Inputs(stacks, options_of(unit.group), self._stream() if fitting else None)
 
     @torch.no_grad()
     def precondition(self, tensors: Tensor | Sequence[Tensor]) -> list[Tensor]:

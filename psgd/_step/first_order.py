@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from psgd._linalg.numerics import all_zero, cast, is_on, spread, state_dtype
+from psgd._derivatives import stored_gradients
+from psgd._execution.dtensors import is_dtensor, split_axes, whole_tensor
+from psgd._execution.saving import PROGRESS
+from psgd._linalg.numerics import all_zero, at_least_single, cast, current_master, is_on, spread, state_dtype
 from psgd._step.base import BaseOptimizer
-from psgd._step.derivatives import stored_gradients
-from psgd._step.dtensors import is_dtensor, split_axes, whole_tensor
-from psgd._step.saving import PROGRESS
 
 
 class FirstOrder(BaseOptimizer):
@@ -50,23 +50,35 @@ class FirstOrder(BaseOptimizer):
                 return returned
             if found and closure is None and self._may_be_blank() and all_zero(g for _, _, g in found):
                 self._progress["is_blank"] = True
-                for _, param, _ in found:
-                    self._state_of(param)
+                for group, param, _ in found:
+                    self._state_of(param, group)
                 return returned
             trials = math.prod(self._lead)
             for group, param, gradient in found:
-                p, g = (cast(x, state_dtype(param.dtype)).reshape(trials, -1) for x in (param, gradient))
+                state = self._state_of(param, group)
+                weights = current_master(param, state["master"]) if "master" in state else param
+                p, g = (cast(x, state_dtype(weights.dtype)).reshape(trials, -1) for x in (weights, gradient))
                 if is_on(group["weight_decay"]):
                     g = g + p * spread(group["weight_decay"], p)
-                param.copy_(self._moved(p, g, self._state_of(param), group).view(param.shape))
+                weights.copy_(self._moved(p, g, state, group).view(param.shape))
+                if weights is not param:
+                    param.copy_(weights)
             self._progress["steps"] += 1
         return returned
 
-    def _state_of(self, param: Tensor) -> dict[str, Any]:
+    def _state_of(self, param: Tensor, group: dict[str, Any]) -> dict[str, Any]:
         state = self.state[param]
+        keeps_master = bool(group.get("master_weights")) and at_least_single(param.dtype) != param.dtype
+        dtype = at_least_single(param.dtype) if keeps_master else state_dtype(param.dtype)
         if not state:
-            state.update(self._initial_state(cast(param, state_dtype(param.dtype)).contiguous()))
+            state.update(self._initial_state(cast(param, dtype).contiguous()))
             state[PROGRESS] = self._progress
+        if keeps_master != ("master" in state):
+            state.update({name: cast(x, dtype) for name, x in state.items() if isinstance(x, Tensor)})
+            if keeps_master:
+                state["master"] = param.to(dtype)
+            else:
+                del state["master"]
         return state
 
     def _initial_state(self, param: Tensor) -> dict[str, Any]:

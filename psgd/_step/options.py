@@ -33,7 +33,7 @@ BELOW_ONE = _number(lambda x: 0 <= x < 1, "in [0, 1)")
 FRACTION = _number(lambda x: 0 <= x <= 1, "in [0, 1]")
 _LIMIT = _number(lambda x: x > 0, "a number > 0, or inf for no limit")
 _SIZE = _number(lambda x: x >= 0, "a number ≥ 0")
-_FLAG: Rule = (lambda x: x in (True, False), "True or False")
+FLAG: Rule = (lambda x: x in (True, False), "True or False")
 
 
 def _is_pair(value: Any) -> bool:
@@ -52,7 +52,8 @@ PSGD_RULES: dict[str, Rule] = {
     "momentum": BELOW_ONE,
     "weight_decay": NON_NEGATIVE,
     "grad_clip_max_amp": (lambda x: _LIMIT[0](x) or _is_pair(x), f"{_LIMIT[1]}, or a pair (rms, element) of such"),
-    "grad_clip_max_norm": _LIMIT,
+    "grad_clip_max_element": _LIMIT,
+    "grad_clip_max_norm": (lambda x: x is None or _LIMIT[0](x), f"None or {_LIMIT[1]}"),
     "grad_clip_max_amps": (lambda x: x is None or _is_pair(x), "None or a pair (rms, element) of numbers > 0"),
     "preconditioner_update_probability": (lambda x: callable(x) or FRACTION[0](x), "in [0, 1], or a function"),
     "preconditioner_init_scale": (lambda x: x is None or POSITIVE[0](x), "None or a finite number > 0"),
@@ -65,15 +66,20 @@ PSGD_RULES: dict[str, Rule] = {
     "rank_of_approximation": (lambda x: isinstance(x, Integral) and int(x) >= 0, "a whole number ≥ 0"),
     "max_parameters": _LIMIT,
     "dQ": (lambda x: bool(find_geometry(x)), "a geometry"),
-    "whiten_grad": (lambda x: all(map(_FLAG[0], _each(x))), _FLAG[1]),
-    "exact_hessian_vector_product": _FLAG,
-    "update_preconditioner_first": _FLAG,
-    "master_weights": _FLAG,
-    "merge_dims": _FLAG,
-    "block_size": (lambda x: x is None or _is_size(x), "None or a whole number ≥ 2"),
-    "shard": _FLAG,
-    "compile": _FLAG,
-    "capturable": _FLAG,
+    "whiten_grad": (lambda x: all(map(FLAG[0], _each(x))), FLAG[1]),
+    "exact_hessian_vector_product": FLAG,
+    "update_preconditioner_first": FLAG,
+    "master_weights": FLAG,
+    "nesterov": FLAG,
+    "normalize": FLAG,
+    "coast": FLAG,
+    "embedding_lr_scale": NON_NEGATIVE,
+    "is_embedding": (lambda x: isinstance(x, tuple | list) and all(map(FLAG[0], x)), "a flag for each parameter"),
+    "merge_dims": (lambda x: x in (True, False, "auto"), 'True, False or "auto"'),
+    "block_size": (lambda x: x in (None, "auto") or _is_size(x), 'None, "auto" or a whole number ≥ 2'),
+    "shard": FLAG,
+    "compile": FLAG,
+    "capturable": FLAG,
 }
 
 

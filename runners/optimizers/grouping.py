@@ -19,7 +19,7 @@ from psgd_bench.runners.optimizers.conventions import (
 )
 from psgd_bench.runners.optimizers.factors import keep_factors
 from psgd_bench.runners.optimizers.routing import needs_use_muon, rates_beside_muon
-from psgd_bench.suites.roles import ROLES, Usage, default_roles
+from psgd_bench.suites.roles import ROLES, Usage, default_roles, is_projection
 
 # Two kinds of hidden parameter that Muon must tell from the rest: the first convolution, and any other.
 STEM, KERNEL = "stem", "kernel"
@@ -58,6 +58,9 @@ class Parameters:
         first_names = {id(p): name for name, p in model.named_parameters()}
         self._first_name = {name: first_names[id(p)] for name, p in model.named_parameters(remove_duplicate=False)}
         self._embeddings = self.named_by("embedding")
+        # Layers that embed by a product, as of patches, unless the problem has named them as embeddings.
+        tables = {self._first_name[name] for name in self.roles if not is_projection(model, name)}
+        self._projections = self._embeddings - tables - self.corrections.keys()
 
     def named_by(self, pattern: str) -> set[str]:
         """A pattern is a role, a glob, or the name of a parameter."""
@@ -82,8 +85,11 @@ class Parameters:
         """The `parameter_roles` of an optimizer that has these parameters."""
         tells_kernels = getattr(cls, "_tells_kernels", False) or needs_use_muon(cls)
         found: dict[str, list[Tensor]] = {role: [] for role in ((*ROLES, STEM, KERNEL) if tells_kernels else ROLES)}
+        roles = self._kinds if tells_kernels else self.roles
+        if getattr(cls, "_embeds_by_lookup", False):
+            roles = roles | dict.fromkeys(self._embeddings, "embedding") | dict.fromkeys(self._projections, "hidden")
         for name in names:
-            found[self._kinds[name] if tells_kernels else self.roles[name]].append(self.trainable[name])
+            found[roles[name]].append(self.trainable[name])
         return found
 
 

@@ -96,20 +96,24 @@ _NEWTON = {"momentum": 0.5, "grad_clip_max_norm": 1.0, "lr_preconditioner": 0.3}
 
 # No preset decays weights, so that comparisons are of the optimizers alone. docs/baselines.md has the other reasons.
 OPTIMIZERS = {
-    "kron": _ours("Kron", (5e-4, 5e-2), spaces.WHITENING, "kron"),
-    "kron_whiten": _ours("KronWhiten", (1e-3, 1e-1), spaces.WHITENING, "kron", **_WHITEN),
-    "kron_newton": _ours("KronNewton", (0.1, 10.0), spaces.NEWTON, "kron", **_NEWTON),
+    "kron": _ours("Kron", (5e-4, 5e-2), spaces.KRON, "kron"),
+    "kron_whiten": _ours("KronWhiten", (1e-3, 1e-1), spaces.WHITENING, "kron_whiten", **_WHITEN),
+    "kron_newton": _ours("KronNewton", (0.1, 10.0), spaces.NEWTON, "kron_whiten", **_NEWTON),
     "dense_newton": replace(
-        _ours("DenseNewton", (0.1, 10.0), spaces.NEWTON, "kron", **_NEWTON),
+        _ours("DenseNewton", (0.1, 10.0), spaces.NEWTON, "kron_whiten", **_NEWTON),
         has_one_rate=True,
         state_size=_square,
         max_stacked_parameters=256,
     ),
     "lra_whiten": replace(
-        _ours("LRAWhiten", (1e-2, 1.0), spaces.WHITENING, "kron", **_WHITEN), has_one_rate=True, state_size=_low_rank
+        _ours("LRAWhiten", (1e-2, 1.0), spaces.WHITENING, "kron_whiten", **_WHITEN),
+        has_one_rate=True,
+        state_size=_low_rank,
     ),
     "lra_newton": replace(
-        _ours("LRANewton", (0.1, 10.0), spaces.NEWTON, "kron", **_NEWTON), has_one_rate=True, state_size=_low_rank
+        _ours("LRANewton", (0.1, 10.0), spaces.NEWTON, "kron_whiten", **_NEWTON),
+        has_one_rate=True,
+        state_size=_low_rank,
     ),
     "apollo": replace(_ours("Apollo", (0.1, 10.0), spaces.APOLLO, "sgd"), preset_for_length=_apollos_warmup),
     "accsgd": _ours("AccSGD", (1e-2, 1.0), spaces.ACCSGD, "sgd"),

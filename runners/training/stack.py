@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from psgd import _harness
 from psgd_bench.results.storage.records import Trial
+from psgd_bench.runners.optimizers.conventions import takes_roles
 from psgd_bench.runners.optimizers.grouping import Parameters, assemble
 from psgd_bench.runners.training import mapping, snapshots
 from psgd_bench.runners.training.building import Classes, group_arguments, make_model, optimizer_arguments, roles_of
@@ -93,7 +94,7 @@ class Stack(Trainee):
         first, device = self.trials[0], self.problem.device
         cls, construct = classes[first.optimizer], partial(_harness.for_trials, len(self.trials))
         each = [optimizer_arguments(solo_classes[first.optimizer], t.options, t.optimizer_seed) for t in self.trials]
-        if not (first.groups or first.lr_scales):
+        if not (first.groups or first.lr_scales or takes_roles(cls)):
             return construct(cls, self.params, _stacked_options(each, device))
         groups = [
             _stacked_options(alike, device) for alike in zip(*(group_arguments(t, solo_classes) for t in self.trials))

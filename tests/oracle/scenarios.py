@@ -124,7 +124,9 @@ def trained(psgd, name, options):
             patches.enter_context(
                 mock.patch("psgd._preconditioners.noise.PrivateNoise.coin", lambda _, p: draws.uniform() < p)
             )
-            optimizer = getattr(psgd, name)(params, **options)
+            limit = {"Whiten": "grad_clip_max_amp", "Newton": "grad_clip_max_norm"}.get(name[-6:])
+            unclipped = {limit: float("inf")} if limit else {}  # The reference's default
+            optimizer = getattr(psgd, name)(params, **unclipped | options)
         else:
             with mock.patch("torch.randn", lambda *_, **__: low_rank.pop(0)):
                 optimizer = getattr(psgd, name)(params, **options)

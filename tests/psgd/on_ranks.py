@@ -154,7 +154,7 @@ def main(folder, rank, ranks):
         check_first_order(mesh, rank)
         optimizer = build("default", "ddp")[1]
         if rank == 0:
-            sys.modules["psgd._step.sharding"]._PATIENCE = timedelta(seconds=0.2)
+            sys.modules["psgd._execution.sharding"]._PATIENCE = timedelta(seconds=0.2)
             with pytest.raises(RuntimeError, match="every rank must call state_dict"):
                 optimizer.state_dict()
         dist.barrier()

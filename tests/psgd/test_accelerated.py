@@ -10,8 +10,8 @@ import torch
 from stand_in import Replay, on_meta
 
 import psgd
+from psgd._execution import compiled
 from psgd._linalg import products
-from psgd._step import compiled
 
 SHAPES = [(6, 5), (6, 5), (7,), (4, 3, 2, 2), (1, 9), ()]
 

@@ -205,7 +205,7 @@ def test_state_does_not_depend_on_stacking(monkeypatch):
         q.untyped_storage().nbytes() == q.nbytes for state in saved["state"].values() for q in state["Q"].values()
     )
     expected = run(optimizer, params, 3)
-    monkeypatch.setattr("psgd._step.layout._CPU_ENTRIES", 1)
+    monkeypatch.setattr("psgd._execution.layout._CPU_ENTRIES", 1)
     other = psgd.KronWhiten(fresh)
     other.load_state_dict(saved)
     torch.testing.assert_close(run(other, fresh, 3), expected)

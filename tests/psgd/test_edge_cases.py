@@ -88,7 +88,8 @@ def test_qep_past_convergence_stays_put():
 @pytest.mark.parametrize("cls", PSGD_CLASSES)
 def test_fitting_after_the_step_uses_the_old_preconditioner(cls):
     params = parameters()
-    optimizer = cls(params, lr=1.0, preconditioner_init_scale=2.0, update_preconditioner_first=False)
+    unclipped = clipping(cls, math.inf)
+    optimizer = cls(params, lr=1.0, preconditioner_init_scale=2.0, update_preconditioner_first=False, **unclipped)
     gradients = noise(params)
     expected = flat(optimizer.precondition(gradients))
     torch.testing.assert_close(moved_by(optimizer, params, gradients), expected.abs())

@@ -366,8 +366,9 @@ def test_a_distributed_checkpoint_that_loses_precision_says_so(tmp_path, option,
         return any("lost that precision" in str(each.message) for each in recwarn)
 
     assert not warns(psgd.Kron(model.parameters(), **option))
-    assert not warns(psgd.Kron(model.parameters()), get_optimizer_state_dict(model, optimizer))
-    assert warns(psgd.Kron(model.parameters()))
+    without = {"master_weights": False} if "master_weights" in option else {}
+    assert not warns(psgd.Kron(model.parameters(), **without), get_optimizer_state_dict(model, optimizer))
+    assert warns(psgd.Kron(model.parameters(), **without))
 
 
 @pytest.mark.parametrize("option", [{"maximize": True}, {"betas": (0.9, 0.99)}])

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 from oracle.scenarios import SCENARIOS, gaussian, signatures
+from variants import CLIPPED_BY_DEFAULT
 
 import psgd
 
@@ -22,11 +23,9 @@ def test_numbers_match_the_reference(key):
 
 
 def test_every_public_name_has_the_reference_signature():
-    ours = signatures(psgd)
+    ours, changed = signatures(psgd), CLIPPED_BY_DEFAULT | {("weight_decay", "0"): "0.0"}
     for name, parameters in json.loads((ORACLE / "signatures.json").read_text()).items():
-        assert ours[name] == [
-            [p, "0.0" if (p, default) == ("weight_decay", "0") else default] for p, default in parameters
-        ]
+        assert ours[name] == [[p, changed.get((p, default), default)] for p, default in parameters]
 
 
 @pytest.mark.parametrize("size", [3, 20, 100])

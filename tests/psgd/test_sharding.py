@@ -11,7 +11,7 @@ import pytest
 import torch
 from variants import LOOPBACK
 
-from psgd._step.sharding import assign
+from psgd._execution.sharding import assign
 
 SCRIPT = Path(__file__).with_name("on_ranks.py")
 SPEC = importlib.util.spec_from_file_location("on_ranks", SCRIPT)

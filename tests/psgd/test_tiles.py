@@ -31,7 +31,10 @@ def test_tiles_step_as_parameters_would(cls, dQ, merges, size):
     apart = [tile.detach().clone().contiguous().requires_grad_() for tile in tiles()]
     limit = {"grad_clip_max_norm" if cls is psgd.KronNewton else "grad_clip_max_amp": 0.8}
     options = {"lr": 0.05, "momentum": 0.5, "weight_decay": 0.1, "dQ": dQ, "damping": 0.01, "seed": 3, **limit}
-    optimizer, plain = cls(params, merge_dims=merges, block_size=size, **options), cls(apart, **options)
+    optimizer, plain = (
+        cls(params, merge_dims=merges, block_size=size, **options),
+        cls(apart, merge_dims=False, **options),
+    )
     for index in range(6):
         step(optimizer, lambda: bowl(tiles())), step(plain, lambda: bowl(apart))
         if index == 2:

@@ -9,7 +9,23 @@ from typing import Any
 
 from torch import Tensor
 
-from psgd._step.saving import State
+from psgd._algorithm import dense_axes
+from psgd._execution.saving import State
+
+# Under block_size="auto", no dense factor is longer than this. The factors then hold about twice a matrix's entries.
+LONGEST_FACTOR = 1024
+
+
+def embedding_flags(group: State) -> Sequence[bool]:
+    """For each of the group's parameters, whether it is an embedding."""
+    return group.get("is_embedding") or (False,) * len(group["params"])
+
+
+def _tile_sides(shape: tuple[int, ...], group: State, is_embedding: bool) -> list[int]:
+    if group.get("block_size") != "auto":
+        return [group.get("block_size") or n for n in shape]
+    dense = dense_axes(shape, group, is_embedding)
+    return [math.ceil(n / math.ceil(n / LONGEST_FACTOR)) if is_dense else n for n, is_dense in zip(shape, dense)]
 
 
 @dataclass(frozen=True)
@@ -20,12 +36,13 @@ class Cut:
     places: list[tuple[slice, ...]]
 
     @classmethod
-    def of(cls, shape: Sequence[int], group: State, lead: tuple[int, ...]) -> "Cut":
-        own = tuple(shape[len(lead) :])
-        if group.get("merge_dims") and len(own) > 2:
+    def of(cls, shape: Sequence[int], group: State, lead: tuple[int, ...], is_embedding: bool) -> "Cut":
+        own, merges = tuple(shape[len(lead) :]), group.get("merge_dims")
+        # Three axes may be a stack of experts, each of which must keep its own rows and columns.
+        if merges and len(own) > (3 if merges == "auto" else 2):
             own = (own[0], math.prod(own[1:]))  # Fan-out and fan-in
-        longest = group.get("block_size") or max((1, *own))
-        ranges = [[slice(i, min(i + longest, n)) for i in range(0, max(n, 1), longest)] for n in own]
+        sides = _tile_sides(own, group, is_embedding)
+        ranges = [[slice(i, min(i + side, n)) for i in range(0, n or 1, side or 1)] for n, side in zip(own, sides)]
         return cls((*lead, *own), list(itertools.product(*([slice(0, n)] for n in lead), *ranges)))
 
     @property
@@ -46,14 +63,16 @@ class Tiling:
         self.ranges: list[range] = []
         # The parameter of each tile.
         self.sources: list[int] = []
+        self.is_embedding: list[bool] = []
         numbered = enumerate(params)
         for group in groups:
             start = len(self.sources)
-            for index, param in itertools.islice(numbered, len(group["params"])):
-                cut = Cut.of(param.shape, group, lead)
+            for is_embedding, (index, param) in zip(embedding_flags(group), numbered):
+                cut = Cut.of(param.shape, group, lead, is_embedding)
                 if len(cut.places) > 1 or cut.shape != param.shape:
                     self.cuts[index] = cut
                 self.sources += [index] * len(cut.places)
+                self.is_embedding += [is_embedding] * len(cut.places)
             self.ranges.append(range(start, len(self.sources)))
 
     def cut(self, tensors: list[Any]) -> list[Any]:

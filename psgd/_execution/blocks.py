@@ -8,18 +8,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from psgd._linalg.numerics import Rate, as_tensor, at_least_single, cast, is_on, spread, state_dtype
-from psgd._step.saving import State
+from psgd._algorithm import STATE, Options
+from psgd._execution.saving import State
+from psgd._linalg.numerics import Rate, at_least_single, cast, current_master, spread, state_dtype
 from psgd._torch_private import add_each_, copy_each_, scale_each_
 
 Gradients = Sequence[Tensor | None]
 
 
-def momentum_weight(warm: Rate, beta: Rate) -> Rate:
-    """max(1/k, 1 − β) on the k-th step, given 1/k. An average with these weights needs no bias correction."""
-    if isinstance(warm, Tensor):
-        return warm.clamp_min(spread(1 - beta, warm))
-    return (1 - beta).clamp_min(warm) if isinstance(beta, Tensor) else max(warm, 1 - beta)
+class StackedState(dict[str, Tensor]):
+    """The parameters' states hold views of these tensors, so an assignment writes into the one that is there."""
+
+    def __setitem__(self, name: str, value: Tensor) -> None:
+        self[name].copy_(value)
+
+    def __missing__(self, name: str) -> Tensor:
+        raise KeyError(f"the state has no {name!r}: declare it in STATE, in psgd/_algorithm.py")
 
 
 class Block:
@@ -31,12 +35,18 @@ class Block:
     """
 
     # Whether it may hold parameters that have no gradient.
-    _may_have_gaps = False
+    may_have_gaps = False
 
     def __init__(
-        self, indices: list[int], params: list[Tensor], states: list[State], lead: tuple[int, ...], group: State
+        self,
+        indices: list[int],
+        params: list[Tensor],
+        states: list[State],
+        lead: tuple[int, ...],
+        group: State,
+        is_embedding: bool,
     ) -> None:
-        self.indices, self.states, self.lead = indices, states, lead
+        self.indices, self.states, self.lead, self.is_embedding = indices, states, lead, is_embedding
         self.shapes = [p.shape for p in params]
         self.trials = math.prod(lead)
         self.device = params[0].device
@@ -49,12 +59,12 @@ class Block:
         self.size = math.prod(self.shape)
         # Whether the stack is just the parameters, one after another.
         self._is_plain = not lead and self.shapes[0] == self.shape
-        self.momentum: Tensor | None = None
+        self.state = StackedState()
 
     def _arrange(self) -> tuple[list[State], tuple[int, ...]]:
         return self.states, squeezed(self.shapes[0], self.lead)
 
-    def gather(self, tensors: Gradients) -> Tensor:
+    def gather(self, tensors: Gradients | dict[int, Any]) -> Tensor:
         """The block's entries of `tensors`, stacked. It may be a view, so it must not be changed."""
         own: list[Any] = [tensors[i] for i in self.indices]
         stacked = cast(own[0].unsqueeze(0) if len(own) == 1 else torch.stack(own), self.dtype)
@@ -68,55 +78,34 @@ class Block:
         """Each owner's view of some stacked state."""
         return stacked.view(len(self.owners), *self.lead, *stacked.shape[1:]).unbind()
 
-    def stack_momentum(self, beta: Rate) -> None:
-        """Move the owners' momenta into one tensor, and leave views of that in their states."""
-        if not is_on(beta):
-            for state in self.owners:
-                state.pop("momentum", None)
+    def stack_state(self, options: Options) -> None:
+        """Move each entry of the owners' states into one tensor, and leave views of that in them."""
+        members = len(self.owners) * self.trials
+        self.state = StackedState(
+            (name, torch.zeros(members, *entry.shape(self.shape), dtype=self.dtype, device=self.device))
+            for name, entry in STATE.items()
+            if entry.is_kept(options)
+        )
+        for state in self.owners:
+            for name in STATE.keys() - self.state.keys():
+                state.pop(name, None)
+            if not self.state:
                 state.pop("momentum_steps", None)
-            return
-        self.momentum = torch.zeros(len(self.owners) * self.trials, *self.shape, dtype=self.dtype, device=self.device)
-        for state, view in zip(self.owners, self.share(self.momentum)):
-            if "momentum" not in state:
+            elif not self.state.keys() <= state.keys():
                 state["momentum_steps"] = 0
-            state["momentum"] = view.copy_(state["momentum"]) if "momentum" in state else view
+        for name, stacked in self.state.items():
+            for state, view in zip(self.owners, self.share(stacked)):
+                state[name] = view.copy_(state[name]) if name in state else view
 
-    def count_step(self, beta: Rate) -> Rate:
-        """Add a step to the momenta's counts, and return its `momentum_weight`."""
+    def count_step(self) -> Rate:
+        """Add a step to the states' counts k, and return 1/k."""
         counts = []
         for state in self.owners:
             state["momentum_steps"] += 1
             counts.append(state["momentum_steps"])
         if min(counts) == max(counts):
-            return momentum_weight(1 / counts[0], beta)
-        warm = torch.tensor([1 / k for k in counts], dtype=torch.float64).repeat_interleave(self.trials)
-        return momentum_weight(warm.to(self.device), beta)
-
-    def average(self, gradient: Tensor, weight: Rate) -> Tensor:
-        """m ← m + weight·(g − m). Without momentum, it returns g."""
-        if self.momentum is None:
-            return gradient
-        return self.momentum.lerp_(
-            gradient, cast(as_tensor(weight, gradient), self.dtype) if isinstance(weight, Tensor) else weight
-        )
-
-    def descend_(self, params: Gradients, direction: Tensor, lr: Rate, weight_decay: Rate) -> None:
-        """p ← (1 − lr·weight_decay)·p − lr·direction, for each p that is not None. Changes `direction`."""
-        if isinstance(lr, Tensor):
-            pieces, alpha = self.split(direction.mul_(spread(lr, direction))), -1.0
-        else:
-            pieces, alpha = self.split(direction), -lr
-        moving: list[Any] = [params[i] for i in self.indices]
-        states = self.states
-        if self._may_have_gaps:
-            kept = [k for k, p in enumerate(moving) if p is not None]
-            moving, pieces, states = [moving[k] for k in kept], [pieces[k] for k in kept], [states[k] for k in kept]
-        targets = list(map(self._master, moving, states)) if self.keeps_master else moving
-        if is_on(weight_decay):
-            _shrink_(targets, 1 - lr * weight_decay)
-        add_each_(targets, pieces, alpha)
-        if self.keeps_master:
-            copy_each_(moving, targets)
+            return 1 / counts[0]
+        return torch.tensor([1 / k for k in counts], dtype=torch.float64).repeat_interleave(self.trials).to(self.device)
 
     def start_masters(self, params: Sequence[Tensor]) -> None:
         for index, state in zip(self.indices, self.states):
@@ -126,22 +115,17 @@ class Block:
             else:
                 state.pop("master", None)
 
-    def _master(self, param: Tensor, state: State) -> Tensor:
-        master = state["master"]
-        # Where the parameter is not the rounded master, the user has changed it, and that change wins.
-        return torch.where(master.to(param.dtype) == param, master, param.to(master.dtype), out=master)
-
 
 class FlatBlock(Block):
     """Parameters of any shapes, end to end in one vector (T, n). The first holds the state of all."""
 
-    _may_have_gaps = True
+    may_have_gaps = True
 
     def _arrange(self) -> tuple[list[State], tuple[int, ...]]:
         self._sizes = [shape.numel() // self.trials for shape in self.shapes]
         return self.states[:1], (sum(self._sizes),)
 
-    def gather(self, tensors: Gradients) -> Tensor:
+    def gather(self, tensors: Gradients | dict[int, Any]) -> Tensor:
         rows = [
             torch.zeros(self.trials, size, dtype=self.dtype, device=self.device)
             if (x := tensors[i]) is None
@@ -155,15 +139,41 @@ class FlatBlock(Block):
         return [part.view(shape) for part, shape in zip(parts, self.shapes)]
 
 
-def _shrink_(targets: list[Tensor], factor: Rate) -> None:
-    is_by_trial = isinstance(factor, Tensor) and factor.numel() > 1
-    if isinstance(factor, Tensor) and not is_by_trial:
-        factor = factor.to(targets[0].device).reshape(())
-    if is_by_trial or targets[0].is_cpu:  # There, one call for all saves nothing.
-        for target in targets:
-            target.mul_(spread(factor, target) if is_by_trial else factor)
-    else:
-        scale_each_(targets, factor)
+class BlockWeights:
+    """The algorithm's `Weights` for one step: those of a block's parameters that are not None, or their masters."""
+
+    def __init__(self, block: Block, params: Gradients) -> None:
+        self._block, self.is_embedding = block, block.is_embedding
+        self._params: list[Any] = [params[i] for i in block.indices]
+        self._all = self._params
+        if block.keeps_master:
+            self._all = [p if p is None else current_master(p, s["master"]) for p, s in zip(self._params, block.states)]
+        self._targets = self._present(self._all)
+
+    def _present(self, tensors: Sequence[Any]) -> Sequence[Tensor]:
+        return [x for x, p in zip(tensors, self._params) if p is not None] if self._block.may_have_gaps else tensors
+
+    def stacked(self) -> Tensor:
+        return self._block.gather(dict(zip(self._block.indices, self._all)))
+
+    def scale_(self, factor: Rate) -> None:
+        targets, is_by_trial = self._targets, isinstance(factor, Tensor) and factor.numel() > 1
+        if isinstance(factor, Tensor) and not is_by_trial:
+            factor = factor.to(targets[0].device).reshape(())
+        if is_by_trial or targets[0].is_cpu:  # There, one call for all saves nothing.
+            for target in targets:
+                target.mul_(spread(factor, target) if is_by_trial else factor)
+        else:
+            scale_each_(targets, factor)
+
+    def add_(self, update: Tensor, rate: Rate) -> None:
+        if isinstance(rate, Tensor):
+            update, rate = update.mul_(spread(rate, update)), 1.0
+        add_each_(self._targets, self._present(self._block.split(update)), rate)
+
+    def write_back(self) -> None:
+        if self._block.keeps_master:
+            copy_each_(self._present(self._params), self._targets)
 
 
 def squeezed(shape: Sequence[int], lead: tuple[int, ...]) -> tuple[int, ...]:

@@ -6,9 +6,9 @@ from functools import reduce
 import torch
 from torch import Tensor
 
+from psgd._derivatives import Derivatives
+from psgd._execution.blocks import Block
 from psgd._linalg.numerics import Rate, p_norm
-from psgd._step.blocks import Block
-from psgd._step.derivatives import Derivatives
 
 
 def _norms(tensors: Sequence[Tensor | None], block: Block, order: int) -> Tensor:

@@ -8,28 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from psgd._linalg.numerics import is_on
+from psgd._algorithm import STATE, STRUCTURE, options_of
+from psgd._derivatives import Derivatives
+from psgd._execution.blocks import Block
+from psgd._execution.layout import Layout, Members, initialise
+from psgd._execution.saving import PROGRESS, State
+from psgd._execution.tiles import Tiling, misfit
+from psgd._execution.units import Unit
 from psgd._preconditioners.geometry import find_geometry
 from psgd._preconditioners.noise import Noise
-from psgd._step.blocks import Block
-from psgd._step.derivatives import Derivatives
-from psgd._step.layout import Layout, Members, initialise
-from psgd._step.saving import PROGRESS, State
-from psgd._step.tiles import Tiling, misfit
-from psgd._step.units import Unit
 
-# The options that an arrangement rests on. Each step reads the others anew.
-STRUCTURE = (
-    "dQ",
-    "preconditioner_max_size",
-    "preconditioner_max_skew",
-    "rank_of_approximation",
-    "merge_dims",
-    "block_size",
-    "preconditioner_dtype",
-    "master_weights",
-    "exact_hessian_vector_product",
-)
 _KIND = attrgetter("shape", "dtype", "device")
 # For each parameter, whether it is stepped.
 Activity = tuple[bool, ...]
@@ -42,7 +30,9 @@ def _outline(groups: list[State], params: list[Tensor], states: dict[Tensor, Sta
     """
     outline: list[Any] = [*map(id, params), *map(_KIND, params), *map(id, states)]
     for group in groups:
-        outline += (id(group), len(group["params"]), is_on(group["momentum"]), *map(group.get, STRUCTURE))
+        options = options_of(group)
+        outline += (id(group), len(group["params"]), *map(group.get, STRUCTURE))
+        outline += [entry.is_kept(options) for entry in STATE.values()]
     tensors: list[Tensor] = []
     for state in states.values():
         if not isinstance(state, dict):
@@ -52,8 +42,9 @@ def _outline(groups: list[State], params: list[Tensor], states: dict[Tensor, Sta
             if tile.get("Q"):
                 tensors += tile["Q"]
                 tensors += tile["L"]
-            if (momentum := tile.get("momentum")) is not None:
-                tensors.append(momentum)
+            for name in STATE:
+                if (kept := tile.get(name)) is not None:
+                    tensors.append(kept)
             if tile is not state or "master" in tile:
                 outline += (id(tile), None if tile.get("master") is None else _KIND(tile["master"]))
     outline += map(Tensor.data_ptr, tensors)
@@ -81,7 +72,7 @@ class Arrangement:
         tile_states, is_active = tiling.states(states, active), [active[index] for index in tiling.sources]
         self._grouped: list[tuple[State, list[Block]]] = []
         for group, indices in zip(groups, tiling.ranges):
-            members = Members(group, indices, tiles, tile_states, is_active, lead)
+            members = Members(group, indices, tiles, tile_states, is_active, tiling.is_embedding, lead)
             if mends:
                 layout.mend(members)
             self._grouped.append((group, layout.blocks(members)))
@@ -98,10 +89,11 @@ class Arrangement:
         return [(group, block) for group, blocks in self._grouped for block in blocks]
 
     def _check(self, group: State, block: Block) -> None:
-        factors = [(*block.lead, *shape) for shape in self._layout.factor_shapes(block.shape, group)]
+        factors = [(*block.lead, *shape) for shape in self._layout.factor_shapes(block, group)]
+        shapes = {name: (*block.lead, *entry.shape(block.shape)) for name, entry in STATE.items()}
         for index, state in zip(block.indices, block.owners):
-            fits_momentum = "momentum" not in state or state["momentum"].shape == (*block.lead, *block.shape)
-            if not fits_momentum or ("Q" in state and [q.shape for q in state["Q"]] != factors):
+            fits = all(state[name].shape == shape for name, shape in shapes.items() if name in state)
+            if not fits or ("Q" in state and [q.shape for q in state["Q"]] != factors):
                 raise misfit(self.tiling.sources[index])
             if "Q" in state and "geometry" in state and state["geometry"] != _geometry_number(group):
                 raise ValueError(
@@ -129,7 +121,7 @@ class Arrangement:
             chosen = scale if group["preconditioner_init_scale"] is None else group["preconditioner_init_scale"]
             by_trial = torch.as_tensor(chosen, dtype=torch.float64).expand(block.trials)
             initialise(self._layout, block, group, by_trial, noise)
-            block.stack_momentum(group["momentum"])
+            block.stack_state(options_of(group))
             for state in block.owners if "dQ" in group else ():
                 state["geometry"] = _geometry_number(group)
             block.start_masters(self._tiles)

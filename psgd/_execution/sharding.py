@@ -15,13 +15,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from psgd._algorithm import dense_axes
+from psgd._execution.blocks import squeezed
+from psgd._execution.dtensors import is_dtensor, local, split_axes, whole_tensor
+from psgd._execution.ranks import Parcel, Ranks
+from psgd._execution.saving import OWNED, OWNER, PROGRESS, State, copied, mapped
+from psgd._execution.tiles import Cut, embedding_flags
 from psgd._linalg.numerics import all_finite, all_zero
-from psgd._preconditioners.kron import dense_modes
-from psgd._step.blocks import squeezed
-from psgd._step.dtensors import is_dtensor, local, split_axes, whole_tensor
-from psgd._step.ranks import Parcel, Ranks
-from psgd._step.saving import OWNED, OWNER, PROGRESS, State, copied, mapped
-from psgd._step.tiles import Cut
 
 # The fixed cost of a tile's step, in multiplications.
 _OVERHEAD = 50_000
@@ -31,12 +31,12 @@ _PATIENCE = timedelta(seconds=60)
 _SAMPLES, _REPLICA_TOLERANCE = 8, 0.02
 
 
-def _costs(param: Tensor, group: State) -> tuple[float, float]:
+def _costs(param: Tensor, group: State, is_embedding: bool) -> tuple[float, float]:
     """Roughly the multiplications of its step, and the entries of its preconditioner."""
     work = entries = 0.0
-    for tile in Cut.of(param.shape, group, ()).tile_shapes:
+    for tile in Cut.of(param.shape, group, (), is_embedding).tile_shapes:
         shape = squeezed(tile, ())
-        dense = dense_modes(shape, group["preconditioner_max_size"], group["preconditioner_max_skew"])
+        dense = dense_axes(shape, group, is_embedding)
         sides = [n for n, is_dense in zip(shape, dense) if is_dense]
         # Three products with the tensor and four among factors, and some hundred multiplications' worth of passes.
         work += _OVERHEAD + math.prod(shape) * (100 + 3 * sum(sides)) + 4 * sum(n**3 for n in sides)
@@ -68,7 +68,7 @@ class Sharding:
     def __init__(self, groups: list[State], ranks: Ranks, shares_replicas: bool) -> None:
         self.ranks = ranks
         self._params: list[Any] = [p for group in groups for p in group["params"]]
-        self._groups = [group for group in groups for _ in group["params"]]
+        self._treatment = [(group, is_embedding) for group in groups for is_embedding in embedding_flags(group)]
         self._axes = {i: axes for i, p in enumerate(self._params) if (axes := split_axes(p))}
         self._shared = list(range(len(self._params)) if shares_replicas else self._axes)
         # Under HSDP, each replica of the model does the same work, and must skip the same steps.
@@ -148,7 +148,7 @@ class Sharding:
         if all(OWNER in states[i] for i in wanted):
             return
         known = {i: states[i][OWNER] for i in self._shared if OWNER in states[i]}
-        costs = {i: _costs(self._params[i], self._groups[i]) for i in sorted({*wanted, *known})}
+        costs = {i: _costs(self._params[i], *self._treatment[i]) for i in sorted({*wanted, *known})}
         for index, owner in assign(costs, known, self.ranks.count).items():
             states[index] |= {OWNER: owner} | ({} if owner == self.ranks.own else dict.fromkeys(OWNED))
 

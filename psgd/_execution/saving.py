@@ -9,14 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from psgd._algorithm import STATE
+
 State = dict[str, Any]
-STATE_VERSION = 2
+STATE_VERSION = 3
 # The key of the optimizer's counters and seeds, in each parameter's state and in the first saved group.
 PROGRESS = "psgd"
 # In a sharded optimizer, the rank that keeps a parameter's state, and what only that rank has. The others keep None
 # under these keys, as torch loads flattened state by the keys that it finds.
 OWNER = "owner"
-OWNED = ("Q", "L", "momentum", "momentum_steps", "master", "geometry", "blocks")
+OWNED = ("Q", "L", *STATE, "momentum_steps", "master", "geometry", "blocks")
 _LISTS = ("Q", "L", "blocks", "seeds")
 
 

@@ -14,15 +14,16 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from psgd._algorithm import STATE, dense_axes
+from psgd._execution.blocks import Block, FlatBlock
+from psgd._execution.saving import State
+from psgd._execution.units import Unit
 from psgd._linalg.numerics import at_least_single, cast, is_on, p_norm, spread
 from psgd._preconditioners.dense import Dense
 from psgd._preconditioners.geometry import find_geometry
-from psgd._preconditioners.kron import Bank, Kronecker, dense_modes, initial_factors
+from psgd._preconditioners.kron import Bank, Kronecker, initial_factors
 from psgd._preconditioners.lra import LowRank
 from psgd._preconditioners.noise import Noise
-from psgd._step.blocks import Block, FlatBlock, squeezed
-from psgd._step.saving import State
-from psgd._step.units import Unit
 
 # Entries of one trial in a block or a bank. On the CPU that is about what the cache holds. The limit
 # ignores the number of trials, so a stacked trial has the layout, and draws the noise, of its solo run.
@@ -41,11 +42,12 @@ class Members:
     params: list[Tensor]
     states: list[State]
     active: Sequence[bool]
+    is_embedding: Sequence[bool]
     lead: tuple[int, ...]
 
     def block(self, kind: type[Block], indices: list[int]) -> Block:
         params, states = [self.params[i] for i in indices], [self.states[i] for i in indices]
-        return kind(indices, params, states, self.lead, self.group)
+        return kind(indices, params, states, self.lead, self.group, self.is_embedding[indices[0]])
 
 
 class Layout(Protocol):
@@ -60,7 +62,7 @@ class Layout(Protocol):
     def initial(self, block: Block, group: State, scale: Tensor, noise: Noise) -> list[Tensor]:
         """The factors, each (T, ...), of one owner's Q = scale·I."""
 
-    def factor_shapes(self, shape: tuple[int, ...], group: State) -> list[tuple[int, ...]]: ...
+    def factor_shapes(self, block: Block, group: State) -> list[tuple[int, ...]]: ...
 
     def units(self, blocks: list[Block], group: State) -> list[Unit]: ...
 
@@ -98,32 +100,29 @@ class KronLayout:
     def mend(self, members: Members) -> None:
         pass
 
-    def _dense(self, shape: Sequence[int], group: State) -> list[bool]:
-        return dense_modes(shape, group["preconditioner_max_size"], group["preconditioner_max_skew"])
+    def factor_shapes(self, block: Block, group: State) -> list[tuple[int, ...]]:
+        dense = dense_axes(block.shape, group, block.is_embedding)
+        return [(n, n) if is_dense else (n,) for n, is_dense in zip(block.shape, dense)]
 
-    def factor_shapes(self, shape: tuple[int, ...], group: State) -> list[tuple[int, ...]]:
-        return [(n, n) if dense else (n,) for n, dense in zip(shape, self._dense(shape, group))]
-
-    def _factor_entries(self, shape: tuple[int, ...], group: State) -> int:
-        return sum(map(math.prod, self.factor_shapes(shape, group)))
+    def _factor_entries(self, block: Block, group: State) -> int:
+        return sum(map(math.prod, self.factor_shapes(block, group)))
 
     def blocks(self, members: Members) -> list[Block]:
         alike = defaultdict(list)
         for i in members.indices:
             if members.active[i]:
                 p = members.params[i]
-                alike[p.device, p.dtype, p.shape].append(i)
+                alike[p.device, p.dtype, p.shape, members.is_embedding[i]].append(i)
         blocks = []
         for indices in alike.values():
-            first = members.params[indices[0]]
-            shape = squeezed(first.shape, members.lead)
-            entries = max(math.prod(shape), self._factor_entries(shape, members.group))
-            count = max(1, _entry_limit(first.device) // entries)
+            one = members.block(Block, indices[:1])
+            count = max(1, _entry_limit(one.device) // max(one.size, self._factor_entries(one, members.group)))
             blocks += [members.block(Block, indices[k : k + count]) for k in range(0, len(indices), count)]
         return blocks
 
     def initial(self, block: Block, group: State, scale: Tensor, noise: Noise) -> list[Tensor]:
-        return initial_factors(block.shape, self._dense(block.shape, group), scale, block.preconditioner_dtype)
+        dense = dense_axes(block.shape, group, block.is_embedding)
+        return initial_factors(block.shape, dense, scale, block.preconditioner_dtype)
 
     def _bundles(self, blocks: list[Block], group: State) -> Iterator[list[Block]]:
         bundle: list[Block] = []
@@ -131,7 +130,7 @@ class KronLayout:
         # Sorting brings equal factors together, so that they share a bank.
         for block in sorted(blocks, key=_factor_order):
             own = len(block.owners) * block.size
-            own_factors = len(block.owners) * self._factor_entries(block.shape, group)
+            own_factors = len(block.owners) * self._factor_entries(block, group)
             limit = _entry_limit(block.device)
             if bundle and (entries + own > _BLOCKS_IN_UNIT * limit or factor_entries + own_factors > limit):
                 yield bundle
@@ -142,7 +141,7 @@ class KronLayout:
             yield bundle
 
     def units(self, blocks: list[Block], group: State) -> list[Unit]:
-        factors = sum(len(block.owners) * self._factor_entries(block.shape, group) for block in blocks)
+        factors = sum(len(block.owners) * self._factor_entries(block, group) for block in blocks)
         momentum = sum(len(block.owners) * block.size for block in blocks) if is_on(group["momentum"]) else 0
         keeps_p = factors <= momentum  # Then P adds at most half to the state.
         return [Unit(group, bundle, _bank(bundle, group, keeps_p)) for bundle in self._bundles(blocks, group)]
@@ -195,7 +194,7 @@ class _FlatLayout:
             factors = members.states[cohort[0]].get("Q")
             size = sum(members.params[i].numel() for i in cohort) // math.prod(members.lead)
             if not factors or factors[-1].shape[-1] != size:
-                for i, key in itertools.product(cohort, ("cohort", "Q", "L", "momentum", "geometry")):
+                for i, key in itertools.product(cohort, ("cohort", "Q", "L", *STATE, "geometry")):
                     members.states[i].pop(key, None)
 
     def blocks(self, members: Members) -> list[Block]:
@@ -230,8 +229,8 @@ class DenseLayout(_FlatLayout):
                 f"and the limit is {group['max_parameters']:,.0f}; use a Kron or LRA one, or raise max_parameters"
             )
 
-    def factor_shapes(self, shape: tuple[int, ...], group: State) -> list[tuple[int, ...]]:
-        return [shape * 2]
+    def factor_shapes(self, block: Block, group: State) -> list[tuple[int, ...]]:
+        return [block.shape * 2]
 
     def initial(self, block: Block, group: State, scale: Tensor, noise: Noise) -> list[Tensor]:
         self._check_size(block.size, group)
@@ -244,14 +243,14 @@ class DenseLayout(_FlatLayout):
 
 
 class LowRankLayout(_FlatLayout):
-    def factor_shapes(self, shape: tuple[int, ...], group: State) -> list[tuple[int, ...]]:
-        (size,) = shape
+    def factor_shapes(self, block: Block, group: State) -> list[tuple[int, ...]]:
+        size = block.size
         rank = min(group["rank_of_approximation"], size - 1)
         return [(rank, size), (rank, size), (1, size)]
 
     def initial(self, block: Block, group: State, scale: Tensor, noise: Noise) -> list[Tensor]:
         """Uᵀ and Vᵀ, random with ‖·‖²_F = 0.1, and d."""
-        like = scale.new_empty(block.trials, *self.factor_shapes(block.shape, group)[0])
+        like = scale.new_empty(block.trials, *self.factor_shapes(block, group)[0])
         factors = [noise.normal(like), noise.normal(like)]
         if like.numel():
             factors = [x * spread(math.sqrt(0.1) / p_norm(x, 2), x) for x in factors]

@@ -1,0 +1,42 @@
+"""Units: the blocks that go through the algorithm together. They run one after another, which bounds temporaries."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from psgd import _algorithm
+from psgd._algorithm import Options, Preconditioner, Stack
+from psgd._execution.blocks import Block
+from psgd._execution.saving import State
+from psgd._preconditioners.noise import Noise
+
+# The update of each stack, and the gains of clipping.
+Updates = tuple[list[Tensor], list[Tensor]]
+
+
+@dataclass
+class Inputs:
+    """What one step gives a unit.
+
+    Attributes:
+        stacks: one for each block.
+        options: those of the unit's group.
+        noise: None if the preconditioner stays as it is.
+        gates: for a captured step, whether it is taken, and whether it fits.
+    """
+
+    stacks: list[Stack]
+    options: Options
+    noise: Noise | None
+    gates: Sequence[Tensor] = ()
+
+
+@dataclass
+class Unit:
+    group: State
+    blocks: list[Block]
+    preconditioner: Preconditioner
+
+    def updates(self, inputs: Inputs) -> Updates:
+        return _algorithm.updates(inputs.stacks, self.preconditioner, inputs.noise, inputs.options)
