@@ -18,6 +18,7 @@ from release_tools import (
     assert_pickle_trains_on,
     stored_rows,
 )
+from variants import CLIPPED_BY_DEFAULT
 
 from psgd_bench.cli import app
 from psgd_bench.results.analysis.study import Study
@@ -98,6 +99,9 @@ def test_every_python_name_takes_the_same_arguments():
         if then is not None:
             found = inspect.signature(value).parameters.values()
             now = [[p.name, p.kind.name, None if p.default is p.empty else repr(p.default)] for p in found]
+            if name.startswith("psgd:"):  # The changelog has the steps to upgrade.
+                changed = CLIPPED_BY_DEFAULT | {("master_weights", "False"): "True"}
+                then = [[argument, kind, changed.get((argument, default), default)] for argument, kind, default in then]
             positional = [p for p in then if p[1] != "KEYWORD_ONLY"]
             assert now[: len(positional)] == positional and all(p in now for p in then), name
             assert all(default is not None for *_, default in (p for p in now if p not in then)), name

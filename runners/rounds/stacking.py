@@ -14,7 +14,7 @@ MAX_MEMBERS = 128
 MIN_MEMBERS = 3
 # At 0, these go through the same arithmetic as at any other value. Searches often try that.
 _PLAIN_AT_ZERO = ("weight_decay", "betas")
-_PLAIN_AT_ZERO_IN_PSGD = (*_PLAIN_AT_ZERO, "momentum", "whiten_grad")
+_PLAIN_AT_ZERO_IN_PSGD = (*_PLAIN_AT_ZERO, "momentum", "whiten_grad", "betaL")
 # Both are generous, for second derivatives, evaluation and the optimizers' temporaries.
 _ACTIVATION_COPIES = 4
 _STATE_BYTES = 16  # for each number of state

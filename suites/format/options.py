@@ -43,7 +43,8 @@ def _scalar(node: Node, members: list[Any]) -> Any:
         return word
     if value is None and (type(None) in members or Any in members):
         return None
-    if words and not names_in(value):
+    is_of_other_kind = type(value) in members or (type(value) is int and float in members)
+    if words and not names_in(value) and not is_of_other_kind:
         raise node.error(unknown("value", node.text(), map(str, words)))
     if str in members and node.is_quoted:
         return value

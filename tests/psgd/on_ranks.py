@@ -21,7 +21,7 @@ CASES = {
     "default": (psgd.Kron, {"weight_decay": 0.1}),
     "noisy": (psgd.Kron, {"dQ": "EQ", "damping": 0.01, "preconditioner_update_probability": 0.6}),
     "tiled": (psgd.Kron, {"merge_dims": True, "block_size": 6, "damping": 0.01}),
-    "whiten": (psgd.KronWhiten, {"momentum": 0.5, "grad_clip_max_amp": 1.0, "dQ": "EQ", "shard": True, "seed": 0}),
+    "whiten": (psgd.KronWhiten, {"momentum": 0.5, "grad_clip_max_amp": 1.0, "dQ": "EQ", "seed": 0}),
 }
 SAVED_AT, STEPS = 4, 8
 RESUMED_ON_THREE = ("default", "tiled")
@@ -49,6 +49,8 @@ def build(case, mode="alone", mesh=None):
         model = nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
     (cls, options), params = CASES[case], list(model.parameters())
     groups = [{"params": params[:3]}, {"params": params[3:], "lr": 0.02}]
+    if case == "default":
+        options = options | {"parameter_roles": {"embedding": [params[2], params[4]]}}
     return model, cls(groups, lr=0.01, **(options | ({"shard": True} if mode == "ddp" else {})))
 
 
@@ -64,6 +66,8 @@ def train(model, optimizer, steps, rank=0, ranks=1):
         (model(x, index) - x.sum((1, 2))[:, None]).square().mean().backward()
         if index == 3 and rank == ranks - 1:
             local(next(model.parameters()).grad).view(-1)[0] = torch.nan
+        if index >= 5:  # A gradient stops, so that the speeds matter.
+            list(model.parameters())[4].grad.zero_()
         optimizer.step()
         optimizer.zero_grad()
     weights = [p.full_tensor() if hasattr(p, "full_tensor") else p for p in model.parameters()]

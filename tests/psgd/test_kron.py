@@ -1,14 +1,19 @@
-"""What `Kron` adds to the core: its schedule, its noise and its stability."""
+"""What `Kron` adds to the core: its embeddings, its state, its schedule, its noise and its stability."""
 
+import copy
+import inspect
 import math
+import re
 
 import pytest
 import torch
 from torch import nn
-from variants import bowl, flat, parameters, step
+from torch.utils._pytree import tree_leaves
+from variants import CLASSES, PSGD_CLASSES, bowl, feed, flat, parameters, step
 
 import psgd
 from psgd._preconditioners.noise import PrivateNoise
+from psgd_bench.runners import build_optimizer
 
 
 def test_fits_thin_out_and_start_again_for_a_new_parameter(monkeypatch):
@@ -25,6 +30,98 @@ def test_fits_thin_out_and_start_again_for_a_new_parameter(monkeypatch):
     assert fits_in(10) == 10 and 12 < fits_in(90) < 35 and 10 < fits_in(200) < 35
     del optimizer.state[params[1]]
     assert fits_in(10) >= 9
+
+
+class Tagger(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words, self.pos_embed = nn.Embedding(9, 4), nn.Parameter(torch.randn(1, 3, 4))
+        self.patch_embedding, self.head = nn.Linear(4, 4), nn.Linear(4, 9)
+
+
+def moved(model, optimizer):
+    before = {name: p.detach().clone() for name, p in model.named_parameters()}
+    step(optimizer, lambda: bowl(list(model.parameters())))
+    return {name: (p - before[name]).square().mean().sqrt().item() for name, p in model.named_parameters()}
+
+
+def test_a_models_tables_get_diagonal_factors_and_a_rate_that_follows_the_groups():
+    optimizer = psgd.Kron(model := Tagger(), lr=1.0)
+    (group,) = optimizer.param_groups
+    group["lr"] = 0.01
+    tables = {"words.weight", "pos_embed"}
+    assert moved(model, optimizer) == {
+        name: pytest.approx(0.03 if name in tables else 0.01, rel=1e-3) for name, _ in model.named_parameters()
+    }
+    diagonal = {name for name, p in model.named_parameters() if all(q.ndim == 1 for q in optimizer.state[p]["Q"])}
+    assert diagonal == tables
+
+
+def test_groups_with_roles_and_the_harness_step_as_the_model_does():
+    def by_hand(model):
+        params, roles = list(model.parameters()), {"embedding": [model.words.weight, model.pos_embed]}
+        return psgd.Kron([{"params": params[:3]}, {"params": params[3:]}], parameter_roles=roles)
+
+    model, results = Tagger(), []
+    for make in (psgd.Kron, by_hand, lambda model: build_optimizer(model, psgd.Kron, {})):
+        optimizer = make(twin := copy.deepcopy(model))
+        moved(twin, optimizer), moved(twin, optimizer)
+        results.append(flat(twin.parameters()))
+    torch.testing.assert_close(results[1:], results[:1] * 2)
+
+
+def test_embeddings_that_it_cannot_place_are_refused():
+    model = Tagger()
+    with pytest.raises(ValueError, match="must be among the optimizer's parameters"):
+        psgd.Kron(model.head.parameters(), parameter_roles={"embedding": [model.words.weight]})
+    optimizer = psgd.Kron(model)
+    with pytest.raises(ValueError, match="one flag for each"):
+        optimizer.add_param_group(optimizer.param_groups[0] | {"params": parameters([(2,)])})
+
+
+def test_saved_state_keeps_its_own_embeddings():
+    model = Tagger()
+    moved(model, plain := psgd.Kron(model.parameters()))
+    (other := psgd.Kron(twin := copy.deepcopy(model))).load_state_dict(plain.state_dict())
+    assert moved(twin, other) == moved(model, plain)
+
+
+@pytest.mark.parametrize("cls", [psgd.Kron, *PSGD_CLASSES])
+def test_nesterov_mixes_the_gradient_into_the_new_momentum(cls):
+    (p,) = params = parameters([(3, 2)], torch.float64)
+    options = {"normalize": False, "coast": False} if cls is psgd.Kron else {}
+    fixed = {"preconditioner_init_scale": 1.0, "lr_preconditioner": 0.0}
+    optimizer = cls(params, lr=1.0, momentum=0.25, nesterov=True, **fixed, **options)
+    first, second = 0.1 * torch.randn(2, 3, 2, dtype=torch.float64)
+    feed(optimizer, params, [first])
+    before, m = p.detach().clone(), 0.25 * first + 0.75 * second
+    feed(optimizer, params, [second])
+    torch.testing.assert_close([before - p], optimizer.precondition([0.25 * m + 0.75 * second]))
+
+
+def state_entries(shapes, embeddings=()):
+    """Laid out on the meta device, which takes no memory."""
+    params = [torch.empty(shape, device="meta") for shape in (*embeddings, *shapes)]
+    roles = {"embedding": params[: len(embeddings)]}
+    optimizer = psgd.Kron(params, preconditioner_init_scale=1.0, parameter_roles=roles)
+    optimizer._arrange(params, (True,) * len(params), (True,) * len(params), None)
+    tensors = [x for x in tree_leaves(list(optimizer.state.values())) if torch.is_tensor(x)]
+    return sum(x.numel() for x in tensors) / sum(p.numel() for p in params)
+
+
+def test_the_state_of_wide_layers_and_large_vocabularies_is_bounded():
+    layer = [(2304, 768), (768, 768), (3072, 768), (768, 3072)]
+    assert 3 < state_entries(layer) < 3.1  # AdamW has 2.
+    assert 2.4 < state_entries(layer * 12, [(50257, 768), (1024, 768)]) < 2.5
+    assert state_entries([(8192, 2048)]) < 3.1 and state_entries([(512, 512, 3, 3)]) < 3.5
+    assert state_entries([(256_000, 4096)]) < 1.1 and state_entries([(10**7,)]) < 3.1
+
+
+@pytest.mark.parametrize("cls", [psgd.Kron, *CLASSES])
+def test_the_docstring_explains_every_argument(cls):
+    assert re.findall(r"(?m)^    (\w+): ", inspect.getdoc(cls).partition("Args:")[2]) == list(
+        inspect.signature(cls).parameters
+    )
 
 
 def test_a_parameters_steps_do_not_depend_on_its_neighbours():
