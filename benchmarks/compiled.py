@@ -14,7 +14,7 @@ import psgd
 from benchmarks.common import hardware, load_reference, seconds_of, table
 from benchmarks.step import MODELS, Stepper, timed
 
-OPTIONS = {"momentum": 0.9, "preconditioner_init_scale": 1.0}
+OPTIONS = {"momentum": 0.9, "preconditioner_init_scale": 1.0, "grad_clip_max_amp": float("inf")}
 
 
 def _first_step(name: str) -> float:

@@ -40,7 +40,7 @@ def main(device: str, widths: list[int], seconds: float) -> None:
     rows = []
     for width in widths:
         shapes = [tuple(p.shape) for p in gpt(65, 64, 4, width).parameters()]
-        ours = partial(psgd.Kron, preconditioner_update_probability=1.0)
+        ours = partial(psgd.Kron, preconditioner_update_probability=1.0, preconditioner_max_skew=1.0, block_size=None)
         steppers = {"plain": Stepper(ours, shapes, False, device)}
         steppers["compiled"] = Stepper(partial(ours, compile=True), shapes, False, device)
         steppers["compiled"]()

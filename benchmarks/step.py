@@ -103,6 +103,7 @@ def _product_floor(shapes: Shapes) -> Callable[[], None]:
 
 def _both(reference: ModuleType, name: str, shapes: Shapes, **options: Any) -> dict[str, Any]:
     options |= {"momentum": 0.9, "preconditioner_init_scale": 1.0}
+    options["grad_clip_max_norm" if "Newton" in name else "grad_clip_max_amp"] = float("inf")  # As in the original.
     modules = {"reference": reference, "ours": psgd}
     return {key: Stepper(lambda p, m=module: getattr(m, name)(p, **options), shapes) for key, module in modules.items()}
 

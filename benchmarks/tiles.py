@@ -1,5 +1,6 @@
 """The state and the step of `Kron` with merging and blocking: python -m benchmarks.tiles"""
 
+import json
 from functools import partial
 from typing import Any
 
@@ -11,11 +12,11 @@ from benchmarks.step import MODELS, Shapes, Stepper
 from psgd._execution.saving import tile_states
 
 CASES: dict[str, tuple[Shapes, int, list[dict[str, Any]]]] = {
-    "Embedding, 50,000 × 768": ([(50_000, 768)], 3, [{}, {"block_size": 1024}, {"block_size": 256}]),
+    "Linear, 3,072 × 768": ([(3072, 768)], 3, [{}, {"block_size": "auto"}, {"block_size": 256}]),
     "ResNet-20": (
         MODELS["ResNet-20"],
         60,
-        [{}, {"merge_dims": True}, {"block_size": 32}, {"merge_dims": True, "block_size": 64}],
+        [{}, {"merge_dims": "auto"}, {"merge_dims": "auto", "block_size": 64}],
     ),
 }
 
@@ -29,8 +30,8 @@ def main() -> None:
     rows = []
     for name, (shapes, rounds, variants) in CASES.items():
         steppers = {
-            ", ".join(f"`{key}={value}`" for key, value in options.items()) or "Neither": Stepper(
-                partial(psgd.Kron, **options), shapes
+            ", ".join(f"`{key}={json.dumps(value)}`" for key, value in options.items()) or "Neither": Stepper(
+                partial(psgd.Kron, **{"merge_dims": False, "block_size": None} | options), shapes
             )
             for options in variants
         }

@@ -57,7 +57,7 @@ def train(text: str, steps: int, folder: Path, save_every: int, device: torch.de
     model = GPT(len(alphabet)).to(device)
     for module in (*model.layers, model):
         fully_shard(module)
-    optimizer = psgd.Kron(model.parameters(), lr=LR)
+    optimizer = psgd.Kron(model, lr=LR)
 
     if done := max(saved_steps(folder), default=0):
         state = state_of(model, optimizer)

@@ -17,6 +17,7 @@ from psgd._step.options import PSGD_RULES, Probability, Rule
 
 # By default every step fits Q at first. Then the probability is this many steps over the age, down to a floor.
 _ALWAYS_FITS, _LEAST_PROBABILITY = 500, 0.1
+_ROLES = ("embedding", "head", "norm", "bias", "hidden")
 _IS_PROBABILITY, _PROBABILITY = PSGD_RULES["preconditioner_update_probability"]
 
 
@@ -35,7 +36,7 @@ class Kron(KronWhitening):
         normalize: also lengthen a short update, at most tenfold, to an RMS of 1 or any lower `grad_clip_max_amp`.
         embedding_lr_scale: the factor on `lr` for embeddings. They also get diagonal factors of Q.
         parameter_roles: names the embeddings among parameters or groups, as `{"embedding": [table.weight]}`.
-            Other roles are ignored.
+            The roles head, norm, bias and hidden may be given too, and are all treated alike.
         seed: of the optimizer's own noise. None is 0, so that one process steps as many would.
     """
 
@@ -77,7 +78,7 @@ class Kron(KronWhitening):
         capturable: bool = False,
         seed: int | None = None,
     ) -> None:
-        arguments = locals() | {"grad_clip_max_amps": None, "is_embedding": (), "seed": seed or 0}
+        arguments: dict[str, Any] = locals() | {"grad_clip_max_amps": None, "is_embedding": (), "seed": seed or 0}
         roles = arguments.pop("parameter_roles")
         if isinstance(params, nn.Module):
             arguments["params"] = params.parameters()
@@ -87,6 +88,8 @@ class Kron(KronWhitening):
 
     def _mark_embeddings(self, roles: Mapping[str, Iterable[Tensor]]) -> None:
         """In their own groups, so that a loop which assigns `lr`, and a saved state, see the groups that were given."""
+        if unknown := [role for role in roles if role not in _ROLES]:
+            raise ValueError(f"parameter_roles takes {', '.join(_ROLES)}, got {unknown[0]!r}")
         given = roles.get("embedding", ())
         tables = {id(p) for p in ([given] if isinstance(given, Tensor) else given)}
         if not tables <= set(map(id, self._parameters())):

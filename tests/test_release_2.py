@@ -3,10 +3,12 @@
 import json
 import math
 import pickle
+import re
 import shutil
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from fixtures.quartic import train
 from harness_tools import ROOT, cli, table, write
 from release_tools import (
@@ -16,6 +18,7 @@ from release_tools import (
     assert_pickle_trains_on,
     stored_rows,
 )
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
 
 import psgd
 from psgd_bench.runners.planning.planner import make_plan
@@ -60,13 +63,22 @@ def test_its_baseline_still_checks(tmp_path, suite):
     assert "No regression in 9" in cli("check", suite, *arguments, cwd=tmp_path).stdout
 
 
+def earlier_defaults():
+    """As the changelog gives them."""
+    (call,) = re.findall(
+        r"(?s)psgd\.Kron\(\n *model\.parameters\(\),(.*?)\n\)", (ROOT / "CHANGELOG.md").read_text("utf-8")
+    )
+    return eval(f"dict({call})") | {"parameter_roles": {}}
+
+
 @pytest.mark.parametrize("name", CHECKPOINTS)
 def test_a_checkpoint_opens_whole_and_its_job_ends_as_then(tmp_path, suite, name):
     path, then = V2 / "checkpoints" / name, CHECKPOINTS[name]
     state = checkpoints.load(path).state
     assert state["step"] == 39 and repr(state) == repr(torch.load(path, weights_only=True)["state"])
     entry = next(e for e in make_plan(load_suite(suite), "cpu", False).entries if e.label == then["label"])
-    trials = [entry.trial(then["setting"], seed, "final") for seed in range(len(then["scores"]))]
+    setting = then["setting"] | (earlier_defaults() if then["label"] == "kron" else {})
+    trials = [entry.trial(setting, seed, "final") for seed in range(len(then["scores"]))]
     job = Job(trials, tmp_path, tmp_path, checkpoints=tmp_path)
     shutil.copy(path, job.checkpoint)
     # It may resume, or start over.
@@ -90,3 +102,19 @@ def test_every_public_name_unpickles_and_every_optimizer_is_above():
     assert_names_unpickle(PICKLED["names"])
     classes = {name: x for name, x in pickle.loads(PICKLED["names"]).items() if isinstance(x, type)}
     assert {name for name, cls in classes.items() if issubclass(cls, torch.optim.Optimizer)} <= set(OPTIMIZERS)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("name", ["Kron", "KronWhiten"])
+def test_a_distributed_checkpoint_trains_on_with_its_own_options(tmp_path, name):
+    """The loading `Kron` has today's defaults for all that doesn't shape the state."""
+    kept = torch.load(V2 / "optimizers.pt", weights_only=True)[name]
+    model, old = torch.nn.ParameterList(kept["params"]), kept["state"]
+    old["param_groups"][0]["params"] = list(map(str, old["param_groups"][0]["params"]))
+    dcp.save({"optimizer": old}, checkpoint_id=tmp_path)
+    shaping = {"preconditioner_max_skew": 1} if name == "Kron" else {"momentum": 0.9}
+    optimizer = getattr(psgd, name)(model.parameters(), **shaping)
+    saved = {"optimizer": get_optimizer_state_dict(model, optimizer)}
+    dcp.load(saved, checkpoint_id=tmp_path, planner=dcp.DefaultLoadPlanner(allow_partial_load=True))
+    set_optimizer_state_dict(model, optimizer, saved["optimizer"])
+    torch.testing.assert_close(train(optimizer, 2), PICKLED[name]["two_steps_later"])

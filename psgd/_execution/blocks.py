@@ -150,8 +150,8 @@ class BlockWeights:
             self._all = [p if p is None else current_master(p, s["master"]) for p, s in zip(self._params, block.states)]
         self._targets = self._present(self._all)
 
-    def _present(self, tensors: Sequence[Any]) -> Sequence[Tensor]:
-        return [x for x, p in zip(tensors, self._params) if p is not None] if self._block.may_have_gaps else tensors
+    def _present(self, tensors: Sequence[Any]) -> list[Tensor]:
+        return [x for x, p in zip(tensors, self._params) if p is not None] if self._block.may_have_gaps else [*tensors]
 
     def stacked(self) -> Tensor:
         return self._block.gather(dict(zip(self._block.indices, self._all)))

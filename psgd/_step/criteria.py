@@ -34,8 +34,7 @@ class Whitening(PSGD):
     def _check_group(self, group: State) -> None:
         super()._check_group(group)
         choice, beta = group["whiten_grad"], group["momentum"]
-        # `Kron` has it by default, and without momentum whitens the gradient.
-        if self._kind() != "Kron" and not torch.as_tensor((choice != 0) | (beta != 0)).all():
+        if not torch.as_tensor((choice != 0) | (beta != 0)).all():
             raise ValueError("whiten_grad=False whitens the momentum, so momentum must be above 0")
 
     def _derivatives(self, closure: Closure | None, params: list[Tensor], fitting: bool) -> Derivatives:

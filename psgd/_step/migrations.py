@@ -28,7 +28,7 @@ def upgrade_(group: State, version: int, kind: str) -> None:
 
 def without_repeats_(group: State) -> State:
     """A parameter that is listed twice, as a tied weight easily is, takes one step. The group may be a saved one."""
-    first = {}
+    first: dict[Any, int] = {}
     for place, param in enumerate(group["params"]):
         first.setdefault(param, place)
     if len(first) < (count := len(group["params"])):

@@ -37,8 +37,8 @@ _PRECONDITIONER_RATE = Axis([0.05, 1.0], "log", limits=(1.0,))
 _PSGD: Space = {"momentum": MOMENTUM, "lr_preconditioner": _PRECONDITIONER_RATE, "weight_decay": DECOUPLED_DECAY}
 # Most other implementations whiten the momentum, and which is better depends on the batch size.
 WHITENING: Space = _PSGD | {"whiten_grad": Axis([True, False], needs="momentum")}
-# It always does better with the momentum. Long runs gain from fits that are scaled by more than their own sample.
-KRON: Space = _PSGD | {"betaL": _averaging(0.0, 0.95)}
+# Long runs gain from fits that are scaled by more than their own sample.
+KRON: Space = WHITENING | {"betaL": _averaging(0.0, 0.95)}
 # Far from a minimum, the clipping sets the length of a Newton step.
 NEWTON: Space = _PSGD | {"grad_clip_max_norm": Axis([0.1, 100.0], "log")}
 

@@ -16,6 +16,7 @@ from psgd_bench.results.storage.records import Trial
 from psgd_bench.runners.optimizers.axes import Setting, grid
 from psgd_bench.runners.optimizers.fitters import Fitter
 from psgd_bench.runners.optimizers.registry import OPTIMIZERS
+from psgd_bench.runners.optimizers.spaces import meaning
 from psgd_bench.runners.planning.blame import blaming
 from psgd_bench.runners.planning.models import load_problem, model_to_inspect, watching
 from psgd_bench.runners.planning.plan import PlannedEntry, PlannedProblem, StackBudget
@@ -158,7 +159,7 @@ def try_step(entry: PlannedEntry, folder: Path, imports: list[str]) -> None:
             if not _refusal(_on_its_model, problem, model, trial, classes := load_classes(trial, folder)):
                 with uncompiled():
                     Solo(load_problem(planned, folder, device), trial, classes).step(0)
-                    is_scheduled = entry.schedule != "constant" and bool({"lr", "learning_rate"} & trial.options.keys())
+                    is_scheduled = entry.schedule != "constant" and "lr" in map(meaning, trial.options)
                     if is_scheduled and entry.name not in OPTIMIZERS and _ignores_schedule(trial, classes):
                         raise replace(entry.place, key=entry.label).error(
                             f"it ignores the schedule {entry.schedule}. Have its step read `lr` from `param_groups`, "

@@ -1,21 +1,32 @@
-# One change at a time from psgd.Kron at momentum 0.9, each with its own learning rate. Its defaults were chosen on these.
+# One change at a time from psgd.Kron's defaults, each with its own learning rate. The defaults were chosen on these models.
+steps: 200
 seeds: 4
 timed: false
 schedule: cosine
 warmup: 5%
+recipe: {clip: 1.0, groups: [{params: [norm, bias], weight_decay: 0}]}
 reference: kron
-tuning: {seeds: 1}
+tuning: {seeds: 1, extend: false}
+x-text: &text {context: 16, batch_size: 16, eval_every: 200}
+x-cifar: &cifar
+  dataset: ../cifar10-subset.tar.xz
+  note: A subset of CIFAR-10 in JPEG copies; not comparable with published CIFAR-10 figures.
+  batch_size: 24
+  eval_every: 200
 problems:
-  - {name: gpt, label: small_gpt, dataset: python_docs, layers: 1, width: 32, context: 32, steps: 200}
-  - {name: gpt, label: larger_gpt, dataset: python_docs, layers: 2, width: 48, context: 32, batch_size: 32, steps: 300}
-  - {name: vit, dataset: digits, layers: 2, width: 16, batch_size: 32, steps: 100}
-  - {name: cifar_resnet, label: resnet, dataset: digits, depth: 8, width: 4, batch_size: 32, steps: 100}
-x-kron: &kron {name: kron, momentum: 0.9, tune: {lr: [0.005, 0.01, 0.02]}}
+  - {<<: *text, name: gpt, dataset: python_docs, layers: 3, width: 40}
+  - {<<: *text, name: models.py:Language, label: gated, kind: gated, layers: 2, width: 32}
+  - {<<: *text, name: models.py:Language, label: lstm, kind: lstm, layers: 1, width: 32}
+  - {<<: *cifar, name: vit, layers: 1, width: 24, patch: 8}
+  - {<<: *cifar, name: models.py:Images, label: convnet, kind: convnet, width: 8}
+  - {<<: *cifar, name: models.py:Images, label: mlp, kind: mlp, width: 48}
+x-kron: &kron {name: kron, weight_decay: 0.05, tune: {lr: [0.007, 0.014]}}
 optimizers:
   - *kron
-  - {<<: *kron, label: whiten_grad, whiten_grad: true, tune: {lr: [0.015, 0.03, 0.06]}}
-  - {name: kron, sweep: {momentum: [0.7, 0.8]}, tune: {lr: [0.005, 0.01, 0.02]}}
-  - {<<: *kron, sweep: {lr_preconditioner: [0.2, 1]}}
-  - {<<: *kron, sweep: {preconditioner_update_probability: [0.2]}}
-  - {<<: *kron, sweep: {grad_clip_max_amp: [2]}}
-  - {<<: *kron, sweep: {preconditioner_init_scale: [1]}}
+  - {<<: *kron, sweep: {nesterov: [false]}}
+  - {<<: *kron, sweep: {preconditioner_max_skew: [1]}}
+  - {<<: *kron, sweep: {normalize: [false]}}
+  - {<<: *kron, label: given parameters, parameter_roles: {}}
+  - {<<: *kron, sweep: {merge_dims: [false]}}
+  - {<<: *kron, sweep: {coast: [false]}}
+  - {<<: *kron, label: earlier fits, betaL: 0.9, lr_preconditioner: 0.5}

@@ -74,6 +74,8 @@ def test_embeddings_that_it_cannot_place_are_refused():
     model = Tagger()
     with pytest.raises(ValueError, match="must be among the optimizer's parameters"):
         psgd.Kron(model.head.parameters(), parameter_roles={"embedding": [model.words.weight]})
+    with pytest.raises(ValueError, match="got 'embeddings'"):
+        psgd.Kron(model.parameters(), parameter_roles={"embeddings": [model.words.weight]})
     optimizer = psgd.Kron(model)
     with pytest.raises(ValueError, match="one flag for each"):
         optimizer.add_param_group(optimizer.param_groups[0] | {"params": parameters([(2,)])})

@@ -317,7 +317,9 @@ def test_an_optimizer_that_ignores_the_schedule_is_refused_unless_it_opts_out(en
     def tried(name):
         try_step(entry("rosenbrock", name, top="steps: 60\nschedule: cosine"), tmp_path, [])
 
-    for name in ("'o.py:Opt'", "'torch.optim:Rprop'"):
+    renamed = OWN_RATE.replace("lr=0.1", "step_size=0.1").replace('"lr": lr', "").replace("= lr,", "= step_size,")
+    write(tmp_path / "renamed.py", header(renamed))
+    for name in ("'o.py:Opt'", "'renamed.py:Opt', step_size: 0.1", "'torch.optim:Rprop'"):
         with pytest.raises(SuiteError, match=r"it ignores the schedule cosine.*`schedule: constant`"):
             tried(name)
     for name in ("'o.py:Opt', schedule: constant", "'o.py:Opt', deaf_steps: 40", "'torch.optim:ASGD'"):

@@ -63,3 +63,10 @@ def test_what_is_quoted_stays_text(text):
 )
 def test_each_scalar_is_read_as_its_place_asks(option, written, expected):
     assert repr(value(option, written)) == repr(expected)
+
+
+def test_an_option_of_a_word_or_another_type_takes_both():
+    kind = int | bool | Literal["auto"] | None
+    assert [read(node, kind) for node in parse("[Auto, 64, false, null]", "s.yaml").value] == ["auto", 64, False, None]
+    with pytest.raises(ValueError, match="unknown value 'atuo'"):
+        read(parse("atuo", "s.yaml"), kind)
