@@ -67,6 +67,11 @@ def test_each_scalar_is_read_as_its_place_asks(option, written, expected):
 
 def test_an_option_of_a_word_or_another_type_takes_both():
     kind = int | bool | Literal["auto"] | None
-    assert [read(node, kind) for node in parse("[Auto, 64, false, null]", "s.yaml").value] == ["auto", 64, False, None]
+    assert [read(node, kind) for node in parse("x: [Auto, 64, false, null]", "s.yaml")[0].value["x"].value] == [
+        "auto",
+        64,
+        False,
+        None,
+    ]
     with pytest.raises(ValueError, match="unknown value 'atuo'"):
-        read(parse("atuo", "s.yaml"), kind)
+        read(parse("x: atuo", "s.yaml")[0].value["x"], kind)
