@@ -60,7 +60,10 @@ def test_a_rerun_loses_nothing_and_a_fixed_setting_scores_the_same(tmp_path, sui
 
 def test_its_baseline_still_checks(tmp_path, suite):
     arguments = ("--baseline", V2 / "baseline.json", "--workers", "1")
-    assert "No regression in 9" in cli("check", suite, *arguments, cwd=tmp_path).stdout
+    output = cli("check", suite, *arguments, cwd=tmp_path, code=1).stdout
+    # `Kron`'s defaults now keep more state, which the gate must notice. Nothing else is worse.
+    assert re.findall(r"(?m)^(\w+) on \w+: (\w+) worse", output) == [("kron", "memory")] * 3
+    assert "Regression in 3 of 9" in output
 
 
 def earlier_defaults():

@@ -49,7 +49,7 @@ class ArrangedOptimizer(BaseOptimizer):
         check_options({key: group[key] for key in STRUCTURE if key in group}, self._rules)
         if len(group.get("is_embedding") or group["params"]) != len(group["params"]):
             raise ValueError("a group's is_embedding must be empty, or have one flag for each of its parameters")
-        for name in ("shard", "compile", "capturable"):
+        for name in ("shard", "compile", "capturable", "parameter_roles"):
             if group.get(name):  # Some frameworks write `capturable=False` into every group.
                 raise ValueError(f"{name} is an argument of the optimizer, and can't be set in a group")
         if any(map(is_flattened, group["params"])):

@@ -35,7 +35,7 @@ class Whitening(PSGD):
         super()._check_group(group)
         choice, beta = group["whiten_grad"], group["momentum"]
         if not torch.as_tensor((choice != 0) | (beta != 0)).all():
-            raise ValueError("whiten_grad=False whitens the momentum, so momentum must be above 0")
+            raise ValueError("whiten_grad=False whitens the momentum, so momentum must be above 0, or whiten_grad=True")
 
     def _derivatives(self, closure: Closure | None, params: list[Tensor], fitting: bool) -> Derivatives:
         return gradients(closure, params)

@@ -99,7 +99,7 @@ LBFGS = {"max_iter": 2, "max_eval": 10, "history_size": 20, "tolerance_grad": 1e
 WAYS = {
     "sgd": ("sgd", lambda _, model, seed: torch.optim.SGD(trainable(model), LR, 0.9), with_gradient),
     "adamw": ("adamw", lambda _, model, seed: torch.optim.AdamW(trainable(model), LR, weight_decay=0), with_gradient),
-    "kron": ("kron", lambda _, model, seed: psgd.Kron(trainable(model), lr=LR, seed=noise(seed)), with_gradient),
+    "kron": ("kron", lambda _, model, seed: psgd.Kron(model, lr=LR, seed=noise(seed)), with_gradient),
     "muon": ("muon", lambda problem, model, seed: PlainMuon(problem, model), with_gradient),
     "closure": (
         "lbfgs, max_iter: 2, line_search_fn: null",

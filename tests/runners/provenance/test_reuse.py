@@ -255,13 +255,13 @@ def test_our_own_code_counts_by_what_it_does_and_for_whom(tmp_path):
     cli(*RUN, cwd=tmp_path, env=environment)
     for file, old, new in [
         ("_accsgd.py", "    def _moved", "    # A remark.\n    def _moved"),
-        ("_preconditioners/kron.py", "_BALANCE_PROBABILITY = 0.01", "_BALANCE_PROBABILITY = 0.02"),
+        ("_execution/layout.py", "_BLOCKS_IN_UNIT = 4", "_BLOCKS_IN_UNIT = 5"),
     ]:
         source = (site / "psgd" / file).read_text("utf-8")
         assert old in source
         (site / "psgd" / file).write_text(source.replace(old, new), "utf-8")
     output = cli(*RUN, cwd=tmp_path, env=environment).stderr
-    assert "1 to run (1: optimizer source changed), 2 stored\n  changed: psgd._preconditioners.kron\n" in output
+    assert "1 to run (1: optimizer source changed), 2 stored\n  changed: psgd._execution.layout\n" in output
 
 
 @pytest.fixture

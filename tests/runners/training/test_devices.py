@@ -20,18 +20,20 @@ from psgd_bench.runners.training.stack import Stack
 from psgd_bench.runners.workers.worker import Worker
 from psgd_bench.suites import load_suite
 
-# For a step of `kron`, with the model's passes: uploads for each seed, and kernels.
+# For a step of `kron`, with the model's passes: uploads for each seed, and kernels when it is lean and by default.
 BUDGETS = {
-    "streaming_regression": (1, 80),
-    "rosenbrock": (0, 90),
-    "logistic_regression": (1, 220),
-    "quadratic": (3, 160),
-    "tensor_decomposition": (1, 270),
-    "delayed_xor": (2, 300),
-    "cifar_resnet": (2, 1020),
-    "vit": (2, 620),
-    "gpt": (1, 620),
+    "streaming_regression": (1, 80, 150),
+    "rosenbrock": (0, 90, 165),
+    "logistic_regression": (1, 220, 295),
+    "quadratic": (3, 160, 170),
+    "tensor_decomposition": (1, 270, 510),
+    "delayed_xor": (2, 300, 385),
+    "cifar_resnet": (2, 1020, 1400),
+    "vit": (2, 620, 1020),
+    "gpt": (1, 620, 960),
 }
+LEAN = "kron, nesterov: false, coast: false, grad_clip_max_element: .inf, preconditioner_max_skew: 1, merge_dims: false"
+LEAN += ", parameter_roles: {}"
 
 
 def traffic_of_a_step(planned, monkeypatch, folder, seeds=(0,)):
@@ -52,14 +54,15 @@ def traffic_of_a_step(planned, monkeypatch, folder, seeds=(0,)):
 
 @pytest.mark.parametrize("seeds", [(0,), (0, 0, 1)], ids=["solo", "stack"])
 @pytest.mark.parametrize("problem", PROBLEMS)
-def test_every_problem_keeps_to_its_budget(entry, monkeypatch, tmp_path, problem, seeds):
-    traffic = traffic_of_a_step(entry(problem, "kron"), monkeypatch, tmp_path, seeds)
-    uploads, kernels = BUDGETS[problem]
+@pytest.mark.parametrize("is_lean", [True, False], ids=["lean", "default"])
+def test_every_problem_keeps_to_its_budget(entry, monkeypatch, tmp_path, problem, seeds, is_lean):
+    traffic = traffic_of_a_step(entry(problem, LEAN if is_lean else "kron"), monkeypatch, tmp_path, seeds)
+    uploads, kernels = BUDGETS[problem][0], BUDGETS[problem][1 if is_lean else 2]
     assert traffic["reads"] <= 2 and traffic["uploads"] <= uploads * len(set(seeds))
     assert 0 < traffic["kernels"] <= kernels
 
 
-@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+@pytest.mark.parametrize("optimizer", [name for name in OPTIMIZERS if name != "kron"])  # That has its own, above.
 def test_every_optimizer_keeps_to_its_budget(entry, monkeypatch, tmp_path, optimizer):
     traffic = traffic_of_a_step(entry("logistic_regression", optimizer), monkeypatch, tmp_path)
     reads = 3 if optimizer == "lbfgs" else 2  # Its line search is on the host.

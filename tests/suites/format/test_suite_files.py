@@ -185,9 +185,11 @@ STUDY = sorted((ROOT / "study").rglob("*.yaml"))
 
 
 @pytest.mark.parametrize("path", [TEMPLATE, *shipped_suites().values(), *STUDY], ids=lambda path: path.stem)
-def test_shipped_suites_are_valid(plan, path):
+def test_shipped_suites_are_valid(plan, path, tmp_path):
     # Stand-ins that need no download leave the rest of the suite to be checked.
     text = re.sub(r"dataset: [./]*cifar10[\w.-]*", "dataset: digits", path.read_text("utf-8"))
+    write(tmp_path / "models.py", (ROOT / "study/kron/models.py").read_text("utf-8"))
+    text = text.replace("../tinyshakespeare.txt", write(tmp_path / "text.txt", "To be, or not to be. " * 200).name)
     assert plan(text.replace("tiny_shakespeare", "python_docs")).entries
 
 
