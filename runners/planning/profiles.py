@@ -145,7 +145,7 @@ class _Guest:
             return OPTIMIZERS["adamw"].lr_axis
         if meant == "lr":  # Beside the learning rate, it is something else.
             return None
-        if _RATE_OF_A_ROLE.fullmatch(name) and default > 0:
+        if _RATE_OF_A_ROLE.fullmatch(name) and default > 0 and name not in self._of_base:
             return Axis.spanning(default / 30, default * 30, 2, "log")
         if meant == "weight decay":
             if OPTIMIZERS[self.like].kind == "sgd" or self.has(traits.adds_decay_to_the_gradient, name):

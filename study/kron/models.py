@@ -28,7 +28,6 @@ class Llama(DatasetProblem):
         import transformers
 
         shape = {"hidden_size": self.width, "intermediate_size": self.width * 8 // 3, "num_hidden_layers": self.layers}
-        shape["num_attention_heads"] = 4
         config = transformers.LlamaConfig(
             vocab_size=len(self.alphabet), num_attention_heads=4, use_cache=False, **shape
         )
