@@ -41,6 +41,7 @@ class Kron(KronWhitening):
     """
 
     _embeds_by_lookup = True
+    _scheduled = (*KronWhitening._scheduled, "grad_clip_max_element", "embedding_lr_scale")
     _rules: ClassVar[dict[str, Rule]] = PSGD_RULES | {
         "preconditioner_update_probability": (lambda x: x is None or _IS_PROBABILITY(x), f"None, {_PROBABILITY}")
     }

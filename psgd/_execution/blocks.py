@@ -10,7 +10,7 @@ from torch import Tensor
 
 from psgd._algorithm import STATE, Options
 from psgd._execution.saving import State
-from psgd._linalg.numerics import Rate, at_least_single, cast, current_master, spread, state_dtype
+from psgd._linalg.numerics import Rate, at_least_single, cast, current_master, needs_master, spread, state_dtype
 from psgd._torch_private import add_each_, copy_each_, scale_each_
 
 Gradients = Sequence[Tensor | None]
@@ -51,7 +51,7 @@ class Block:
         self.trials = math.prod(lead)
         self.device = params[0].device
         native = reduce(torch.promote_types, (p.dtype for p in params))
-        self.keeps_master = group["master_weights"] and any(at_least_single(p.dtype) != p.dtype for p in params)
+        self.keeps_master = any(needs_master(group, p) for p in params)
         self.dtype = at_least_single(native) if self.keeps_master else state_dtype(native)
         chosen = state_dtype(group["preconditioner_dtype"] or native)
         self.preconditioner_dtype = at_least_single(chosen).to_complex() if native.is_complex else chosen

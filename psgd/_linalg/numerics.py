@@ -6,7 +6,7 @@ k·T + t. A `Rate` is one number for all members, or a (T,) tensor with one for 
 
 import cmath
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache, lru_cache, wraps
@@ -91,6 +91,11 @@ def lifted(x: Tensor) -> Tensor:
 def state_dtype(dtype: torch.dtype) -> torch.dtype:
     """float16 has too little range for squared gradients; other dtypes keep their own."""
     return torch.float32 if dtype is torch.float16 else dtype
+
+
+def needs_master(group: Mapping[str, Any], param: Tensor) -> bool:
+    """Whether a parameter of that group gets a float32 copy."""
+    return bool(group.get("master_weights")) and at_least_single(param.dtype) != param.dtype
 
 
 def current_master(param: Tensor, master: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from psgd._execution.layout import Layout
 from psgd._execution.saving import OWNER, PROGRESS, State, copied, mapped, sharing_tensors, tile_states
 from psgd._execution.scale import amplitude, automatic_scale
 from psgd._execution.sharding import Sharding
-from psgd._linalg.numerics import at_least_single
+from psgd._linalg.numerics import needs_master
 from psgd._preconditioners.geometry import find_geometry
 from psgd._preconditioners.noise import PrivateNoise
 from psgd._step.base import BaseOptimizer, Params
@@ -140,8 +140,7 @@ class ArrangedOptimizer(BaseOptimizer):
         lost = set()
         for (param, saved, own), state in zip(each, states):
             tile, dtype = tile_states(state)[0], saved["preconditioner_dtype"]
-            keeps_master = saved["master_weights"] and at_least_single(param.dtype) != param.dtype
-            if tile and keeps_master and not own["master_weights"] and tile.get("master") is None:
+            if tile and needs_master(saved, param) and not own["master_weights"] and tile.get("master") is None:
                 lost.add("master_weights=True")
             if (
                 dtype

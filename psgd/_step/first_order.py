@@ -10,7 +10,16 @@ from torch import Tensor
 from psgd._derivatives import stored_gradients
 from psgd._execution.dtensors import is_dtensor, split_axes, whole_tensor
 from psgd._execution.saving import PROGRESS
-from psgd._linalg.numerics import all_zero, at_least_single, cast, current_master, is_on, spread, state_dtype
+from psgd._linalg.numerics import (
+    all_zero,
+    at_least_single,
+    cast,
+    current_master,
+    is_on,
+    needs_master,
+    spread,
+    state_dtype,
+)
 from psgd._step.base import BaseOptimizer
 
 
@@ -68,7 +77,7 @@ class FirstOrder(BaseOptimizer):
 
     def _state_of(self, param: Tensor, group: dict[str, Any]) -> dict[str, Any]:
         state = self.state[param]
-        keeps_master = bool(group.get("master_weights")) and at_least_single(param.dtype) != param.dtype
+        keeps_master = needs_master(group, param)
         dtype = at_least_single(param.dtype) if keeps_master else state_dtype(param.dtype)
         if not state:
             state.update(self._initial_state(cast(param, dtype).contiguous()))

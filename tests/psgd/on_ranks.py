@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from sequences import LR, SHAPES, check_slices_stop_by_themselves, check_steps_are_bounded_and_come_to_rest
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
@@ -129,6 +130,34 @@ def check_first_order(mesh, rank):
         assert optimizers[1].skipped_steps == 1 and (whole != 1).all()
 
 
+def sharded_moves(cls, mesh):
+    """As `Run.moves` in test_safety.py. The parameters are split over the mesh, or without one shared out."""
+
+    def placed(x):
+        return distribute_tensor(x.contiguous(), mesh, [Shard(0)]) if mesh else x
+
+    params = [nn.Parameter(placed(torch.zeros(shape))) for shape in SHAPES]
+    optimizer = cls(params, lr=LR, shard=mesh is None)
+
+    def moves(gradients):
+        for p, gradient in zip(params, gradients):
+            local(p.detach()).zero_()
+            p.grad = placed(gradient)
+        optimizer.step()
+        return [(p.full_tensor() if mesh else p).detach().abs() / LR for p in params]
+
+    return moves
+
+
+def check_safety(mesh):
+    torch.manual_seed(0)
+    spells = [(12, 0, 1), (1, 1e20, 1), (12, 1e-20, 0.1), (3, 1e6, 0.1), (12, 1e-6, 1)]
+    for over in (mesh, None):
+        for cls in (psgd.Kron, psgd.KronWhiten):
+            check_steps_are_bounded_and_come_to_rest(cls, sharded_moves(cls, over), spells)
+        check_slices_stop_by_themselves(sharded_moves(psgd.Kron, over), 0)
+
+
 def main(folder, rank, ranks):
     dist.init_process_group("gloo", f"file://{folder}/meet{ranks}", timedelta(seconds=200), ranks, rank)
     mesh, place, found = init_device_mesh("cpu", (ranks,)), (rank, ranks), {}
@@ -156,6 +185,7 @@ def main(folder, rank, ranks):
             found["noisy", name, "unbroken"] = train(model, optimizer, range(3, STEPS), *place)
         check_refusals(mesh, rank)
         check_first_order(mesh, rank)
+        check_safety(mesh)
         optimizer = build("default", "ddp")[1]
         if rank == 0:
             sys.modules["psgd._execution.sharding"]._PATIENCE = timedelta(seconds=0.2)

@@ -377,8 +377,11 @@ def test_an_option_of_adamw_in_a_group_is_not_ignored_in_silence(option):
         psgd.Kron([{"params": [torch.ones(2, requires_grad=True)], **option}])
 
 
-@pytest.mark.parametrize(("name", "value"), [("momentum", 1.5), ("lr_preconditioner", -1), ("grad_clip_max_amp", -1)])
-def test_a_bad_value_written_into_a_group_stops_the_step(name, value):
+@pytest.mark.parametrize(
+    "name", ["momentum", "lr_preconditioner", "grad_clip_max_amp", "grad_clip_max_element", "embedding_lr_scale"]
+)
+def test_a_bad_value_written_into_a_group_stops_the_step(name):
+    value = 1.5 if name == "momentum" else -1
     p = torch.ones(2, requires_grad=True)
     p.grad, optimizer = torch.ones(2), psgd.Kron([p])
     optimizer.step()

@@ -1,4 +1,4 @@
-"""With default settings, no gradients wreck a model, however the step is run."""
+"""With default settings, no gradients wreck a model, however the step is run. on_ranks.py has the sharded step."""
 
 import copy
 import io
@@ -8,6 +8,13 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from sequences import (
+    LR,
+    SHAPES,
+    check_slices_stop_by_themselves,
+    check_steps_are_bounded_and_come_to_rest,
+    gradients_of,
+)
 from stand_in import Replay
 from torch import nn
 from variants import CLASSES, NEWTON_CLASSES, bowl, feed, flat, parameters, step
@@ -16,12 +23,7 @@ import psgd
 from psgd._execution import compiled
 from psgd._harness import for_trials
 
-LR = 0.01
-# A table, experts, and a vector.
-SHAPES = [(40, 3), (3, 4, 5), (6,)]
 MODES = ["plain", "compiled", "captured", "stacked"]
-# In units of lr, as the manual states them.
-LARGEST_STEP = {psgd.Kron: 4, psgd.KronWhiten: 10, psgd.LRAWhiten: 10}
 WAYS = [(psgd.Kron, mode) for mode in MODES] + [(psgd.KronWhiten, mode) for mode in MODES]
 WAYS += [(psgd.LRAWhiten, "plain"), (psgd.LRAWhiten, "stacked")]
 
@@ -63,11 +65,6 @@ class Run:
         return [(p[0] if self.mode == "stacked" else p).detach().abs() / LR for p in self.params]
 
 
-def ordinary(scale=1.0):
-    return [scale * torch.randn(shape) for shape in SHAPES]
-
-
-# A spell has a length, a scale and a share of rows that have a gradient. Short and large, it is a spike.
 SPELLS = st.lists(
     st.tuples(st.sampled_from([1, 3, 12]), st.sampled_from([0, 1e-20, 1e-6, 1, 1e6, 1e20]), st.sampled_from([0.1, 1])),
     min_size=1,
@@ -75,42 +72,18 @@ SPELLS = st.lists(
 )
 
 
-def gradients_of(spells):
-    for length, scale, share in spells:
-        for _ in range(length):
-            yield [(g.transpose(0, -1) * (torch.rand(len(g)) < share)).transpose(0, -1) for g in ordinary(scale)]
-
-
 @pytest.mark.parametrize(("cls", "mode"), WAYS)
 @settings(max_examples=8)
 @given(SPELLS)
 def test_no_step_is_over_the_stated_multiple_and_a_stopped_tensor_comes_to_rest(cls, mode, spells):
     torch.manual_seed(0)
-    run = Run(cls, mode)
-    for gradients in (ordinary(), *gradients_of(spells), ordinary()):
-        assert flat(run.moves(gradients)).max() <= LARGEST_STEP[cls] * 1.0001
-    if cls is psgd.LRAWhiten:  # Its one preconditioner couples all the tensors, so all must stop.
-        assert not flat(run.moves(ordinary(0))).any()
-        return
-    moves = [run.moves([*ordinary()[:2], torch.zeros(6)]) for _ in range(25 if cls is psgd.Kron else 1)]
-    assert not moves[-1][2].any() and moves[-1][0].any()
-    assert sum(each[2] for each in moves).max() <= 4 * LARGEST_STEP[cls]  # 0.8 + 0.8² + … = 4
+    check_steps_are_bounded_and_come_to_rest(cls, Run(cls, mode).moves, spells)
 
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("residue", [0, 1e-12])
 def test_an_expert_a_row_and_a_column_stop_by_themselves(mode, residue):
-    run = Run(psgd.Kron, mode)
-    for index in range(50):
-        table, experts, vector = ordinary()
-        table[0] = 0
-        if index >= 20:
-            table[:, 1] *= residue
-            experts[2] *= residue
-        table, experts, _ = run.moves([table, experts, vector])
-        assert not table[0].any()
-    assert table[:, 1].max() < 1e-6 and experts[2].max() < 1e-6
-    assert table[:, 0].mean() > 0.3 and experts[:2].mean() > 0.3
+    check_slices_stop_by_themselves(Run(psgd.Kron, mode).moves, residue)
 
 
 def test_kron_is_back_at_full_speed_soon_after_a_spike_or_a_fall_in_scale():

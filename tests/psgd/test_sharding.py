@@ -19,7 +19,8 @@ SPEC.loader.exec_module(on_ranks := importlib.util.module_from_spec(SPEC))
 
 
 def launch(folder, ranks):
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": LOOPBACK, "OMP_NUM_THREADS": "1"}
+    path = os.pathsep.join(map(str, (SCRIPT.parents[2], SCRIPT.parents[1])))  # As pytest has it.
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": LOOPBACK, "OMP_NUM_THREADS": "1", "PYTHONPATH": path}
     commands = [[sys.executable, "-W", "ignore", SCRIPT, folder, str(rank), str(ranks)] for rank in range(ranks)]
     processes = [subprocess.Popen(command, env=environment) for command in commands]
     try:

@@ -1,12 +1,18 @@
-"""The manual's variant of the step, made in a copy of the package, is compiled, captured, stacked and saved."""
+"""A variant of the step, made in a copy of the package, is compiled, captured, stacked, sharded and saved."""
 
+import os
 import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+import torch
+from variants import LOOPBACK, bowl, flat, parameters, step
+
 import psgd
+from psgd._step import criteria
 
 MANUAL = Path(__file__).parents[2] / "docs/extending.md"
 TRIAL = """
@@ -27,18 +33,28 @@ def trained(beta, lead=(), resumes=False, **modes):
         if resumes:
             saved, optimizer = optimizer.state_dict(), psgd.Kron([p], **options)
             optimizer.load_state_dict(saved)
-    assert optimizer.state[p]["row_energy"].shape == (*lead, 6)
+    assert optimizer.state_dict()["state"][0]["row_energy"].shape == (*lead, 6)
     return p.detach()
 
 plain = trained(0.5)
+"""
+ALONE = """
 assert (plain - trained(0.9)).abs().max() > 1e-4
 for options in ({"compile": True}, {"capturable": True}, {"resumes": True}, {"lead": (2,)}):
     found = trained(0.5, **options)
     torch.testing.assert_close(found, plain.expand_as(found))
 """
+ON_A_RANK = """
+import sys, torch.distributed as dist
+dist.init_process_group("gloo", f"file://{sys.argv[1]}", world_size=2, rank=int(sys.argv[2]))
+for resumes in (False, True):
+    torch.testing.assert_close(trained(0.5, resumes=resumes, shard=True), plain)
+dist.destroy_process_group()
+"""
 
 
-def test_the_manuals_variant_needs_no_other_file(tmp_path):
+@pytest.fixture
+def edited(tmp_path):
     file = shutil.copytree(Path(psgd.__file__).parent, tmp_path / "psgd") / "_algorithm.py"
     source = file.read_text("utf-8")
     (diff,) = re.findall(r"(?s)```diff\n(.*?)```", MANUAL.read_text("utf-8"))
@@ -48,4 +64,37 @@ def test_the_manuals_variant_needs_no_other_file(tmp_path):
         assert source.count(old) == 1
         source = source.replace(old, new)
     file.write_text(source, "utf-8")
-    subprocess.run([sys.executable, "-c", TRIAL], cwd=tmp_path, check=True)
+    return tmp_path
+
+
+def test_the_manuals_variant_needs_no_other_file(edited):
+    subprocess.run([sys.executable, "-c", TRIAL + ALONE], cwd=edited, check=True)
+
+
+@pytest.mark.slow
+def test_the_manuals_variant_is_shared_out_between_ranks(edited):
+    command = [sys.executable, "-c", TRIAL + ON_A_RANK, edited / "meet"]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": LOOPBACK}
+    ranks = [subprocess.Popen([*command, rank], cwd=edited, env=environment) for rank in "01"]
+    try:
+        assert [rank.wait(200) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
+
+
+@pytest.mark.parametrize("cls", [psgd.Kron, psgd.LRAWhiten])
+def test_a_variant_can_read_the_weights(cls, monkeypatch):
+    def trained():
+        params = parameters([(4, 3), (4, 1, 3), (4, 3), (5,)], torch.float64)
+        optimizer = cls(params, lr=0.01, weight_decay=0.5, seed=0)
+        for _ in range(3):
+            step(optimizer, lambda: bowl(params))
+        return flat(params)
+
+    def decay_within_the_update(weights, update, lr, options):
+        weights.add_(update + options["weight_decay"] * weights.stacked(), -lr)
+
+    usual = trained()
+    monkeypatch.setattr(criteria, "descend_", decay_within_the_update)
+    torch.testing.assert_close(trained(), usual)
