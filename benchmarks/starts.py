@@ -2,6 +2,7 @@
 
 Each kind of optimizer is searched on every problem here. The best settings of all those searches then run on every
 problem, on a fresh seed. A list is chosen from them greedily, so that each problem has a member near its best.
+Tiny problems favour extremes, so two members are the preset, at its best rates: they serve where the others don't.
 Searches stay near where they begin, so where all members lie to one side of a range, its middle is tried too.
 The present lists are the starting point, so another pass refines them. benchmarks/search.py has other problems.
 """
@@ -20,7 +21,7 @@ from psgd_bench.results.analysis.study import ScoredEntry
 from psgd_bench.results.analysis.tuning import tried_settings
 from psgd_bench.results.formatting import settings_text
 from psgd_bench.results.storage.records import FIRST_TUNING_SEED
-from psgd_bench.runners.optimizers.axes import Setting
+from psgd_bench.runners.optimizers.axes import Setting, rounded
 from psgd_bench.runners.optimizers.registry import OPTIMIZERS
 from psgd_bench.runners.optimizers.spaces import Space
 from psgd_bench.runners.optimizers.starts import STARTS_FILE, starts_of, whole_space
@@ -39,7 +40,7 @@ PROBLEMS: dict[str, dict[str, Any]] = {
     "noisy resnet": _RESNET | {"width": 8, "batch_size": 4, "steps": 120},
 }
 COMMON = {"schedule": "cosine", "warmup": "5%", "timed": False, "seeds": 1}
-LENGTH = 6
+LENGTH, _PRESETS = 6, 2
 # As shares of a range: how far members keep from its ends, and how far from its middle is to one side.
 _MARGIN, _FAR = 0.04, 0.2
 # Of each search, this many of the best settings are candidates, and so is their centre.
@@ -69,15 +70,26 @@ def candidates(entries: list[ScoredEntry], space: Space) -> list[Setting]:
     return [_centre([usual | setting], space) for setting in found]
 
 
+def presets_of(entries: list[ScoredEntry], kind: str) -> list[Setting]:
+    """The preset, which a search tries first, at rates a factor of two apart."""
+    preset = max((tried_settings(entry, entry.tune)[0].values for entry in entries), key=len)
+    low, high = OPTIMIZERS[kind].lr_range
+    rates = np.geomspace(low, high, 1 + round(np.log2(high / low)))
+    return [preset | {"lr": rounded(float(rate), 2)} for rate in rates]
+
+
 def regrets(scores: np.ndarray) -> np.ndarray:
     """(settings, problems) → the same: 0 for a problem's best score, a half for its median, and 1 for the worst."""
     behind = np.minimum(scores, np.finfo(np.float32).max) - scores.min(0)
     return behind / (behind + np.median(behind, 0))
 
 
-def greedy(regret: np.ndarray, length: int) -> list[int]:
-    """The rows that, one after another, most lower the mean over the problems of the least regret so far."""
-    chosen: list[int] = []
+def greedy(regret: np.ndarray, length: int, presets: int) -> list[int]:
+    """The rows that, one after another, most lower the mean over the problems of the least regret so far.
+
+    The first rows are `presets`, and it begins with the best of those.
+    """
+    chosen: list[int] = regret[:presets].mean(1).argsort()[:_PRESETS].tolist()
     while len(chosen) < length:
         cost = np.minimum(regret, regret[chosen].min(0, initial=1.0)).mean(1) + _GENERALITY * regret.mean(1)
         cost[chosen] = np.inf
@@ -102,12 +114,12 @@ def learn(kind: str, folder: Path, budget: int) -> list[Setting]:
         scores = {(entry.label, entry.problem): entry.scores[0] for entry in entries}
         return regrets(np.array([[scores[item["label"], problem] for problem in PROBLEMS] for item in items]))
 
-    pool = starts_of(kind, space)
-    if budget:
-        searched = run_in(folder / f"{kind} searches", **suite, optimizers=[kind], tuning={"budget": budget})
-        pool = distinct(pool + candidates(searched.entries, space))
-    pool = distinct(pool + towards_the_middle([pool[index] for index in greedy(regrets_of(pool), LENGTH)], space))
-    chosen = greedy(regret := regrets_of(pool), LENGTH)
+    searched = run_in(folder / f"{kind} searches", **suite, optimizers=[kind], tuning={"budget": budget}).entries
+    presets = presets_of(searched, kind)
+    pool = distinct(presets + starts_of(kind, space) + candidates(searched, space))
+    learned = [pool[index] for index in greedy(regrets_of(pool), LENGTH, len(presets))[_PRESETS:]]
+    pool = distinct(pool + towards_the_middle(learned, space))
+    chosen = greedy(regret := regrets_of(pool), LENGTH, len(presets))
     rows = [[settings_text(pool[index]), *(f"{x:.2f}" for x in regret[index])] for index in chosen]
     table([f"The regret of {kind}", *PROBLEMS], rows)
     return [pool[index] for index in chosen]
@@ -122,7 +134,7 @@ if __name__ == "__main__":
     kinds = sorted({record.kind for record in OPTIMIZERS.values()})
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kinds", nargs="+", choices=kinds, default=kinds)
-    parser.add_argument("--budget", type=int, default=20, help="of each search; 0 only refines the present lists")
+    parser.add_argument("--budget", type=int, default=20, help="of each search")
     parser.add_argument("--out", type=Path, default=Path("runs/starts"), help="a stopped run continues from here")
     given = parser.parse_args()
     for kind in given.kinds:

@@ -14,6 +14,7 @@ x-cifar: &cifar
   eval_every: 300
 problems:
   - {name: models.py:Llama, label: llama, text: ../tinyshakespeare.txt, layers: 2, width: 48, context: 32, batch_size: 16, eval_every: 300}
+  - {name: models.py:Llama, label: deeper llama, text: ../tinyshakespeare.txt, layers: 3, width: 40, context: 48, batch_size: 16, steps: 400, eval_every: 400}
   - {<<: *text, label: gpt, layers: 2, width: 64, batch_size: 16, eval_every: 300}
   - {<<: *text, label: long gpt, layers: 1, width: 32, batch_size: 8, steps: 3000, eval_every: 3000}
   - {<<: *cifar, name: vit, layers: 2, width: 32, patch: 8, batch_size: 32}
