@@ -93,7 +93,7 @@ class Stack:
     Attributes:
         gradient: (B, *shape). It must not be changed.
         state: the entries of `STATE`, each (B, ...). Change them in place, or assign to them.
-        first_weight: 1/k on the state's k-th step.
+        first_weight: 1/k on the state's k-th step. Of entries that are switched on later, only the momentum restarts k.
         preconditioner_dtype: that of Q.
         probes: for Newton, on a step that fits Q: a random v, and the Hessian times v.
     """

@@ -29,14 +29,15 @@ class Kron(KronWhitening):
 
     Args:
         params: the model, so that its embeddings are treated as such; or parameters, or groups of them.
+        momentum: the β of the gradients' running average, which is what it whitens. 0 needs `whiten_grad=True`.
         preconditioner_update_probability: the share of steps that fit Q, or a function of the step that gives it.
             None is 1 for 500 steps, and then 500/steps, down to 0.1.
-        grad_clip_max_amp: the limit on the RMS of each tensor's update, in units of `lr`.
+        grad_clip_max_amp: the limit on each update's RMS, in units of `lr`. Over 1 needs `normalize=False`.
         grad_clip_max_element: the limit on each entry of an update, in units of `lr`.
         normalize: also lengthen a short update, at most tenfold, to an RMS of 1 or any lower `grad_clip_max_amp`.
         embedding_lr_scale: the factor on `lr` for embeddings. They also get diagonal factors of Q.
-        parameter_roles: names the embeddings among parameters or groups, as `{"embedding": [table.weight]}`.
-            The roles head, norm, bias and hidden may be given too, and are all treated alike.
+        parameter_roles: names embeddings, as `{"embedding": [table.weight]}`, besides any that are found in the model.
+            One that is found by mistake goes under "hidden". The roles head, norm and bias change nothing.
         seed: of the optimizer's own noise. None is 0, so that one process steps as many would.
     """
 
@@ -80,19 +81,18 @@ class Kron(KronWhitening):
         seed: int | None = None,
     ) -> None:
         arguments: dict[str, Any] = locals() | {"grad_clip_max_amps": None, "is_embedding": (), "seed": seed or 0}
-        roles = arguments.pop("parameter_roles")
+        roles, found = arguments.pop("parameter_roles"), []
         if isinstance(params, nn.Module):
-            arguments["params"] = params.parameters()
-            roles = {"embedding": embeddings_of(params)} if roles is None else roles
+            arguments["params"], found = params.parameters(), embeddings_of(params)
         super().__init__(arguments, default_lr=0.001)
-        self._mark_embeddings(roles or {})
+        self._mark_embeddings(found, roles or {})
 
-    def _mark_embeddings(self, roles: Mapping[str, Iterable[Tensor]]) -> None:
+    def _mark_embeddings(self, found: list[Tensor], roles: Mapping[str, Iterable[Tensor]]) -> None:
         """In their own groups, so that a loop which assigns `lr`, and a saved state, see the groups that were given."""
         if unknown := [role for role in roles if role not in _ROLES]:
             raise ValueError(f"parameter_roles takes {', '.join(_ROLES)}, got {unknown[0]!r}")
-        given = roles.get("embedding", ())
-        tables = {id(p) for p in ([given] if isinstance(given, Tensor) else given)}
+        named = {role: set(map(id, [each] if isinstance(each, Tensor) else each)) for role, each in roles.items()}
+        tables = (set(map(id, found)) - named.get("hidden", set())) | named.get("embedding", set())
         if not tables <= set(map(id, self._parameters())):
             raise ValueError("the embeddings in parameter_roles must be among the optimizer's parameters")
         for group in self.param_groups:

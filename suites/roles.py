@@ -8,8 +8,10 @@ from operator import attrgetter
 from torch import Tensor, nn
 
 ROLES = ("embedding", "head", "norm", "bias", "hidden")
-# Positions and class tokens are often bare parameters, so only their names tell.
-_BARE_EMBEDDING = re.compile(r"(^|_)(pos|positions?|positional|emb|embed\w*|tokens?|cls|wpe|wte)($|_)", re.IGNORECASE)
+# Positions and class tokens are often bare parameters, so only the ends of their names tell.
+_BARE_EMBEDDING = re.compile(
+    r"(^|_)(pos|position(s|al)?|emb(ed|edding)?s?|tokens?|cls|wpe|wte)(_table|_weights?|_enc(oding)?s?)?[_\d]*$", re.I
+)
 _HEAD_NAMES = ("head", "heads", "lm_head", "classifier")
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 

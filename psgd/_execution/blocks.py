@@ -17,10 +17,12 @@ Gradients = Sequence[Tensor | None]
 
 
 class StackedState(dict[str, Tensor]):
-    """The parameters' states hold views of these tensors, so an assignment writes into the one that is there."""
+    """It has only the declared entries. The parameters' states hold views of them."""
 
     def __setitem__(self, name: str, value: Tensor) -> None:
-        self[name].copy_(value)
+        if name not in self:
+            self.__missing__(name)
+        super().__setitem__(name, value)
 
     def __missing__(self, name: str) -> Tensor:
         raise KeyError(f"the state has no {name!r}: declare it in STATE, in psgd/_algorithm.py")
@@ -91,7 +93,7 @@ class Block:
                 state.pop(name, None)
             if not self.state:
                 state.pop("momentum_steps", None)
-            elif not self.state.keys() <= state.keys():
+            elif "momentum_steps" not in state or "momentum" in self.state.keys() - state.keys():
                 state["momentum_steps"] = 0
         for name, stacked in self.state.items():
             for state, view in zip(self.owners, self.share(stacked)):

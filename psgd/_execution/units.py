@@ -39,4 +39,13 @@ class Unit:
     preconditioner: Preconditioner
 
     def updates(self, inputs: Inputs) -> Updates:
-        return _algorithm.updates(inputs.stacks, self.preconditioner, inputs.noise, inputs.options)
+        homes = [(stack.state, name, x) for stack in inputs.stacks for name, x in stack.state.items()]
+        directions, gains = _algorithm.updates(inputs.stacks, self.preconditioner, inputs.noise, inputs.options)
+        # What a stage has assigned goes back into the tensors that are saved. Any result may be one of those.
+        if assigned := [
+            (state, name, home, state[name].clone()) for state, name, home in homes if state[name] is not home
+        ]:
+            directions = [direction.clone() for direction in directions]
+            for state, name, home, value in assigned:
+                state[name] = home.copy_(value)
+        return directions, gains

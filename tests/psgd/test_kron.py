@@ -70,6 +70,31 @@ def test_groups_with_roles_and_the_harness_step_as_the_model_does():
     torch.testing.assert_close(results[1:], results[:1] * 2)
 
 
+def embeddings_in(model, optimizer):
+    flags = optimizer.param_groups[0]["is_embedding"]
+    return {name for (name, _), flag in zip(model.named_parameters(), flags) if flag}
+
+
+def test_it_finds_the_tables_that_the_harness_finds_and_no_projection():
+    tables = ["pos_embed", "cls_token", "positional_embedding", "W_pos", "pos_encoding", "emb_table", "register_tokens"]
+    others = ["token_mixer", "token_mixing_weight", "embed_proj", "embedding_projection", "embed_scale", "pos_bias"]
+    model = nn.ParameterDict({name: torch.randn(3, 4) for name in tables + others})
+    model.add_module("words", nn.utils.parametrizations.weight_norm(nn.Embedding(5, 4)))
+    expected = {*tables, "words.parametrizations.weight.original0", "words.parametrizations.weight.original1"}
+    assert embeddings_in(model, psgd.Kron(model)) == expected
+    assert embeddings_in(model, build_optimizer(model, psgd.Kron, {})) == expected
+
+
+def test_roles_correct_what_it_finds_in_a_model():
+    model = Tagger()
+    for roles, expected in [
+        ({"head": [model.head.weight, model.words.weight]}, {"words.weight", "pos_embed"}),
+        ({"embedding": [model.head.weight]}, {"words.weight", "pos_embed", "head.weight"}),
+        ({"hidden": model.pos_embed}, {"words.weight"}),
+    ]:
+        assert embeddings_in(model, psgd.Kron(model, parameter_roles=roles)) == expected
+
+
 def test_embeddings_that_it_cannot_place_are_refused():
     model = Tagger()
     with pytest.raises(ValueError, match="must be among the optimizer's parameters"):

@@ -93,6 +93,17 @@ def test_kron_is_back_at_full_speed_soon_after_a_spike_or_a_fall_in_scale():
     assert all(each.square().mean().sqrt() > 0.8 for each in moves)
 
 
+@pytest.mark.parametrize("cls", [psgd.Kron, psgd.KronWhiten, psgd.LRAWhiten])
+def test_coasting_that_is_switched_on_later_keeps_the_momentum(cls):
+    (p,) = params = parameters([(5,)])
+    optimizer = cls(params, momentum=0.75, coast=False)
+    for _ in range(10):
+        feed(optimizer, params, [torch.ones(5)])
+    optimizer.param_groups[0]["coast"] = True
+    feed(optimizer, params, [-torch.ones(5)])
+    assert optimizer.state[p]["momentum"].tolist() == [0.5] * 5
+
+
 def network():
     return nn.Sequential(nn.Linear(8, 24), nn.GELU(), nn.Linear(24, 2))
 

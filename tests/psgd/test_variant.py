@@ -9,9 +9,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from variants import LOOPBACK, bowl, flat, parameters, step
+from variants import LOOPBACK, bowl, feed, flat, parameters, step
 
 import psgd
+from psgd import _algorithm
+from psgd._execution import compiled
 from psgd._step import criteria
 
 MANUAL = Path(__file__).parents[2] / "docs/extending.md"
@@ -98,3 +100,24 @@ def test_a_variant_can_read_the_weights(cls, monkeypatch):
     usual = trained()
     monkeypatch.setattr(criteria, "descend_", decay_within_the_update)
     torch.testing.assert_close(trained(), usual)
+
+
+@pytest.mark.parametrize("modes", [{}, {"compile": True}, {"capturable": True}], ids=str)
+def test_assigning_to_the_state_leaves_the_tensor_that_was_read(modes, monkeypatch):
+    def two_steps_late(stacks, *_):
+        state = stacks[0].state
+        oldest = state["second"]
+        state["first"], state["second"] = stacks[0].gradient, state["first"]
+        return [oldest], []
+
+    monkeypatch.setattr(_algorithm, "updates", two_steps_late)
+    monkeypatch.setattr(compiled, "_kernels", {})
+    monkeypatch.setattr(compiled, "compiled", lambda graph, _: graph)
+    for name in ("first", "second"):
+        monkeypatch.setitem(_algorithm.STATE, name, _algorithm.Entry())
+    p = torch.zeros(3, requires_grad=True)
+    optimizer = psgd.Kron([p], lr=1.0, **modes)
+    for gradient in (1.0, 10.0, 100.0, 1000.0):
+        feed(optimizer, [p], [torch.full((3,), gradient)])
+        optimizer.load_state_dict(optimizer.state_dict())
+    assert p.tolist() == [-11.0] * 3
