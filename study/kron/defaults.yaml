@@ -1,12 +1,12 @@
 # One change at a time from psgd.Kron's defaults, each with its own learning rate. The defaults were chosen on these models.
 steps: 200
-seeds: 4
+seeds: 6
 timed: false
 schedule: cosine
 warmup: 5%
 recipe: {clip: 1.0, groups: [{params: [norm, bias], weight_decay: 0}]}
 reference: kron
-tuning: {seeds: 1, extend: false}
+tuning: {seeds: 2}
 x-text: &text {context: 16, batch_size: 16, eval_every: 200}
 x-cifar: &cifar
   dataset: ../cifar10-subset.tar.xz
@@ -20,7 +20,7 @@ problems:
   - {<<: *cifar, name: vit, layers: 1, width: 24, patch: 8}
   - {<<: *cifar, name: models.py:Images, label: convnet, kind: convnet, width: 8}
   - {<<: *cifar, name: models.py:Images, label: mlp, kind: mlp, width: 48}
-x-kron: &kron {name: kron, weight_decay: 0.05, tune: {lr: [0.007, 0.014]}}
+x-kron: &kron {name: kron, weight_decay: 0.05, tune: {lr: [0.004, 0.007, 0.012]}}
 optimizers:
   - *kron
   - {<<: *kron, sweep: {nesterov: [false]}}
