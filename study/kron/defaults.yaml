@@ -1,4 +1,4 @@
-# One change at a time from psgd.Kron's defaults, each with its own learning rate. The defaults were chosen on these models.
+# One change at a time from psgd.Kron's defaults, each with its own learning rate. They were chosen on such models.
 steps: 200
 seeds: 6
 timed: false
