@@ -42,6 +42,7 @@ def unpack(page, folder):
         "docs/tuning.md",
     ],
 )
+@pytest.mark.slow
 def test_examples_run(name, tmp_path):
     script, suites = unpack(ROOT / name, tmp_path), list(tmp_path.glob("*.yaml"))
     assert script or suites

@@ -165,6 +165,7 @@ def test_a_factor_survives_whatever_sets_the_rate(factors, way):
     torch.testing.assert_close(loop(optimizer, model, set_rate), expected)
 
 
+@pytest.mark.slow
 def test_the_shortest_suite_from_its_run_to_its_gate(tmp_path):
     problem = f"{{name: gpt, {PROBLEMS['gpt']}}}"
     write(
@@ -187,6 +188,7 @@ def test_the_shortest_suite_from_its_run_to_its_gate(tmp_path):
     cli("check", "s.yaml", "--baseline", "b.json", "--workers", 1, cwd=tmp_path)
 
 
+@pytest.mark.slow
 def test_a_baseline_keeps_its_seeds_and_settings_where_the_suite_leaves_them_open(tmp_path):
     suite = "steps: 10\ntimed: false\nproblems: [logistic_regression]\noptimizers: [adamw]\n"
     write(tmp_path / "s.yaml", suite + "seeds: 3\ntuning: {seeds: 2}")  # The defaults of the earlier releases.
