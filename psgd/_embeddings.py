@@ -15,7 +15,8 @@ def embeddings_of(model: nn.Module) -> list[Tensor]:
     """Those whose rows are looked up or added. A layer that embeds patches multiplies by its weight, as any other."""
     tables: list[Tensor] = []
     for layer in model.modules():
-        looks_up = isinstance(layer, nn.Embedding | nn.EmbeddingBag)
+        scripted_from = getattr(layer, "original_name", None)  # TorchScript keeps only the type's name.
+        looks_up = isinstance(layer, nn.Embedding | nn.EmbeddingBag) or scripted_from in ("Embedding", "EmbeddingBag")
         tables += [
             param for name, param in layer.named_parameters(recurse=False) if looks_up or _BARE_TABLE.search(name)
         ]

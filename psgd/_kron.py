@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from psgd._embeddings import embeddings_of
 from psgd._execution.saving import State
+from psgd._execution.tiles import embedding_flags
 from psgd._preconditioners.noise import toss
 from psgd._step.accelerated import KronWhitening
 from psgd._step.base import Params
@@ -19,6 +20,24 @@ from psgd._step.options import PSGD_RULES, Probability, Rule
 _ALWAYS_FITS, _LEAST_PROBABILITY = 500, 0.1
 _ROLES = ("embedding", "head", "norm", "bias", "hidden")
 _IS_PROBABILITY, _PROBABILITY = PSGD_RULES["preconditioner_update_probability"]
+
+
+def _corrections(roles: Mapping[str, Iterable[Tensor]], params: list[Tensor]) -> dict[int, str]:
+    """By a parameter's id, its role if that is "embedding" or "hidden"."""
+    if not isinstance(roles, Mapping):
+        raise ValueError(f'parameter_roles is a dict, as {{"embedding": [table.weight]}}, not a {type(roles).__name__}')
+    if unknown := [role for role in roles if role not in _ROLES]:
+        raise ValueError(f"parameter_roles takes {', '.join(_ROLES)}, got {unknown[0]!r}")
+    known = set(map(id, params))
+    role_of: dict[int, str] = {}
+    for role in ("embedding", "hidden"):
+        for param in [listed] if isinstance(listed := roles.get(role, ()), Tensor) else listed:
+            if id(param) not in known:
+                given = "another tensor" if isinstance(param, Tensor) else f"a {type(param).__name__}"
+                raise ValueError(f"parameter_roles[{role!r}] must be among the optimizer's parameters, but has {given}")
+            if role_of.setdefault(id(param), role) != role:
+                raise ValueError("parameter_roles lists one parameter as both 'embedding' and 'hidden'")
+    return role_of
 
 
 @explains_arguments
@@ -85,19 +104,15 @@ class Kron(KronWhitening):
         if isinstance(params, nn.Module):
             arguments["params"], found = params.parameters(), embeddings_of(params)
         super().__init__(arguments, default_lr=0.001)
-        self._mark_embeddings(found, roles or {})
+        self._mark_embeddings(found, {} if roles is None else roles)
 
     def _mark_embeddings(self, found: list[Tensor], roles: Mapping[str, Iterable[Tensor]]) -> None:
         """In their own groups, so that a loop which assigns `lr`, and a saved state, see the groups that were given."""
-        if unknown := [role for role in roles if role not in _ROLES]:
-            raise ValueError(f"parameter_roles takes {', '.join(_ROLES)}, got {unknown[0]!r}")
-        named = {role: set(map(id, [each] if isinstance(each, Tensor) else each)) for role, each in roles.items()}
-        tables = (set(map(id, found)) - named.get("hidden", set())) | named.get("embedding", set())
-        if not tables <= set(map(id, self._parameters())):
-            raise ValueError("the embeddings in parameter_roles must be among the optimizer's parameters")
+        role_of = dict.fromkeys(map(id, found), "embedding") | _corrections(roles, self._parameters())
         for group in self.param_groups:
-            if any(flags := tuple(id(p) in tables for p in group["params"])):
-                group["is_embedding"] = flags
+            own = zip(group["params"], embedding_flags(group))
+            flags = tuple(role_of[id(p)] == "embedding" if id(p) in role_of else flag for p, flag in own)
+            group["is_embedding"] = flags if any(flags) else ()
 
     def _fits_at(self, group: State, step: Any) -> Any:
         if group["preconditioner_update_probability"] is not None:

@@ -51,12 +51,44 @@ def traced(function: Callable[..., Any], examples: Sequence[Tensor]) -> Any:
     return graph
 
 
+def _read_before_writing(graph: Any) -> None:
+    """The compiler writes to the inputs last, one by one, and drops copies of them that are needed after that.
+
+    So `b.copy_(a); a.copy_(g)` could leave g in b. This puts the copies back, ahead of all the writes.
+    """
+    from torch._inductor.fx_utils import get_node_storage
+
+    writes = graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+    written = {get_node_storage(write.args[0]) for write in writes}
+
+    def kept(source: Any) -> Any:
+        if get_node_storage(source) not in written:
+            return source
+        with graph.inserting_before(writes[0]):
+            clone = graph.call_function(torch.ops.aten.clone.default, (source,))
+        clone.meta["val"] = source.meta["val"].clone()
+        return clone
+
+    for write in writes:
+        write.update_arg(1, kept(write.args[1]))
+    graph.output_node().args = torch.fx.map_arg(graph.output_node().args, kept)
+
+
 def compiled(graph: Any, examples: Sequence[Tensor]) -> Callable[..., Any]:
     """For the shapes, strides and dtypes of the examples. torch caches the result on disk."""
     from torch import _inductor
+    from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
+
+    class Mending(CustomGraphPass):
+        __call__ = staticmethod(_read_before_writing)
+
+        def uuid(self) -> bytes:
+            """Without it, torch would cache nothing."""
+            return get_hash_for_files((__file__,))
 
     # A wrapper in C++ makes one file of the loops, which is quicker to build and to call. CUDA's needs its toolkit.
-    options = {"config_patches": {"cpp_wrapper": examples[0].is_cpu, "cpp.enable_tiling_heuristics": False}}
+    patches = {"cpp_wrapper": examples[0].is_cpu, "cpp.enable_tiling_heuristics": False}
+    options = {"config_patches": patches | {"post_grad_custom_post_pass": Mending()}}
     with warnings.catch_warnings(action="ignore", category=FutureWarning):  # They are about torch's own code.
         # `_inductor.compile` would bypass the cache of graphs.
         return _inductor.standalone_compile(graph, [*examples], dynamic_shapes="from_example_inputs", options=options)

@@ -95,12 +95,38 @@ def test_roles_correct_what_it_finds_in_a_model():
         assert embeddings_in(model, psgd.Kron(model, parameter_roles=roles)) == expected
 
 
+def test_roles_correct_a_groups_own_flags_and_leave_the_others():
+    a, b, c = parameters([(3, 2)] * 3)
+    group = {"params": [a, b, c], "is_embedding": [True, True, False]}
+    for roles, expected in [({"embedding": [c]}, (True, True, True)), ({"hidden": [a]}, (False, True, False))]:
+        assert psgd.Kron([dict(group)], parameter_roles=roles).param_groups[0]["is_embedding"] == expected
+    assert not any(psgd.Kron([group], parameter_roles={"hidden": [a, b]}).param_groups[0]["is_embedding"])
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_it_finds_the_tables_of_a_scripted_model():
+    model = torch.jit.script(nn.Sequential(nn.Embedding(5, 4), nn.Linear(4, 5)))
+    assert embeddings_in(model, psgd.Kron(model)) == {"0.weight"}
+
+
+@pytest.mark.parametrize("role", ["embedding", "hidden"])
+def test_a_role_lists_only_the_optimizers_own_parameters(role):
+    model = Tagger()
+    for wrong, what in [("words.weight", "a str"), (model.head, "a Linear"), (model.pos_embed.data, "another tensor")]:
+        with pytest.raises(ValueError, match=f"'{role}'.* must be among the optimizer's parameters, but has {what}"):
+            psgd.Kron(model, parameter_roles={role: [wrong]})
+
+
 def test_embeddings_that_it_cannot_place_are_refused():
     model = Tagger()
     with pytest.raises(ValueError, match="must be among the optimizer's parameters"):
         psgd.Kron(model.head.parameters(), parameter_roles={"embedding": [model.words.weight]})
     with pytest.raises(ValueError, match="got 'embeddings'"):
         psgd.Kron(model.parameters(), parameter_roles={"embeddings": [model.words.weight]})
+    with pytest.raises(ValueError, match=r"is a dict.*not a list"):
+        psgd.Kron(model, parameter_roles=[model.words.weight])
+    with pytest.raises(ValueError, match="as both"):
+        psgd.Kron(model, parameter_roles=dict.fromkeys(["embedding", "hidden"], model.pos_embed))
     optimizer = psgd.Kron(model)
     with pytest.raises(ValueError, match="one flag for each"):
         optimizer.add_param_group(optimizer.param_groups[0] | {"params": parameters([(2,)])})

@@ -102,7 +102,9 @@ def test_a_variant_can_read_the_weights(cls, monkeypatch):
     torch.testing.assert_close(trained(), usual)
 
 
-@pytest.mark.parametrize("modes", [{}, {"compile": True}, {"capturable": True}], ids=str)
+@pytest.mark.parametrize(
+    "modes", [{}, pytest.param({"compile": True}, marks=pytest.mark.slow), {"capturable": True}], ids=str
+)
 def test_assigning_to_the_state_leaves_the_tensor_that_was_read(modes, monkeypatch):
     def two_steps_late(stacks, *_):
         state = stacks[0].state
@@ -112,7 +114,6 @@ def test_assigning_to_the_state_leaves_the_tensor_that_was_read(modes, monkeypat
 
     monkeypatch.setattr(_algorithm, "updates", two_steps_late)
     monkeypatch.setattr(compiled, "_kernels", {})
-    monkeypatch.setattr(compiled, "compiled", lambda graph, _: graph)
     for name in ("first", "second"):
         monkeypatch.setitem(_algorithm.STATE, name, _algorithm.Entry())
     p = torch.zeros(3, requires_grad=True)
@@ -121,3 +122,24 @@ def test_assigning_to_the_state_leaves_the_tensor_that_was_read(modes, monkeypat
         feed(optimizer, [p], [torch.full((3,), gradient)])
         optimizer.load_state_dict(optimizer.state_dict())
     assert p.tolist() == [-11.0] * 3
+
+
+@pytest.mark.slow
+def test_a_real_compiler_reads_state_before_it_overwrites_it():
+    def shuffle(gradient, newer, older, left, right, mirrored, source, history, reported):
+        older.copy_(newer)
+        newer.copy_(gradient)
+        held = left.clone()
+        left.copy_(right)
+        right.copy_(held)
+        mirrored.copy_(source.mT)
+        source.lerp_(gradient, 0.3)
+        history[:, 1:] = history[:, :-1].clone()
+        result = reported.mT * 1
+        reported.copy_(gradient)
+        return [result]
+
+    plain = list(torch.randn(9, 2, 24, 24, generator=torch.Generator().manual_seed(0)))
+    fast = [x.clone() for x in plain]
+    kernel = compiled._build(shuffle, fast)
+    torch.testing.assert_close([*kernel(*fast), *fast], [*shuffle(*plain), *plain])
