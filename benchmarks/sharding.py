@@ -63,6 +63,7 @@ def _rank(rank: int, meeting: str) -> None:
             rows.append([name, kind, *(f"{max(each):.0%}" for each in zip(*shares)), f"{ratio:.2f}×"])
     if rank == 0:
         table(["Parameters of", "", "Largest share of factors", "Of multiplications", "Time of a step"], rows)
+    dist.barrier()  # Else one of gloo's threads may still hold a tensor as Python exits, which aborts the process.
     dist.destroy_process_group()
 
 

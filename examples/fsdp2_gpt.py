@@ -96,6 +96,7 @@ def main() -> None:
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, given.meet, world_size=int(os.environ["WORLD_SIZE"]), rank=int(os.environ["RANK"]))
     train(given.text.read_text("utf-8"), given.steps, given.out, given.save_every, device)
+    dist.barrier()  # Else one of gloo's threads may still hold a tensor as Python exits, which aborts the process.
     dist.destroy_process_group()
 
 

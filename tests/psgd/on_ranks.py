@@ -191,8 +191,8 @@ def main(folder, rank, ranks):
             sys.modules["psgd._execution.sharding"]._PATIENCE = timedelta(seconds=0.2)
             with pytest.raises(RuntimeError, match="every rank must call state_dict"):
                 optimizer.state_dict()
-        dist.barrier()
     torch.save(found, folder / f"{ranks}-{rank}.pt")
+    dist.barrier()  # Else one of gloo's threads may still hold a tensor as Python exits, which aborts the process.
     dist.destroy_process_group()
 
 

@@ -276,6 +276,7 @@ for name, options in [("KronWhiten", {"dQ": dQ}) for dQ in psgd.geometries()] + 
         optimizer.step(closure)
     ends[name + str(options)] = torch.nn.utils.parameters_to_vector(model.parameters()).detach() - start
 torch.save(ends, f"{sys.argv[2]}/{rank}.pt")
+torch.distributed.barrier()
 torch.distributed.destroy_process_group()
 """
 

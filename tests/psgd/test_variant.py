@@ -51,6 +51,7 @@ import sys, torch.distributed as dist
 dist.init_process_group("gloo", f"file://{sys.argv[1]}", world_size=2, rank=int(sys.argv[2]))
 for resumes in (False, True):
     torch.testing.assert_close(trained(0.5, resumes=resumes, shard=True), plain)
+dist.barrier()
 dist.destroy_process_group()
 """
 
