@@ -1,5 +1,6 @@
 """Each of two ranks' share of `Kron`'s preconditioners and of their work: python -m benchmarks.sharding"""
 
+import argparse
 import os
 import sys
 import tempfile
@@ -20,6 +21,7 @@ from benchmarks.step import MODELS, Shapes
 from benchmarks.tiles import factor_bytes
 
 RANKS, ROUNDS = 2, 9
+SHOWN = ["GPT, 4 layers, width 256", "GPT, 4 layers, width 64", "ResNet-20"]
 
 
 def _optimizer(shapes: Shapes, place: Callable[[Tensor], Tensor], shard: bool = False) -> psgd.Kron:
@@ -45,11 +47,11 @@ def _seconds(optimizer: psgd.Kron) -> float:
     return time.perf_counter() - start
 
 
-def _rank(rank: int, meeting: str) -> None:
+def _rank(rank: int, meeting: str, models: list[str]) -> None:
     torch.set_num_threads(1)
     dist.init_process_group("gloo", meeting, world_size=RANKS, rank=rank)
     mesh, rows = init_device_mesh("cpu", (RANKS,)), []
-    for name in ("GPT, 4 layers, width 256", "GPT, 4 layers, width 64", "ResNet-20"):
+    for name in models:
         alone = _optimizer(MODELS[name], lambda x: x)
         for kind, shared in {
             "`shard=True`": _optimizer(MODELS[name], lambda x: x, shard=True),
@@ -68,7 +70,10 @@ def _rank(rank: int, meeting: str) -> None:
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=SHOWN, metavar="MODEL")
+    models = parser.parse_args().models
     os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
     print(hardware(), end="\n\n", flush=True)
     with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.spawn(_rank, (f"file://{folder}/meet",), RANKS)
+        torch.multiprocessing.spawn(_rank, (f"file://{folder}/meet", models), RANKS)

@@ -23,7 +23,7 @@ CASES: dict[str, tuple[Shapes, int, list[dict[str, Any]]]] = {
 
 def factor_bytes(optimizer: psgd.Kron) -> int:
     tiles = [tile for state in optimizer.state.values() for tile in tile_states(state)]
-    return sum(q.nbytes for tile in tiles for q in tile["Q"])
+    return sum(q.nbytes for tile in tiles for q in tile["Q"] or ())  # None where another rank owns it.
 
 
 def main() -> None:

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -78,3 +79,11 @@ def test_the_example_is_stopped_and_resumes_to_the_unbroken_loss(tmp_path):
         resumed = process.stdout.readlines()
     assert process.returncode == 0 and resumed in (unbroken[1:], unbroken[2:])
     assert len(unbroken) == 3 and float(unbroken[-1].split()[-1]) < 3  # It starts above 4.5.
+
+
+@pytest.mark.slow
+def test_the_benchmark_finds_that_each_of_two_ranks_has_about_half():
+    command = [sys.executable, "-m", "benchmarks.sharding", "--models", "GPT, 4 layers, width 64"]
+    printed = subprocess.run(command, cwd=SCRIPT.parents[2], stdout=subprocess.PIPE, text=True, check=True, timeout=300)
+    shares = [int(share) for share in re.findall(r"(\d+)%", printed.stdout)]
+    assert len(shares) == 4 and all(50 <= share <= 55 for share in shares)
