@@ -18,22 +18,20 @@ from benchmarks.common import hardware, table
 from benchmarks.step import Stepper, timed
 from psgd_bench.suites.problems.gpt import gpt
 
-_SAME = {"preconditioner_update_probability": 1.0, "memory_save_mode": "one_diag"}
-PEERS = {
-    "HeavyBall": ("heavyball", "PSGDKron", _SAME | {"precond_init_scale": 1.0}),
-    "kron_torch": ("kron_torch", "Kron", _SAME),
-    "timm": ("timm.optim.kron", "Kron", _SAME),
-    "pytorch_optimizer": (
-        "pytorch_optimizer",
-        "Kron",
-        {"pre_conditioner_update_probability": 1.0, "memory_save_mode": "one_diag"},
-    ),
+_SHARE = "preconditioner_update_probability"
+# Each one's module and class, its name for the share of steps that fit, and what else it needs.
+PEERS: dict[str, tuple[str, str, str, dict[str, Any]]] = {
+    "timm": ("timm.optim.kron", "Kron", _SHARE, {}),
+    "pytorch_optimizer": ("pytorch_optimizer", "Kron", "pre_conditioner_update_probability", {}),
+    "kron_torch": ("kron_torch", "Kron", _SHARE, {}),
+    "HeavyBall": ("heavyball", "PSGDKron", _SHARE, {"precond_init_scale": 1.0}),
 }
 
 
-def _peer(name: str) -> Callable[..., Any]:
-    module, cls, options = PEERS[name]
-    return partial(getattr(importlib.import_module(module), cls), **options)
+def peer(name: str, probability: float) -> Callable[..., Any]:
+    """What makes that library's Kron from parameters. Both sides of a matrix are dense, up to its own limit."""
+    module, cls, share, options = PEERS[name]
+    return partial(getattr(importlib.import_module(module), cls), **options, **{share: probability})
 
 
 def main(device: str, widths: list[int], seconds: float) -> None:
@@ -46,7 +44,7 @@ def main(device: str, widths: list[int], seconds: float) -> None:
         steppers["compiled"]()
         for name in PEERS:
             try:
-                stepper = Stepper(_peer(name), shapes, False, device)
+                stepper = Stepper(peer(name, 1.0), shapes, False, device)
                 for _ in range(3):
                     stepper()
                 steppers[name] = stepper
