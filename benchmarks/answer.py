@@ -1,6 +1,6 @@
 """The wait for tuned settings, beside Optuna with a bare loop: python -m benchmarks.answer REFERENCE/psgd.py TEXT
 
-Three optimizers are tuned on a one-layer GPT, over the same ranges. The bar is the median winner of searches of 128
+Three optimizers are tuned on a user's problem, over the same ranges. The bar is the median winner of searches of 128
 random trials. Each side gets the fewest trials with which its median search reaches that bar for all three, as judged
 on fresh seeds. Then the two take turns as whole processes, each with the machine to itself.
 """
@@ -16,7 +16,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks.bare import AXES, COMMON, PROBLEM, Setting
+from benchmarks import own_problem
+from benchmarks.bare import AXES, COMMON, Setting
 from benchmarks.common import command, hardware, paired, quietly, seconds_of, table
 from psgd_bench.results.analysis.study import Study
 from psgd_bench.results.storage.store import Store
@@ -25,20 +26,17 @@ from psgd_bench.runners.optimizers.spaces import ROLE_RATES
 from psgd_bench.runners.workers.local import default_workers
 
 RANDOM_TRIALS, FRESH_SEEDS = 128, 6
-COUNTS = {"ours": [8, 12, 16, 20, 24, 32], "Optuna": [12, 16, 24, 32, 40, 48, 64, 80, 96]}
+COUNTS = {"ours": [8, 12, 16, 20, 24, 32], "Optuna": [12, 16, 24, 32, 40, 48, 64]}
 # For each optimizer, each search's settings and scores in the order that it tried them.
 Searches = dict[str, list[list[tuple[Setting, float]]]]
-# By the number of trials and the optimizer, each search's winner.
-Winners = dict[int, dict[str, list[Setting]]]
+# For each optimizer, each search's winner.
+Winners = dict[str, list[Setting]]
 # The bare loop has one rate for all parameters.
 OURS = [{"name": name, **dict.fromkeys(ROLE_RATES, 1)} for name in AXES]
 
 
-def best_of(searches: Searches, counts: list[int]) -> Winners:
-    return {
-        count: {name: [min(tried[:count], key=lambda each: each[1])[0] for tried in searches[name]] for name in AXES}
-        for count in counts
-    }
+def best_of(searches: Searches, count: int) -> Winners:
+    return {name: [min(tried[:count], key=lambda each: each[1])[0] for tried in searches[name]] for name in AXES}
 
 
 class Experiment:
@@ -47,7 +45,7 @@ class Experiment:
         folder.mkdir(parents=True, exist_ok=True)
 
     def _suite(self, **keys: Any) -> Path:
-        problems = [PROBLEM | {"name": "gpt", "dataset": str(self._text)}]
+        problems = [{"name": f"{own_problem.__file__}:NextCharacter", "text": str(self._text)}]
         (path := self._folder / "suite.yaml").write_text(json.dumps(COMMON | {"problems": problems} | keys))
         return path
 
@@ -69,15 +67,12 @@ class Experiment:
             found[name] = [tried[start : start + RANDOM_TRIALS] for start in range(0, len(tried), RANDOM_TRIALS)]
         return found
 
-    def ours(self, count: int) -> Winners:
-        found: Winners = {}
-        for budget in COUNTS["ours"]:
-            tuning = {"budget": budget, "repeats": count, "extend": False}
-            found[budget] = {
-                entry.label: [{name: run.trial.setting(name) for name in entry.tuned} for run in entry.final]
-                for entry in self._entries(optimizers=OURS, tuning=tuning, seeds=count)
-            }
-        return found
+    def ours(self, count: int, budget: int) -> Winners:
+        tuning = {"budget": budget, "repeats": count, "extend": False}
+        return {
+            entry.label: [{name: run.trial.setting(name) for name in entry.tuned} for run in entry.final]
+            for entry in self._entries(optimizers=OURS, tuning=tuning, seeds=count)
+        }
 
     def _bare(self, trials: int, seed: int, to: Path) -> list[str]:
         return [sys.executable, "-m", "benchmarks.bare", *map(str, (self._reference, self._text, trials, seed, to))]
@@ -89,13 +84,13 @@ class Experiment:
             list(threads.map(quietly, missing))
         return {name: [json.loads(path.read_text())[name] for path in paths] for name in AXES}
 
-    def quality(self, found: Winners) -> dict[int, list[float]]:
-        """By the number of trials, for each optimizer, the median over searches of the winner's mean fresh score."""
-        winners = {n: [[json.dumps([name, each]) for each in found[n][name]] for name in AXES] for n in found}
-        distinct = sorted({each for by_name in winners.values() for own in by_name for each in own})
+    def quality(self, found: Winners) -> list[float]:
+        """For each optimizer, the median over searches of the winner's mean fresh score."""
+        winners = [[json.dumps([name, each]) for each in found[name]] for name in AXES]
+        distinct = sorted({each for own in winners for each in own})
         scores = self._scores(list(map(json.loads, distinct)), 1 + FRESH_SEEDS)
         fresh = {each: statistics.mean(own[1:]) for each, own in zip(distinct, scores)}  # Random trials had seed 0.
-        return {n: [statistics.median(map(fresh.__getitem__, own)) for own in winners[n]] for n in found}
+        return [statistics.median(map(fresh.__getitem__, own)) for own in winners]
 
     def seconds(self, budget: int, trials: int, rounds: int) -> tuple[float, float, float]:
         """Optuna's, ours, and their ratio."""
@@ -111,13 +106,16 @@ class Experiment:
 
 def main(reference: Path, text: Path, out: Path, searches: int, rounds: int) -> None:
     experiment = Experiment(reference, text, out)
-    (bar,) = experiment.quality(best_of(experiment.at_random(3), [RANDOM_TRIALS])).values()
-    rows, needed = [["Random", str(RANDOM_TRIALS), *(f"{score:.3f}" for score in bar)]], {}
-    found = {"ours": experiment.ours(searches), "Optuna": best_of(experiment.optunas(searches), COUNTS["Optuna"])}
+    bar = experiment.quality(best_of(experiment.at_random(3), RANDOM_TRIALS))
+    rows, needed = [["Random", str(RANDOM_TRIALS), *(f"{score:.3f}" for score in bar)]], dict.fromkeys(COUNTS)
+    found = {"ours": partial(experiment.ours, searches), "Optuna": partial(best_of, experiment.optunas(searches))}
     for side, winners in found.items():
-        quality = experiment.quality(winners)
-        rows += [[side, str(count), *(f"{score:.3f}" for score in scores)] for count, scores in quality.items()]
-        needed[side] = next((n for n, scores in quality.items() if all(a <= b for a, b in zip(scores, bar))), None)
+        for count in COUNTS[side]:
+            scores = experiment.quality(winners(count))
+            rows.append([side, str(count), *(f"{score:.3f}" for score in scores)])
+            if all(score <= limit for score, limit in zip(scores, bar)):
+                needed[side] = count
+                break
     table(["Search", "Trials", *AXES], rows)
     if needed["ours"] is None:
         raise SystemExit("our search didn't reach the bar")

@@ -15,13 +15,12 @@ import torch
 from pytorch_optimizer import SOAP
 
 from benchmarks.common import load_reference
+from benchmarks.own_problem import NextCharacter
 from psgd_bench.runners.optimizers.axes import Axis
 from psgd_bench.runners.optimizers.registry import OPTIMIZERS
-from psgd_bench.suites.problems.gpt import GPT
 
 Setting = dict[str, Any]
 STEPS, WARMUP = 200, 10
-PROBLEM = {"layers": 1, "width": 32, "context": 32, "batch_size": 16}
 COMMON = {"steps": STEPS, "schedule": "cosine", "warmup": WARMUP, "timed": False}
 AXES = {name: {"lr": OPTIMIZERS[name].lr_axis, **OPTIMIZERS[name].space} for name in ("adamw", "kron_whiten", "soap")}
 _DIVERGED = 1e9
@@ -35,7 +34,7 @@ def _optimizer(name: str, params: list[torch.Tensor], setting: Setting, referenc
     return (SOAP if name == "soap" else torch.optim.AdamW)(params, 1.0, betas, weight_decay=setting["weight_decay"])
 
 
-def _score(problem: GPT, name: str, setting: Setting, reference: ModuleType, seed: int) -> float:
+def _score(problem: NextCharacter, name: str, setting: Setting, reference: ModuleType, seed: int) -> float:
     torch.manual_seed(seed)
     model, batches = problem.model(), torch.Generator().manual_seed(seed)
     params = list(model.parameters())
@@ -65,7 +64,9 @@ def _suggested(trial: optuna.Trial, key: str, axis: Axis) -> Any:
     return axis.at(trial.suggest_float(key, 0, 1)) if axis.scale else trial.suggest_categorical(key, axis.values)
 
 
-def search(problem: GPT, name: str, reference: ModuleType, trials: int, seed: int) -> list[tuple[Setting, float]]:
+def search(
+    problem: NextCharacter, name: str, reference: ModuleType, trials: int, seed: int
+) -> list[tuple[Setting, float]]:
     study, tried = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=seed)), []
     for _ in range(trials):
         trial = study.ask()
@@ -78,6 +79,6 @@ def search(problem: GPT, name: str, reference: ModuleType, trials: int, seed: in
 if __name__ == "__main__":
     reference, text, trials, seed, result = sys.argv[1:]
     torch.set_num_threads(1)
-    problem, module = GPT(text, **PROBLEM), load_reference(Path(reference))
+    problem, module = NextCharacter(text), load_reference(Path(reference))
     found = {name: search(problem, name, module, int(trials), int(seed)) for name in AXES}
     Path(result).write_text(json.dumps(found))
