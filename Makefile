@@ -7,7 +7,7 @@ FLOOR_TESTS := tests/test_cli.py tests/test_packaging.py tests/test_release_2.py
 	tests/suites/data tests/suites/format tests/results/report tests/results/analysis/test_statistics.py \
 	tests/runners/rounds/test_searches.py tests/runners/test_tracking.py tests/runners/workers/test_cluster.py
 
-.PHONY: demo test test-slow test-all test-gpu floors compiled lint check baseline
+.PHONY: demo test test-slow test-all test-gpu wheels floors compiled lint check baseline
 
 demo: .venv/installed
 	$(BIN)/psgd-bench run quickstart
@@ -20,10 +20,12 @@ test-slow: compiled
 
 test-all: test test-slow
 
-test-gpu: compiled
-	@$(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "make test-gpu needs a GPU, and torch finds no CUDA device")'
-	$(BIN)/pytest -q -m gpu tests/gpu
-	$(BIN)/python -m benchmarks.peers --device cuda --widths 256
+# It makes no .venv, as a machine with a GPU has its own torch, and may have no network.
+test-gpu:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu
+
+wheels: .venv/installed
+	$(BIN)/python -m benchmarks.gpu.wheels
 
 # A second environment has the lowest versions that we allow, and borrows the rest, such as torch, from the first.
 floors: compiled
