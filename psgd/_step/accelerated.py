@@ -126,6 +126,10 @@ class KronWhitening(Whitening):
             raise ValueError("capturable=True can't call a function for preconditioner_update_probability")
         return self._capturable or super()._fits_now(group)
 
+    def _enrol(self, gradients: list[Tensor | None]) -> None:
+        if not self._capturable:  # Replicas meet on the host.
+            super()._enrol(gradients)
+
     def _admits(self, tensors: list[Tensor]) -> bool:
         return self._capturable or super()._admits(tensors)
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from psgd._execution.replicas import Replicas
 from psgd._execution.saving import (
     PROGRESS,
     STATE_VERSION,
@@ -49,6 +50,7 @@ class BaseOptimizer(Optimizer):
         check_options(defaults, self._rules)
         # Every parameter's state holds this one dict, as some tools keep nothing else.
         self._progress: dict[str, Any] = {"steps": 0, "skipped_steps": 0, "is_blank": False}
+        self._replicas = Replicas()
         super().__init__([params] if isinstance(params, Tensor) else params, defaults)
 
     @staticmethod
@@ -251,6 +253,7 @@ class BaseOptimizer(Optimizer):
         version = state.pop("_version", 2)  # Earlier pickles don't say.
         super().__setstate__(state)
         self._progress.setdefault("is_blank", False)
+        vars(self).setdefault("_replicas", Replicas())
         if "_progress" in state:  # `load_state_dict` comes here too, with groups that are up to date.
             for options in (self.defaults, *map(without_repeats_, self.param_groups)):
                 upgrade_(options, version, self._kind())

@@ -145,8 +145,13 @@ class PSGD(ArrangedOptimizer):
             )
             present = [x for x in derivatives.g + (derivatives.h or []) if x is not None]
             if present and (self._admits_in_stacks(derivatives) or self._admits(present)):
+                self._enrol(derivatives.g)
                 self._update(params, derivatives, fitting, is_blank)
+                self._replicas.after_step(self.param_groups, derivatives.g, self.state)
         return derivatives.returned
+
+    def _enrol(self, gradients: list[Tensor | None]) -> None:
+        self._replicas.enrol(self.param_groups, gradients, self._sharding.ranks.own if self._sharding else 0)
 
     def _admits_in_stacks(self, derivatives: Derivatives) -> bool:
         """A shortcut for a model that is one unit: gather its gradients now, and check the few stacks instead."""
@@ -172,8 +177,10 @@ class PSGD(ArrangedOptimizer):
         elif any(moving):
             if not is_blank:
                 sharding.check_replicas(gradients)
+            self._enrol(gradients)
             with sharding.owning(gradients, [self.state[p] for p in params]) as (own, own_gradients):
                 self._update(own, Derivatives(None, own_gradients), fitting, is_blank, moving)
+            self._replicas.after_step(self.param_groups, gradients, self.state)
         return returned
 
     def _update(

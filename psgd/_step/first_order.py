@@ -62,7 +62,8 @@ class FirstOrder(BaseOptimizer):
                 for group, param, _ in found:
                     self._state_of(param, group)
                 return returned
-            trials = math.prod(self._lead)
+            trials, gradients = math.prod(self._lead), [gradient for _, _, gradient in found]
+            self._replicas.enrol(self.param_groups, gradients)
             for group, param, gradient in found:
                 state = self._state_of(param, group)
                 weights = current_master(param, state["master"]) if "master" in state else param
@@ -73,6 +74,7 @@ class FirstOrder(BaseOptimizer):
                 if weights is not param:
                     param.copy_(weights)
             self._progress["steps"] += 1
+            self._replicas.after_step(self.param_groups, gradients, self.state)
         return returned
 
     def _state_of(self, param: Tensor, group: dict[str, Any]) -> dict[str, Any]:

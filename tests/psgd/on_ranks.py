@@ -5,6 +5,7 @@ from datetime import timedelta
 from pathlib import Path
 
 import pytest
+import replica_checks
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -177,7 +178,10 @@ def main(folder, rank, ranks):
         found[case, mode, "unbroken"] = train(model, optimizer, range(SAVED_AT, STEPS), *place)
         owned = [bool(optimizer.state[p].get("Q") or optimizer.state[p].get("blocks")) for p in model.parameters()]
         found[case, mode, "owned"] = torch.tensor(owned)
+    if ranks == 3:
+        replica_checks.on_three_ranks(rank)
     if ranks == 2:
+        replica_checks.under_hsdp(rank)
         for name, shape in (("replicas", (2, 1)), ("shards", (1, 2))):
             hybrid = init_device_mesh("cpu", shape, mesh_dim_names=("replicate", "shard"))
             model, optimizer = build("noisy", "fsdp", hybrid)

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import os
 import pickle
 import subprocess
 import sys
@@ -257,7 +258,7 @@ def test_looking_inside(cls):
 
 
 REPLICA = """
-import sys, torch, psgd
+import sys, torch, psgd, replica_checks
 rank = int(sys.argv[1])
 torch.distributed.init_process_group("gloo", init_method=f"file://{sys.argv[2]}/meet", rank=rank, world_size=2)
 ends = {}
@@ -275,6 +276,7 @@ for name, options in [("KronWhiten", {"dQ": dQ}) for dQ in psgd.geometries()] + 
     for _ in range(20):
         optimizer.step(closure)
     ends[name + str(options)] = torch.nn.utils.parameters_to_vector(model.parameters()).detach() - start
+replica_checks.on_two_ranks(rank)
 torch.save(ends, f"{sys.argv[2]}/{rank}.pt")
 torch.distributed.barrier()
 torch.distributed.destroy_process_group()
@@ -286,6 +288,7 @@ let_gloo_finish()
 def test_ddp_replicas_stay_identical(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", LOOPBACK)
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(map(str, reversed(Path(__file__).parents[1:3]))))
     replicas = [subprocess.Popen([sys.executable, "-c", REPLICA, str(rank), tmp_path]) for rank in (0, 1)]
     try:
         assert [replica.wait(200) for replica in replicas] == [0, 0]
