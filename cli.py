@@ -200,6 +200,8 @@ def trial(
     device: DeviceOption = Device.auto,
 ) -> None:
     """Run one trial in this process, with the tuned settings and a real traceback. Nothing is stored."""
+    if device == "cpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # As in a worker.
     from psgd_bench.runners import replay
     from psgd_bench.runners.folders import default_folder
     from psgd_bench.suites import load_suite

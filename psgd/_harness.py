@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from psgd._derivatives import Closure, Derivatives, plain_attention
-from psgd._execution.compiled import check_compiler
+from psgd._execution.compiled import check_compiler, kernels_built
 from psgd._execution.dtensors import is_dtensor, local, whole_tensor
 from psgd._linalg.numerics import all_finite, is_on, spread
 from psgd._preconditioners.geometry import find_geometry, is_built_in_geometry
@@ -45,7 +45,7 @@ __all__ = [
     "before_compiling",
     "check_compiler",
     "collecting_gains",
-    "compiled_graphs",
+    "compilations",
     "criterion",
     "find_geometry",
     "for_trials",
@@ -76,12 +76,19 @@ __all__ = [
 Take = Callable[[Closure | None], Derivatives]
 
 # What our optimizers keep besides `state` and `param_groups`. It is in their `state_dict`, or is rebuilt from that.
-DERIVED_ATTRIBUTES = frozenset({"_progress", "_arrangement", "_sharding", "_noise", "_checked", "_counters"})
+DERIVED_ATTRIBUTES = frozenset(
+    {"_progress", "_arrangement", "_sharding", "_noise", "_checked", "_counters", "_replicas"}
+)
 
 
 def criterion(cls: Any) -> Criterion | None:
     """What a PSGD class fits its preconditioner to. None for any other optimizer."""
     return cls._criterion if isinstance(cls, type) and issubclass(cls, BaseOptimizer) else None
+
+
+def compilations() -> int:
+    """How often this process has compiled: by torch.compile, or for `compile=True`, which goes around that."""
+    return compiled_graphs() + kernels_built()
 
 
 def hvps(optimizer: Any) -> int:

@@ -46,7 +46,8 @@ from psgd_bench.runners.planning.problems import Arena
 from psgd_bench.runners.planning.scripts import problem_item
 from psgd_bench.runners.planning.sources import Sources
 from psgd_bench.runners.progress import say
-from psgd_bench.runners.provenance.machine import describe_machine, make_gpu_exact
+from psgd_bench.runners.provenance.gpu_modes import make_gpu_exact
+from psgd_bench.runners.provenance.machine import describe_machine
 from psgd_bench.runners.scripts.examination import examine
 from psgd_bench.runners.scripts.execution import ScriptExecution, orders_for
 from psgd_bench.runners.training.building import make_problem, new_instance
@@ -278,7 +279,7 @@ def _costs(outcome: Outcome) -> str:
     return f"{outcome.gradients + outcome.hvps:,} evaluations, {size(outcome.state_bytes)} of state, {step}"
 
 
-def _conclusion(outcome: Outcome, stored: Outcome | None, best_step: int | None) -> str:
+def _conclusion(outcome: Outcome, stored: Outcome | None, best_step: int | None, device: str) -> str:
     if outcome.status == "ok" and best_step:
         text = f"ok: {outcome.metric} {outcome.score!r} at step {best_step:,}, its best in {outcome.steps:,} steps"
     elif outcome.status == "ok":
@@ -290,11 +291,12 @@ def _conclusion(outcome: Outcome, stored: Outcome | None, best_step: int | None)
     if (stored.status, stored.score) == (outcome.status, outcome.score):
         return f"{text}, as stored"
     earlier = f"had {stored.score!r}" if stored.status == "ok" else f"is {stored.status}"
-    cause = (
-        "it ran in a stack, which rounds differently"
-        if stored.seconds is None
-        else "its code, data or machine may differ"
-    )
+    if stored.seconds is None:
+        cause = "it ran in a stack, which rounds differently"
+    elif device == "cuda":
+        cause = "some kernels of a GPU sum in any order, so a trial there need not repeat even if nothing has changed"
+    else:
+        cause = "its code, data or machine may differ"
     return f"{text}. The stored trial {earlier}; {cause}"
 
 
@@ -317,7 +319,8 @@ def _ending(replay: Replay, result: Result) -> str:
     is_best = result.trial.select != "last" and outcome.status == "ok"
     best = result.curve[scored_index(result.trial, outcome, result.curve)] if is_best else {}
     maximize = planned.maximize if planned.has_direction else by_name(outcome.metric or "") is not False
-    lines = [_costs(outcome), _conclusion(outcome.judged(maximize), replay.stored, best.get("step"))]
+    conclusion = _conclusion(outcome.judged(maximize), replay.stored, best.get("step"), result.trial.context["device"])
+    lines = [_costs(outcome), conclusion]
     return "\n".join([f"the best is {_point_line(best)}", *lines] if best else lines)
 
 

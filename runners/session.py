@@ -34,7 +34,7 @@ from psgd_bench.runners.training.jobs import Job
 from psgd_bench.runners.workers import calls
 from psgd_bench.runners.workers.local import LocalPool, Pool, default_workers
 from psgd_bench.runners.workers.process import ProcessLost
-from psgd_bench.runners.workers.worker import Worker
+from psgd_bench.runners.workers.worker import NO_GPU, Worker
 from psgd_bench.suites.errors import SuiteError
 from psgd_bench.suites.format.schema import SHIPPED, Suite, load_suite
 
@@ -62,7 +62,8 @@ class Session:
         self, suite: Suite, device: str, remote: bool, cleanup: ExitStack, others: list[Store], spares: int = 0
     ) -> None:
         self.suite, self.cleanup, self._others = suite, cleanup, others
-        self.planner, self._spares = Worker(), [Worker() for _ in range(spares)]
+        self.planner = Worker(NO_GPU if device == "cpu" else None)
+        self._spares = [Worker(NO_GPU) for _ in range(spares)]
         for worker in [self.planner, *self._spares]:
             cleanup.callback(worker.close)
         for worker in [self.planner, *self._spares] if spares else []:
@@ -71,6 +72,10 @@ class Session:
             importlib.import_module("scipy.stats")
         self._make_plan = lambda facts: self.planner.call(calls.make_plan, suite, device, remote, facts)
         self.plan = self._make_plan({})
+        if self.plan.has_idle_gpu:  # The planner runs trials too.
+            self.planner.stop()
+            self.planner.gpu = NO_GPU
+            self.plan = self._make_plan({})
         while self.plan.gpus and self._spares:  # A worker must be told its GPU as it starts.
             self._spares.pop().close()
         self._freshness = Freshness(self._find_changes, self._find_behaviour)

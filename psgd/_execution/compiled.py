@@ -64,11 +64,14 @@ class _Kernel:
 _kernels: dict[Hashable, list[_Kernel]] = {}
 
 
+def kernels_built() -> int:
+    return sum(map(len, _kernels.values()))
+
+
 def _as_input(rate: Rate, other: Tensor) -> Tensor:
     """A number would be compiled in."""
-    if isinstance(rate, Tensor):
-        return rate.to(other.device, torch.float64).contiguous()
-    return number_beside(rate, other, torch.float64)
+    dtype = torch.float32 if other.is_mps else torch.float64  # Apple's GPUs have no float64.
+    return rate.to(other.device, dtype).contiguous() if isinstance(rate, Tensor) else number_beside(rate, other, dtype)
 
 
 @contextmanager

@@ -258,6 +258,8 @@ class Plan:
     gpus: int
     power_law: AskedPowerLaw | None = None
     ladders: list[Ladder] = field(default_factory=list)
+    # Whether the planning process sees a GPU, though the trials are for the CPU.
+    has_idle_gpu: bool = False
 
 
 class StackBudget(NamedTuple):

@@ -114,7 +114,7 @@ def _plan(suite: Suite, sources: Sources, device: str, remote: bool) -> Plan:
     plan = Plan(
         sources.folder, sources.imports.sources, problems, entries, machine.versions(), machine.hardware(device), gpus
     )
-    plan.ladders = ladders
+    plan.ladders, plan.has_idle_gpu = ladders, device == "cpu" and torch.cuda.is_available()
     if suite.power_law:
         plan.power_law = read_power_law(suite.power_law, problems, [label for _, label, _ in contestants])
     return plan

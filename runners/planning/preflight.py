@@ -1,6 +1,7 @@
 """Trying out models and optimizers before anything runs. This runs in a worker."""
 
 import itertools
+import math
 import random
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, suppress
@@ -34,7 +35,9 @@ from psgd_bench.suites.problems.tensor_decomposition import TensorDecomposition
 
 # A stack saves the fixed cost of each call, which only matters while a trial's tensors are small.
 _WORTH_STACKING_BYTES = {"cpu": 2**22, "cuda": 2**28}
-_STACK_BYTES = {"cpu": 2**28, "cuda": 2**31}
+_CPU_STACK_BYTES = 2**28
+# A stack gets half of a GPU. The memory of a cluster's GPUs isn't known, so they count as small ones.
+_GPU_SHARE, _SMALL_GPU_BYTES = 0.5, 2**34
 _TINY_BYTES = 2**20
 _TRIES = 200
 # A new rate may take a few steps to show in the loss, and must have done so after some thousands.
@@ -239,5 +242,6 @@ def stack_budget(planned: PlannedProblem, folder: Path) -> StackBudget:
             activations = _activation_bytes(problem, model)
         except Exception:  # Its trials will show the traceback.
             return StackBudget()
-    limit = _STACK_BYTES[device] if activations <= _WORTH_STACKING_BYTES[device] else 0
-    return StackBudget(limit, activations, parameters)
+    memory = planned.memory if math.isfinite(planned.memory) else _SMALL_GPU_BYTES
+    limit = int(_GPU_SHARE * memory) if device == "cuda" else _CPU_STACK_BYTES
+    return StackBudget(limit if activations <= _WORTH_STACKING_BYTES[device] else 0, activations, parameters)

@@ -11,6 +11,8 @@ from pathlib import Path
 
 import torch
 
+from psgd_bench.runners.provenance import gpu_modes
+
 
 @cache
 def _processor() -> str:
@@ -22,23 +24,9 @@ def _processor() -> str:
     return f"{name} ({torch.backends.cpu.get_cpu_capability()})"
 
 
-def make_gpu_exact() -> None:
-    """By torch's defaults, float32 convolutions are rounded to TF32, and a run doesn't repeat."""
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
-    torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = True, False
-
-
-def _gpu_modes() -> str:
-    kinds = {"products": torch.backends.cuda.matmul, "convolutions": torch.backends.cudnn.conv}  # type: ignore[attr-defined]
-    rounded = [name for name, backend in kinds.items() if backend.fp32_precision == "tf32"]
-    repeats = torch.backends.cudnn.deterministic and not torch.backends.cudnn.benchmark
-    return (f"TF32 {' and '.join(rounded)}" if rounded else "no TF32") + ", deterministic cuDNN" * repeats
-
-
 def describe_machine(device: str) -> str:
     threads = torch.get_num_threads()
-    hardware = f"{torch.cuda.get_device_name()} ({_gpu_modes()})" if device == "cuda" else _processor()
+    hardware = f"{torch.cuda.get_device_name()} ({gpu_modes.in_words()})" if device == "cuda" else _processor()
     return f"{hardware}, {threads} thread{'s' * (threads > 1)}"
 
 

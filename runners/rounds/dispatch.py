@@ -16,7 +16,7 @@ from psgd_bench.runners.provenance.names import agree
 from psgd_bench.runners.rounds.contest import Wanted
 from psgd_bench.runners.rounds.live import LiveStatus
 from psgd_bench.runners.rounds.reuse import Reuse, changed_inputs, describe
-from psgd_bench.runners.rounds.stacking import partition
+from psgd_bench.runners.rounds.stacking import partition, share_of
 from psgd_bench.runners.training import jobs
 from psgd_bench.runners.training.jobs import Event, Job, ScriptJob
 from psgd_bench.runners.workers.local import Pool
@@ -96,6 +96,7 @@ class Dispatcher:
         return [_RunningJob(entry, self._job(entry, trials, timed)) for entry, trials in groups]
 
     def _job(self, entry: PlannedEntry, trials: list[Trial], timed: bool) -> Job:
+        is_stack = len(trials) > 1
         return Job(
             trials,
             folder=self.plan.folder,
@@ -107,6 +108,8 @@ class Dispatcher:
             yardstick_threads=self.yardstick_threads if timed else None,
             expected=entry.problem.expected | entry.expected,
             script=self._script_job(entry.problem, trials[0]) if entry.problem.is_script else None,
+            is_timed=timed or (trials[0].phase == "final" and not is_stack),  # A timed run may reuse it.
+            stack_share=share_of(trials, self.stack_budget(entry)) if self.stack_budget and is_stack else 0.0,
         )
 
     def _script_job(self, problem: PlannedProblem, trial: Trial) -> ScriptJob:

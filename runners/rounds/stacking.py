@@ -42,15 +42,23 @@ def _kinship(entry: PlannedEntry, trial: Trial) -> str:
     return repr([entry.problem.label, trial.optimizer, shape(trial.options), *course, trial.context])
 
 
+def _bytes(trial: Trial, budget: StackBudget) -> int:
+    state = max(record_of(name).state_size(budget.parameters, trial.options) for name in trial.optimizers)
+    return _ACTIVATION_COPIES * budget.activations * trial.recipe.get("accumulate", 1) + _STATE_BYTES * state
+
+
 def _capacity(trial: Trial, budget: StackBudget) -> int:
     records = [record_of(name) for name in trial.optimizers]
     if not budget.limit or any(budget.parameters > record.max_stacked_parameters for record in records):
         return 1
     if trial.dtype in ("bfloat16", "float16") and not all(record.stacks_round_alike for record in records):
         return 1
-    state = max(record.state_size(budget.parameters, trial.options) for record in records)
-    activations = _ACTIVATION_COPIES * budget.activations * trial.recipe.get("accumulate", 1)
-    return max(1, min(MAX_MEMBERS, budget.limit // (activations + _STATE_BYTES * state)))
+    return max(1, min(MAX_MEMBERS, budget.limit // _bytes(trial, budget)))
+
+
+def share_of(stack: list[Trial], budget: StackBudget) -> float:
+    """How much of the budget it takes."""
+    return len(stack) * _bytes(stack[0], budget) / budget.limit
 
 
 def partition(

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from psgd._harness import is_dtensor, local, whole_tensor
 from psgd_bench.runners.optimizers.combined import parts_of, rate_places
 from psgd_bench.runners.optimizers.conventions import construct, steps_on_shards, takes_model
+from psgd_bench.runners.optimizers.extremes import diverging_on_overflow
 from psgd_bench.runners.optimizers.grouping import Parameters, assemble
 from psgd_bench.runners.scripts.journal import Orders
 from psgd_bench.runners.scripts.outline import roles_in
@@ -33,7 +34,7 @@ class Contestant:
         self._noise = Draws(stream_seed(orders.trial.optimizer_seed, Stream.NOISE))
         with self._noise.in_force():
             self.optimizer = self._built(orders, model, params)
-        self.parts = parts_of(self.optimizer)
+        self.parts, self._params = parts_of(self.optimizer), [self.copies.get(p, p) for p in params]
         self._places = [(holder, key, holder[key]) for part in self.parts for holder, key in rate_places(part)]
 
     def _built(self, orders: Orders, model: nn.Module, params: list[Tensor]) -> Any:
@@ -76,7 +77,8 @@ class Contestant:
             holder[key] = rate * factor
         if self.copies:
             self._gather()
-        with self._noise.in_force() if self._draws else nullcontext():
+        noise = self._noise.in_force() if self._draws else nullcontext()
+        with noise, diverging_on_overflow(self.optimizer, self._params):
             self.optimizer.step()
         if self.copies:
             self._scatter()

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from psgd._harness import before_compiling, compiled_graphs, is_dtensor, local, uncompiled
+from psgd._harness import before_compiling, compilations, is_dtensor, local, uncompiled
 from psgd_bench.common.files import replacing
 from psgd_bench.runners.provenance import machine
 from psgd_bench.runners.scripts import journal, looks
@@ -53,7 +53,7 @@ class Watcher:
         self.clock = StepClock(self._now, self._orders.is_gauged)
         self._takeovers: list[Takeover] = []
         self._leader: Takeover | None = None
-        self._gradients, self._graphs, self._last_told = 0, 0, 0.0
+        self._gradients, self._compilations, self._last_told = 0, 0, 0.0
         self._samples: list[Tensor] = []
         self._device = "cpu"
         self._load: tuple[float, float | None] = (0.0, None)
@@ -131,8 +131,8 @@ class Watcher:
         self._leader = self._leader or takeover
         if takeover is not self._leader:
             return
-        before, self._graphs = self._graphs, compiled_graphs()
-        self.clock.end_step(has_compiled=self._graphs != before)
+        before, self._compilations = self._compilations, compilations()
+        self.clock.end_step(has_compiled=self._compilations != before)
         if self._first_pass and self.clock.steps == _LOOK_STEPS:
             self._tell_look()
             threading.Event().wait()  # The worker ends all the ranks, once each has come here.

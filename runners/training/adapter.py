@@ -16,8 +16,10 @@ from psgd._harness import Closure, Derivatives, Take
 from psgd_bench.runners.optimizers.calling import Call, Convention, take_step
 from psgd_bench.runners.optimizers.combined import Combined, parts_of, rate_places
 from psgd_bench.runners.optimizers.conventions import convention
+from psgd_bench.runners.optimizers.extremes import diverging_on_overflow, standing_still_at_zero
 from psgd_bench.runners.training.clipping import Clipper
 from psgd_bench.runners.training.state_size import state_bytes
+from psgd_bench.suites.batches import map_tensors, tensors_of
 
 # A batch's share of the step's loss: a scalar, or one for each trial of a stack.
 Loss = Callable[[], Tensor]
@@ -33,6 +35,7 @@ class _Objective:
         self.hooks: list[RemovableHandle] = []
         self.batches = len(losses)
         self.first: Tensor | None = None
+        self.is_evaluating = False
         self._buffers: dict[str, Tensor] = {}
 
     @torch.enable_grad()
@@ -43,12 +46,14 @@ class _Objective:
         for p in adapter.params:
             p.grad = None
         mean: Any = None
+        self.is_evaluating = True
         for loss in self._losses:
             adapter.gradients += 1
             share = loss()
             if backward:  # Batch by batch, so that only one graph is held.
                 (share.sum() if share.ndim else share).backward(create_graph=with_graph)
             mean = share if mean is None else mean + share
+        self.is_evaluating = False
         if self._witness and self.first is None:
             self._show_gradients(self._witness, are_stored=backward)
         self.first = mean.detach() if self.first is None else self.first
@@ -193,7 +198,11 @@ class Adapter:
     def step(self, losses: Sequence[Loss], witness: Witness | None = None) -> Tensor:
         """Step on the sum of the losses, summed over trials, and return its first evaluation for each trial."""
         objective = _Objective(self, losses, witness)
-        self._step(self, objective)
+        with (
+            diverging_on_overflow(self.optimizer, self.params, lambda: not objective.is_evaluating),
+            standing_still_at_zero(self._leader),
+        ):
+            self._step(self, objective)
         for hook in objective.hooks:
             hook.remove()
         objective.restore_buffers()
@@ -225,6 +234,18 @@ class Adapter:
     def state_bytes(self) -> int:
         return state_bytes(self.parts, self.params)
 
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self.optimizer.load_state_dict(saved)
+    def _groups(self) -> list[dict[str, Any]]:
+        return [group for part in self.parts for group in getattr(part, "param_groups", [])]
+
+    def options_on_device(self) -> list[list[str]]:
+        """For each group, its options with tensors that aren't on the CPU, where a checkpoint is loaded."""
+        return [
+            [key for key, value in group.items() if key != "params" and not all(x.is_cpu for x in tensors_of(value))]
+            for group in self._groups()
+        ]
+
+    def load_state_dict(self, saved: dict[str, Any], options_on_device: Sequence[list[str]]) -> None:
+        self.optimizer.load_state_dict(saved)  # It moves the state, but not the options.
+        for group, keys in zip(self._groups(), options_on_device):
+            group.update({key: map_tensors(lambda x: x.to(self.params[0].device), group[key]) for key in keys})
         self._places = self._rate_places()  # Loading has replaced the groups.

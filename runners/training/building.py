@@ -29,6 +29,7 @@ from psgd_bench.runners.optimizers.conventions import (
     takes_roles,
 )
 from psgd_bench.runners.optimizers.grouping import Parameters, assemble, with_kernels
+from psgd_bench.runners.provenance.gpu_modes import follow_chosen_precision
 from psgd_bench.runners.training.snapshots import data_checksum
 from psgd_bench.runners.training.tracing import traced_usage
 from psgd_bench.suites.datasets import DatasetProblem, placed, splits_of
@@ -124,7 +125,9 @@ def make_problem(reference: str, options: dict[str, Any], dtype: str, device: st
 def _problem(reference: str, options: str, dtype: str, device: str, code: Path, _folder: Path) -> Problem:
     cls = load(reference, code)
     seed_everything(0)  # A constructor may draw data, and must draw the same in every worker.
+    follow_chosen_precision()
     problem = cls(**_arguments(cls, json.loads(options)))
+    follow_chosen_precision()
     problem.dtype, problem.device = getattr(torch, dtype), torch.empty(0, device=device).device
     if isinstance(problem, DatasetProblem):
         splits_of(problem, seed_everything)
@@ -173,6 +176,7 @@ def problem_context(problem: Problem) -> dict[str, str]:
 def new_model(problem: Problem, seed: int) -> nn.Module:
     seed_everything(stream_seed(seed, Stream.WEIGHTS))
     model = problem.model()
+    follow_chosen_precision()
     if not isinstance(model, nn.Module):
         raise TypeError(f"model() must return a torch.nn.Module, not {type(model).__name__}")
     return model

@@ -8,10 +8,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
+import torch
+
 from psgd_bench.results.formatting import listed
 from psgd_bench.results.storage.errors import StoreError, WriteError
 from psgd_bench.results.storage.records import Inputs, Outcome, Point, Result
-from psgd_bench.runners.provenance import names, stamps
+from psgd_bench.runners.provenance import gpu_modes, names, stamps
 from psgd_bench.runners.provenance.machine import describe_machine
 from psgd_bench.runners.provenance.watch import Watch, loop_inputs
 from psgd_bench.runners.training import checkpoints, jobs, timing
@@ -168,7 +170,8 @@ class _Execution:
             losses += training.losses
         if not names.agree(stamp_of(training.trainee, losses), checkpoint.sequel):
             self._has_lost_state = bool(self._looks)
-            raise NotResumable("the steps after it didn't repeat, so it doesn't hold all the state")
+            on_gpu = ", or a kernel of the GPU sums in any order" * (self._problem.device.type == "cuda")
+            raise NotResumable(f"the steps after it didn't repeat, so it doesn't hold all the state{on_gpu}")
         for event in [] if self._is_stack else self._held or []:
             self._emit(event)
         self._held = None
@@ -260,4 +263,8 @@ def _present_behaviour(job: Job) -> list[Result | None]:
 def execute(job: Job, emit: Emit) -> list[Result | None]:
     """Raises TrialFailed if the problem or the optimizer does."""
     os.chdir(job.folder if job.folder.is_dir() else job.code)
-    return _Execution(job, emit).run() if job.stored is None else _present_behaviour(job)
+    results = _Execution(job, emit).run() if job.stored is None else _present_behaviour(job)
+    gpu_modes.note_left_by(job.problem)
+    if job.stack_share:  # Another worker on this GPU may get the next stack.
+        torch.cuda.empty_cache()
+    return results

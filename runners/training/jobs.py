@@ -56,11 +56,20 @@ class Job:
     # present behaviour.
     stored: list[Inputs] | None = None
     script: ScriptJob | None = None
+    # Whether its seconds may be compared with another trial's.
+    is_timed: bool = False
+    # For a stack, how much it takes of the memory that one may have.
+    stack_share: float = 0.0
 
     @property
     def ranks(self) -> int:
         """How many devices it takes."""
         return self.trials[0].problem_options.get("ranks", 1) if self.script else 1
+
+    @property
+    def problem(self) -> str:
+        """A digest of it and its options."""
+        return digest([self.trials[0].problem, self.trials[0].problem_options])
 
     @property
     def key(self) -> str:

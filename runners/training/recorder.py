@@ -52,6 +52,7 @@ class Recorder:
 
     def _squares(self, x: Tensor) -> Tensor:
         rows = _harness.whole_tensor(x).to_dense().reshape(self._trials, x.numel() // self._trials)
+        rows = rows.cpu() if rows.is_mps else rows  # Apple's GPUs have no float64.
         norms = torch.linalg.vector_norm(rows, dim=1, dtype=torch.promote_types(x.dtype, torch.float64)).cpu()
         return torch.stack([norms.square(), torch.full_like(norms, rows.shape[1])])
 

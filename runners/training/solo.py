@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from psgd._harness import compilations
 from psgd_bench.results.storage.records import Trial
 from psgd_bench.runners.training import snapshots
 from psgd_bench.runners.training.building import Classes, Stream, make_model, make_optimizer, may_draw, stream_seed
@@ -37,6 +38,9 @@ class Solo(Trainee):
         self._dropout_seed = stream_seed(trial.seed, Stream.DROPOUT)
         self._noise_seed = stream_seed(trial.optimizer_seed, Stream.NOISE)
         self.clock = time.perf_counter
+        # The steps that have compiled nothing, their seconds, and the steps that wait for a first of those.
+        self._plain_steps, self._plain_seconds, self._uncounted_steps = 0, 0.0, 0
+        self._paused = 0.0
         self._on_gpu = problem.device.type == "cuda"
         self._streams = [torch.default_generator]
         if self._on_gpu:
@@ -81,19 +85,30 @@ class Solo(Trainee):
         losses = [partial(self._seeded_loss, number, x, weights[number] / total) for number, x in batches.items()]
         if self._shares_streams:
             self._reseed(self._noise_seed + 2 * self.adapter.gradients)
-        start = self.now()
+        compiled, self._paused, start = compilations(), 0.0, self.now()
         first = self.adapter.step(losses, self._witness)
-        self.seconds += self.now() - start
+        self._count_seconds(self.now() - start - self._paused, has_compiled=compilations() != compiled)
         self._last_loss = first.item()
         if not math.isfinite(self._last_loss):
             self._refuse_faulty_batches(index, list(batches.values()))
         return [self._last_loss]
 
+    def _count_seconds(self, taken: float, has_compiled: bool) -> None:
+        """A step that compiles counts as a mean one. No warm-up could meet every kernel that a later step needs."""
+        if has_compiled:
+            self._uncounted_steps += 1
+        else:
+            self._plain_steps, self._plain_seconds = self._plain_steps + 1, self._plain_seconds + taken
+            self.seconds += taken
+        if self._uncounted_steps and self._plain_steps:
+            self.seconds += self._uncounted_steps * self._plain_seconds / self._plain_steps
+            self._uncounted_steps = 0
+
     def _show(self, gradients: list[tuple[Tensor, Tensor]]) -> None:
         """It is called within the timed step."""
         start = self.now()
         super()._show(gradients)
-        self.seconds -= self.now() - start
+        self._paused += self.now() - start
 
     def _refuse_untrained_parameters(self) -> None:
         known = set(self.params)

@@ -227,6 +227,7 @@ class Trainee:
         return {
             "model": {name: x.detach() for name, x in self._model_state().items()},
             "optimizer": self.adapter.optimizer.state_dict(),
+            "options on the device": self.adapter.options_on_device(),
             "batches": [generator.get_state() for generator in self.generators],
             "counts": (self.adapter.gradients, self.seconds),
             "hvps": self.adapter.hvps,
@@ -239,7 +240,7 @@ class Trainee:
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         for name, x in self._model_state().items():
             x.copy_(saved["model"][name])
-        self.adapter.load_state_dict(saved["optimizer"])
+        self.adapter.load_state_dict(saved["optimizer"], saved.get("options on the device", []))
         for generator, state in zip(self.generators, saved["batches"]):
             generator.set_state(state)
         self.adapter.gradients, self.seconds = saved["counts"]

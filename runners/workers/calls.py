@@ -44,9 +44,9 @@ def importing() -> Iterator[None]:
 
 def import_torch() -> None:
     import psgd_bench.runners.training.building  # noqa: F401
-    from psgd_bench.runners.provenance import machine
+    from psgd_bench.runners.provenance import gpu_modes
 
-    machine.make_gpu_exact()  # Before any of the user's code, which may choose otherwise.
+    gpu_modes.make_gpu_exact()  # Before any of the user's code, which may choose otherwise.
 
 
 def preload(modules: list[str]) -> None:
@@ -66,6 +66,7 @@ stack_budget: Callable[[PlannedProblem, Path], StackBudget] = partial(_call, "pl
 propose: Callable[[Question], list[list[float]]] = partial(_call, "planning.sampler:propose")
 data_digest: Callable[[PlannedProblem, Path], tuple[str, bool]] = partial(_call, "planning.data:data_digest")
 files_to_ship: Callable[[Suite, list[str]], list[Path]] = partial(_call, "planning.shipping:files_to_ship")
+has_other_gpu_modes: Callable[[str], bool] = partial(_call, "provenance.gpu_modes:may_be_anothers")
 
 
 def find_skips(entries: list[PlannedEntry], folder: Path, imports: list[str]) -> list[str | None]:

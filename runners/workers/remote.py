@@ -20,7 +20,7 @@ from psgd_bench.runners.training.jobs import Event, Job
 from psgd_bench.runners.workers import calls
 from psgd_bench.runners.workers.local import usable_cores, visible_gpus
 from psgd_bench.runners.workers.process import ProcessLost, ProcessTerminated
-from psgd_bench.runners.workers.worker import Worker
+from psgd_bench.runners.workers.worker import NO_GPU, Worker
 from psgd_bench.suites.errors import SuiteError
 
 _WATCH_SECONDS = 2.0
@@ -118,6 +118,7 @@ def _claim(uuids: dict[str, str], count: int, held: contextlib.ExitStack) -> lis
 def _with_devices(job: Job, held: contextlib.ExitStack, slot: _Slot) -> Job:
     """Dask doesn't pin GPUs, nor know of ranks. A trial process is pinned here, and keeps its last GPU if it can."""
     if job.trials[0].context["device"] != "cuda":
+        slot.worker.gpu = NO_GPU  # A run has one device, so this is before the process starts.
         cores = {str(core): f"core {core}" for core in usable_cores()}
         if job.script:
             _claim(cores, min(job.ranks, len(cores)), held)

@@ -26,6 +26,8 @@ ENVIRONMENT = {
     # Huge pages for the heap, where the system gives them only on request.
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
 }
+# A worker's `gpu` if it is for the CPU. torch's optimizers and autograd would start CUDA on any GPU that they see.
+NO_GPU = ""
 
 
 class _Attempt:
@@ -63,7 +65,7 @@ class _Attempt:
 
 
 class Worker:
-    """Starts its process when first called, and again after losing it."""
+    """Starts its process when first called, and again after losing it. Without a `gpu`, it sees them all."""
 
     def __init__(self, gpu: str | None = None, inherited: Mapping[str, str] | None = None) -> None:
         self.gpu, self._inherited = gpu, os.environ if inherited is None else inherited
@@ -130,10 +132,17 @@ class Worker:
             self.stop()
             raise
 
+    def _shed_other_problems_modes(self, job: Job) -> None:
+        """A problem may switch on TF32 as it is imported. Only a new process undoes that, and lets it choose anew."""
+        trains_on_gpu = job.trials[0].context["device"] == "cuda" and not job.script
+        if trains_on_gpu and self._child and self.call(calls.has_other_gpu_modes, job.problem):
+            self.stop()
+
     def run(self, job: Job, emit: Emit, on_loss: Callable[[ProcessLost], None] | None = None) -> list[Result | None]:
         """An error, a death or a timeout becomes the job's result. `on_loss` hears of a death first, and may raise."""
         attempt = _Attempt(job, emit)
         try:
+            self._shed_other_problems_modes(job)
             return self._answer((calls.execute, (job,), {}), attempt.hear, attempt.seconds_left)
         except TrialFailed as error:
             if job.trials[0].context["device"] == "cuda":  # After a CUDA fault, every later call would fail too.

@@ -1,16 +1,19 @@
 """The harness on a stand-in for a GPU."""
 
-import os
+import math
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 from harness_tools import PROBLEMS, slowest, write
-from stand_in import on_meta
+from stand_in import Traffic, on_meta, tensors
 
+import psgd
 from psgd_bench.runners.optimizers.registry import OPTIMIZERS
 from psgd_bench.runners.planning.planner import make_plan
-from psgd_bench.runners.provenance import machine
+from psgd_bench.runners.planning.preflight import stack_budget
+from psgd_bench.runners.rounds.stacking import partition
 from psgd_bench.runners.training import timing
 from psgd_bench.runners.training.building import make_problem
 from psgd_bench.runners.training.jobs import Job, TrialFailed
@@ -19,6 +22,7 @@ from psgd_bench.runners.training.solo import Solo
 from psgd_bench.runners.training.stack import Stack
 from psgd_bench.runners.workers.worker import Worker
 from psgd_bench.suites import load_suite
+from psgd_bench.suites.batches import map_tensors
 
 # For a step of `kron`, with the model's passes: uploads for each seed, and kernels when it is lean and by default.
 BUDGETS = {
@@ -87,15 +91,6 @@ def test_auto_leaves_tiny_problems_to_the_cores(tmp_path, monkeypatch, capsys, m
     assert ("runs on the CPU" in capsys.readouterr().err) == (device == "cpu")
 
 
-def test_float32_means_float32_and_is_recorded(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "a GPU")
-    monkeypatch.setattr(os, "environ", dict(os.environ))
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=True):
-        assert "(TF32 convolutions)" in machine.describe_machine("cuda")
-        machine.make_gpu_exact()
-        assert "(no TF32, deterministic cuDNN)" in machine.describe_machine("cuda")
-
-
 @pytest.mark.parametrize(("device", "restarts"), [("cpu", 0), ("cuda", 1)])
 def test_a_failure_on_a_gpu_restarts_the_worker(entry, monkeypatch, tmp_path, device, restarts):
     def fail(*_):
@@ -121,3 +116,58 @@ def test_an_option_that_brings_set_up_gets_its_own_warm_up(entry, run, monkeypat
     for setting in ({"lr": 0.1}, {"lr": 0.2}, {"lr": 0.1, "capturable": True}):
         run(planned.trial(setting, 0, "final"))
     assert len(timing._warmed) == 2
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "sgd", "kron"])
+def test_a_stack_resumes_with_its_options_on_the_device(entry, monkeypatch, tmp_path, optimizer):
+    def options(x):
+        return {"lr": x} | ({"betas": [x, 0.99]} if optimizer == "adamw" else {"weight_decay": x})
+
+    planned = entry("rosenbrock", optimizer)
+    trials = [planned.trial(options(x), 0, "tune") for x in (0.1, 0.2, 0.3)]
+    classes = [load_classes(trials[0], tmp_path, stacked=stacked) for stacked in (False, True)]
+    with on_meta(monkeypatch) as traffic:
+        problem = make_problem(problem_reference("rosenbrock"), {}, "float32", "meta", tmp_path)
+        unbroken, resumed = (Stack(problem, trials, *classes) for _ in range(2))
+        unbroken.step(0)
+        resumed.load_state_dict(map_tensors(torch.Tensor.cpu, unbroken.state_dict()))  # As a checkpoint is loaded.
+        resumed.step(1)
+        traffic.clear()
+        resumed.step(2)
+    assert set(resumed.adapter.options_on_device()[0]) == set(options(0)) and not traffic["uploads"]
+
+
+def test_stacks_are_sized_from_the_gpus_memory(entry, tmp_path):
+    planned = entry("rosenbrock", "adamw")
+    trials = [(planned, planned.trial({"lr": 0.01 * (i + 1)}, 0, "tune")) for i in range(32)]
+
+    def sizes(memory):
+        problem = replace(planned.problem, memory=memory, context=planned.problem.context | {"device": "cuda"})
+        budget = stack_budget(problem, tmp_path)._replace(activations=190 << 20, parameters=270_000)  # ResNet-20's
+        return [len(stack) for _, stack in partition(trials, lambda _: True, lambda _: budget)]
+
+    assert (sizes(80 << 30), sizes(8 << 30), sizes(2 << 30)) == ([32], [5] * 6 + [1, 1], [1] * 32)
+    assert sizes(math.inf) == [8] * 4  # On a cluster.
+
+
+@pytest.mark.parametrize(
+    "cls", [psgd.Kron, psgd.KronWhiten, psgd.LRAWhiten, psgd.DenseNewton, psgd.Apollo, psgd.AccSGD]
+)
+def test_no_float64_reaches_a_device_that_may_lack_it(monkeypatch, cls):
+    class WithoutDoubles(Traffic):
+        def __torch_dispatch__(self, function, *rest, **named):
+            result = super().__torch_dispatch__(function, *rest, **named)
+            assert not any(x.is_meta and x.dtype is torch.float64 for x in tensors(result)), function
+            return result
+
+    monkeypatch.setattr("stand_in.Traffic", WithoutDoubles)
+    with on_meta(monkeypatch):
+        params = [torch.ones(3, 4, device="meta", requires_grad=True) for _ in range(2)]
+        optimizer = cls(params, lr=0.01, **({"momentum": 0.9} if "Whiten" in cls.__name__ else {}))
+
+        def closure(used):
+            loss = sum(p.pow(3).sum() for p in params[:used])
+            return loss if cls is psgd.DenseNewton else loss.backward()
+
+        for used in (2, 2):
+            optimizer.step(partial(closure, used))
