@@ -43,10 +43,10 @@ def importing() -> Iterator[None]:
 
 
 def import_torch() -> None:
+    import psgd_bench.runners.provenance.machine
     import psgd_bench.runners.training.building  # noqa: F401
-    from psgd_bench.runners.provenance import gpu_modes
 
-    gpu_modes.make_gpu_exact()  # Before any of the user's code, which may choose otherwise.
+    _call("provenance.gpu_modes:make_gpu_exact")  # Before any of the user's code, which may choose otherwise.
 
 
 def preload(modules: list[str]) -> None:
