@@ -52,17 +52,19 @@ def _chosen(stages: list[plan.Stage], only: list[str], skip: list[str], minutes:
     return stages
 
 
-def _environment(device: str) -> dict[str, str]:
-    """Each part has one thread, so that many can run at once. Without bytecode, each would compile its imports."""
-    variables = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
-    own = {"PSGD_TEST_DEVICE": device, "OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1"}
-    return variables | own
+def _environment(device: str, folder: Path) -> dict[str, str]:
+    variables = dict(os.environ, PSGD_TEST_DEVICE=device, PYTHONUNBUFFERED="1", PYTHONFAULTHANDLER="1")
+    variables["OMP_NUM_THREADS"] = "1"  # Many parts run at once.
+    variables["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # The machine's plugins may not suit our pytest.
+    if variables.pop("PYTHONDONTWRITEBYTECODE", None):  # Every part would compile its imports anew.
+        variables["PYTHONPYCACHEPREFIX"] = str(folder / "bytecode")
+    return variables
 
 
 def main(arguments: argparse.Namespace, folder: Path) -> bool:
     """Whether every part passed."""
     deadline = time.monotonic() + 60 * arguments.minutes - _RESERVE
-    device, out, environment = arguments.device, arguments.out, _environment(arguments.device)
+    device, out, environment = arguments.device, arguments.out, _environment(arguments.device, folder)
     python, parts = sys.executable, []
     if arguments.wheels:
         command = [python, "-m", install.__name__, str(arguments.wheels.resolve()), str(folder)]

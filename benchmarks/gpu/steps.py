@@ -65,12 +65,16 @@ def _kron(mode: str, precision: str, probability: float, params: list[Tensor]) -
     )
 
 
+def _round_products(precision: str) -> None:
+    torch.backends.cuda.matmul.allow_tf32 = precision == "TF32"
+
+
 def _seconds(make: Make, device: str, width: int, precision: str, is_captured: bool = False) -> float:
     """The median. It raises if the steps didn't do their work, as those would be quick."""
     gc.collect()
     shapes = [tuple(p.shape) for p in llama(device, width).parameters()]
     stepper = Stepper(partial(_Clocked, make, device, is_captured), shapes, False, device)
-    torch.backends.cuda.matmul.allow_tf32 = precision == "TF32"  # A peer may have set it as it was made.
+    _round_products(precision)  # A peer may have set it as it was made.
     for _ in range(_WARM_UP):
         stepper()
     before = [p.detach().clone() for p in stepper.params]
@@ -118,6 +122,7 @@ def build_kron(device: str, width: int, mode: str, precision: str) -> None:
     params: list[Tensor] = list(llama(device, width).parameters())
     for p in params:
         p.grad = torch.randn_like(p)
+    _round_products(precision)  # The key of torch's cache tells "off" from "not set".
     optimizer = _kron(mode, precision, 1.0, params)
     for probability in (1.0, _NEVER):
         optimizer.preconditioner_update_probability = probability
