@@ -107,7 +107,8 @@ class Block:
             counts.append(state["momentum_steps"])
         if min(counts) == max(counts):
             return 1 / counts[0]
-        return torch.tensor([1 / k for k in counts], dtype=torch.float64).repeat_interleave(self.trials).to(self.device)
+        weights = torch.tensor([1 / k for k in counts], dtype=at_least_single(self.dtype).to_real())
+        return weights.repeat_interleave(self.trials).to(self.device)
 
     def start_masters(self, params: Sequence[Tensor]) -> None:
         for index, state in zip(self.indices, self.states):

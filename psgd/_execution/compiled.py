@@ -121,7 +121,8 @@ class CompiledUnit(Unit):
 
     def __post_init__(self) -> None:
         kron = self.preconditioner
-        self._keeping = [bank for bank in kron.banks if bank.keeps_p and not kron.geometry.fits_p]
+        self._keeps = tuple(bank.keeps_p and not kron.geometry.fits_p for bank in kron.banks)
+        self._keeping = list(itertools.compress(kron.banks, self._keeps))
         kinds = dict.fromkeys((block.shape, block.preconditioner_dtype) for block in self.blocks)
         self._noise_likes = [kron.banks[0].q.new_empty((), dtype=dtype).expand(1, *shape) for shape, dtype in kinds]
 
@@ -150,7 +151,7 @@ class CompiledUnit(Unit):
         kron = self.preconditioner
         state = zip(kron.banks, given["q"], given["lipschitz"], given["samples"])
         banks = [bank.with_factors(*own) for bank, *own in state]
-        for bank, p in zip(banks, given["p"]):
+        for bank, p in zip(itertools.compress(banks, self._keeps), given["p"]):
             bank.keeps_p = True
             bank.keep(p)
         return _Traced(kron.geometry, banks, kron.pieces, kron.places)
@@ -170,7 +171,7 @@ class CompiledUnit(Unit):
         noise = GivenNoise(draws, coin=bool(given["gates"])) if draws else None
         unit = (GatedUnit if given["gates"] else Unit)(self.group, self.blocks, twin)
         directions, gains = unit.updates(Inputs(stacks, watch(given["rates"]), noise, given["gates"]))
-        ps = [bank.square() for bank in twin.banks] if given["p"] and noise else []
+        ps = [bank.square() for bank in twin.banks if bank.keeps_p] if noise else []
         return [*directions, *ps, *([torch.cat(gains)] if gains else [])]
 
     def _kernel(self, options: Options, rates: tuple[str, ...], given: Tensors, tensors: list[Tensor]) -> Function:

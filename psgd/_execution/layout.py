@@ -21,7 +21,7 @@ from psgd._execution.units import Unit
 from psgd._linalg.numerics import at_least_single, cast, is_on, p_norm, spread
 from psgd._preconditioners.dense import Dense
 from psgd._preconditioners.geometry import find_geometry
-from psgd._preconditioners.kron import Bank, Kronecker, initial_factors
+from psgd._preconditioners.kron import Bank, Kronecker, initial_factors, long_mode
 from psgd._preconditioners.lra import LowRank
 from psgd._preconditioners.noise import Noise
 
@@ -31,6 +31,10 @@ _CPU_ENTRIES = 2**18
 _ACCELERATOR_ENTRIES = 2**24
 # A unit's tensors may add up to this many full blocks. More would share more banks, but need larger temporaries.
 _BLOCKS_IN_UNIT = 4
+# P = QᴴQ is kept between fits if it has at most this many entries, or adds at most half to the state.
+_FREELY_KEPT_ENTRIES = 2**26
+# A long side past this many times the short one keeps no P, which would cost more to form than Q does to apply twice.
+_LONGEST_SQUARED = 3
 
 
 @dataclass
@@ -143,25 +147,28 @@ class KronLayout:
     def units(self, blocks: list[Block], group: State) -> list[Unit]:
         factors = sum(len(block.owners) * self._factor_entries(block, group) for block in blocks)
         momentum = sum(len(block.owners) * block.size for block in blocks) if is_on(group["momentum"]) else 0
-        keeps_p = factors <= momentum  # Then P adds at most half to the state.
+        keeps_p = factors <= max(momentum, _FREELY_KEPT_ENTRIES)
         return [Unit(group, bundle, _bank(bundle, group, keeps_p)) for bundle in self._bundles(blocks, group)]
 
 
 def _bank(blocks: list[Block], group: State, keeps_p: bool) -> Kronecker:
     """Move the blocks' factors into banks, and leave views of those in the parameters' states."""
-    alike: dict[object, list[tuple[int, int]]] = defaultdict(list)
+    alike: dict[tuple[object, int], list[tuple[int, int]]] = defaultdict(list)
     for b, block in enumerate(blocks):
+        long = long_mode(block.shape, dense_axes(block.shape, group, block.is_embedding))
         for mode, q in enumerate(block.owners[0]["Q"]):
-            alike[block.device, block.preconditioner_dtype, q.shape].append((b, mode))
+            short_side = min(block.shape) if mode == long else 0
+            alike[(block.device, block.preconditioner_dtype, q.shape), short_side].append((b, mode))
     banks, pieces = [], []
     places = [[(0, 0)] * len(block.shape) for block in blocks]
-    for number, slots in enumerate(alike.values()):
+    for number, ((_, short_side), slots) in enumerate(alike.items()):
         owned = [(blocks[b], state, mode) for b, mode in slots for state in blocks[b].owners]
         dtype = owned[0][0].preconditioner_dtype
         q = cast(torch.cat([_stacked(block, state["Q"][mode]) for block, state, mode in owned]), dtype)
         lipschitz = torch.cat([_stacked(block, state["L"][mode]) for block, state, mode in owned])
         samples = [block.size / block.shape[mode] for block, _, mode in owned for _ in range(block.trials)]
-        banks.append(Bank(q, cast(lipschitz, at_least_single(dtype).to_real()), samples, keeps_p))
+        squares = keeps_p and not (short_side and q.shape[1] > _LONGEST_SQUARED * short_side)
+        banks.append(Bank(q, cast(lipschitz, at_least_single(dtype).to_real()), samples, squares, short_side > 0))
         pieces.append([len(blocks[b].owners) * blocks[b].trials for b, _ in slots])
         for piece, (b, mode) in enumerate(slots):
             places[b][mode] = (number, piece)

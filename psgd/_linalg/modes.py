@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from psgd._linalg.numerics import cast, lifted
-from psgd._linalg.products import product
+from psgd._linalg.products import hermitian_product, product
 
 # The largest product of sizes in a run. It admits a 5×5 kernel; past it, the fused factor costs more than it saves.
 _FUSED_SIZE = 32
@@ -58,6 +58,11 @@ def multiply(factors: Sequence[Tensor], x: Tensor, are_hermitian: bool = False) 
     return x.reshape(shape)
 
 
+def along(factor: Tensor, x: Tensor, mode: int) -> Tensor:
+    """A dense factor times one mode of the matrices X, (B, n₁, n₂)."""
+    return product(x, factor.mT) if mode else product(factor, x)
+
+
 def solve_adjoint(factors: Sequence[Tensor], x: Tensor) -> Tensor:
     """(F₁ ⊗ … ⊗ F_k)⁻ᴴ·vec(X) for upper triangular factors, solved in at least float32."""
     shape, dtype = x.shape, x.dtype
@@ -72,18 +77,23 @@ def solve_adjoint(factors: Sequence[Tensor], x: Tensor) -> Tensor:
     return cast(x.reshape(shape), dtype)
 
 
-def grams(x: Tensor, outs: Sequence[Tensor]) -> None:
-    """Write X₍ᵢ₎X₍ᵢ₎ᴴ, with X₍ᵢ₎ the mode-i unfolding, to outs[i]: all of it, or its diagonal if (B, nᵢ)."""
+def grams(x: Tensor, outs: Sequence[Tensor], without: int | None = None) -> None:
+    """Write X₍ᵢ₎X₍ᵢ₎ᴴ, with X₍ᵢ₎ the mode-i unfolding, to outs[i]: all of it, or its diagonal if (B, nᵢ).
+
+    Of a matrix, the mode `without` is passed over.
+    """
     members, shape = x.shape[0], x.shape[1:]
     if len(outs) == 1 and outs[0].ndim == 2:
         torch.mul(x, x.conj(), out=outs[0])
         return
     if len(outs) == 2:
-        for unfolded, axis, out in ((x, 2, outs[0]), (x.mT, 1, outs[1])):
+        for mode, (unfolded, out) in enumerate(zip((x, x.mT), outs)):
+            if mode == without:
+                continue
             if out.ndim == 3:
-                product(unfolded, unfolded.mH, out=out)
+                hermitian_product(unfolded, unfolded.mH, out)
             else:
-                torch.sum(x * x.conj(), axis, out=out)
+                torch.sum(x * x.conj(), 2 - mode, out=out)
         return
     for run in _runs(shape, tuple(out.ndim == 3 for out in outs)):
         sizes, out = shape[run.start : run.stop], outs[run.start]
@@ -93,7 +103,7 @@ def grams(x: Tensor, outs: Sequence[Tensor]) -> None:
             continue
         unfolded = parts.transpose(1, 2).flatten(2)
         if len(run) == 1:
-            product(unfolded, unfolded.mH, out=out)
+            hermitian_product(unfolded, unfolded.mH, out)
             continue
         fused = product(unfolded, unfolded.mH)
         for i, mode in enumerate(run):

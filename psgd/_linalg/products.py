@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from psgd._linalg.numerics import may_read, opaque
+from psgd._linalg.numerics import constant, may_read, opaque
 from psgd._torch_private import onednn_linear
 
 # torch's BLAS, MKL, uses AVX-512 only on Intel's processors. On others, oneDNN is up to twice as fast. A oneDNN
@@ -17,6 +17,10 @@ _HAS_ONEDNN = (
 _ONEDNN_MIN_MULTIPLIES = 2_000_000
 _KERNELS_MIN_MULTIPLIES = 8_000_000  # From a compiled kernel, the call costs more.
 _ONEDNN_MIN_SIDE = 32
+# torch has no product with a Hermitian result, so that is made in bands of rows. Thinner ones run too slowly to pay.
+_THINNEST_BAND, _MOST_BANDS = 64, 6
+# The smallest side at which a CPU copies a transposed matrix faster alone, in tiles, than as a member of a stack.
+_TILED_SIDE = 256
 
 
 def _suits_onednn(a: Tensor, b: Tensor) -> bool:
@@ -63,3 +67,43 @@ def add_product(base: Tensor, a: Tensor, b: Tensor, alpha: float) -> Tensor:
     if _suits_onednn(a, b):
         return torch.add(base, product(a, b), alpha=alpha)
     return torch.baddbmm(base, a, b, alpha=alpha)
+
+
+def plus_adjoint(x: Tensor) -> Tensor:
+    """X + Xᴴ, as a new tensor: (B, n, n) → (B, n, n)."""
+    if not (x.is_cpu and may_read() and x.shape[1] >= _TILED_SIDE):
+        return x + x.mH
+    adjoint = torch.empty_like(x)
+    for target, member in zip(adjoint, x):
+        target.copy_(member.mH)
+    return adjoint.add_(x)
+
+
+def hermitian_part(x: Tensor) -> Tensor:
+    return plus_adjoint(x).mul_(constant(0.5, x.dtype))
+
+
+def has_bands(a: Tensor) -> bool:
+    """Whether `hermitian_product` saves work on a·b. If so, its result is exactly Hermitian."""
+    return a.is_cpu and a.shape[1] >= 3 * _THINNEST_BAND and a.shape[2] >= 3 * _THINNEST_BAND
+
+
+@opaque(torch.bmm)
+def _in_bands(a: Tensor, b: Tensor) -> Tensor:
+    size = a.shape[1]
+    height = 16 * -(-size // (16 * min(size // _THINNEST_BAND, _MOST_BANDS)))
+    result = a.new_empty(len(a), size, size)
+    for start in range(0, size, height):
+        band, below = slice(start, start + height), slice(start + height, None)
+        rows = product(a[:, band], b[:, :, start:])
+        result[:, band, band] = hermitian_part(rows[:, :, :height])
+        result[:, band, below] = rows[:, :, height:]
+        result[:, below, band] = rows[:, :, height:].mH
+    return result
+
+
+def hermitian_product(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
+    """`product`, where that is known to be Hermitian. Of a large one, only the upper half is computed."""
+    if not has_bands(a):
+        return product(a, b, out)
+    return _in_bands(a, b) if out is None else out.copy_(_in_bands(a, b))

@@ -52,7 +52,7 @@ def _left(q: Tensor, step: Step) -> Tensor:
 
 
 def _both_sides(scale: float) -> Callable[[Tensor, Step], Tensor]:
-    return lambda q, step: step.hermitian(step.right(step.left(q, scale), scale))
+    return lambda q, step: step.both_sides(q, scale)
 
 
 def _kept_positive(p: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The normalised step μE of one fit, with E = aaᴴ − bbᴴ and μ = lr/L, in its three representations."""
+"""The normalised step μE of one fit, with E = aaᴴ − bbᴴ and μ = lr/L, in each of its representations."""
 
 from dataclasses import dataclass
 from typing import Protocol
@@ -6,8 +6,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from psgd._linalg.numerics import Rate, as_tensor, at_least, cast, constant, spread, tiny
-from psgd._linalg.products import add_product
+from psgd._linalg.numerics import Rate, as_tensor, at_least, at_least_single, cast, spread, tiny
+from psgd._linalg.products import add_product, has_bands, hermitian_part, hermitian_product, plus_adjoint, product
 from psgd._preconditioners.noise import Noise
 
 
@@ -55,9 +55,13 @@ class Step(Protocol):
     def hermitian(self, q: Tensor) -> Tensor:
         """(Q + Qᴴ)/2."""
 
+    def both_sides(self, q: Tensor, scale: float = 1.0) -> Tensor:
+        """(I − scale·μE)Q(I − scale·μE), for a Hermitian Q. Rounding leaves it exactly Hermitian."""
+        return self.hermitian(self.right(self.left(q, scale), scale))
+
 
 @dataclass
-class DiagonalStep:
+class DiagonalStep(Step):
     """μE and Q are (B, n), so everything commutes. Subtracting rounds better than scaling by a gain."""
 
     error: Tensor
@@ -74,9 +78,9 @@ class DiagonalStep:
         return q
 
 
-class _SquareStep:
+class _SquareStep(Step):
     def hermitian(self, q: Tensor) -> Tensor:
-        return (q + q.mH).mul_(constant(0.5, q.dtype))
+        return hermitian_part(q)
 
 
 @dataclass
@@ -93,6 +97,38 @@ class MatrixStep(_SquareStep):
 
     def upper(self, q: Tensor) -> Tensor:
         return add_product(q, self.error.triu(), q, -1.0)
+
+    def both_sides(self, q: Tensor, scale: float = 1.0) -> Tensor:
+        if not has_bands(q) or q.dtype is not at_least_single(q.dtype):  # In half precision, 1 − μE would round to 1.
+            return super().both_sides(q, scale)
+        side = self.error * -scale
+        side.diagonal(dim1=1, dim2=2).add_(1)
+        return hermitian_product(product(side, q), side)
+
+
+@dataclass
+class ThinStep(_SquareStep):
+    """μE = AAᴴ − γI, for A (B, n, m) with m well below n, and γ (B, 1, 1). A move costs O(n²m), and not O(n³)."""
+
+    a: Tensor
+    gamma: Tensor
+
+    def left(self, q: Tensor, scale: float = 1.0) -> Tensor:
+        return add_product(q * (scale * self.gamma), self.a, product(self.a.mH, q), -scale).add_(q)
+
+    def right(self, q: Tensor, scale: float = 1.0) -> Tensor:
+        return add_product(q * (scale * self.gamma), product(q, self.a), self.a.mH, -scale).add_(q)
+
+    def upper(self, q: Tensor) -> Tensor:
+        return add_product(q * self.gamma, product(self.a, self.a.mH).triu_(), q, -1.0).add_(q)
+
+    def both_sides(self, q: Tensor, scale: float = 1.0) -> Tensor:
+        """H + Hᴴ, where H = c²Q/2 − sAWᴴ and W = cQA − sA(AᴴQA)/2, with s the scale and c = 1 + sγ."""
+        a, growth = self.a, scale * self.gamma
+        qa = product(q, a)
+        w = add_product(qa.addcmul(qa, growth), a, hermitian_product(a.mH, qa), -scale / 2)
+        change = product(a, w.mul_(-scale).mH).addcmul_(q, growth.addcmul(growth, growth, value=0.5))
+        return plus_adjoint(change.add_(q, alpha=0.5))
 
 
 @dataclass

@@ -169,5 +169,5 @@ def test_no_float64_reaches_a_device_that_may_lack_it(monkeypatch, cls):
             loss = sum(p.pow(3).sum() for p in params[:used])
             return loss if cls is psgd.DenseNewton else loss.backward()
 
-        for used in (2, 2):
+        for used in (1, 2, 2):
             optimizer.step(partial(closure, used))
