@@ -1,7 +1,8 @@
 """The step of `Kron` beside other libraries' Kron: python -m benchmarks.peers
 
 It times those that are installed and run: heavyball, kron_torch, timm and pytorch_optimizer. Each compiles itself if it
-does so by default, which can take minutes. All fit on every step in float32, with a matrix's longer side diagonal.
+does so by default, which can take minutes. All are in float32, and both sides of a matrix have one dense factor.
+Steps that fit and steps that don't are timed apart, and then mixed in the same shares for all.
 """
 
 import argparse
@@ -14,10 +15,14 @@ from typing import Any
 import torch
 
 import psgd
-from benchmarks.common import hardware, table
-from benchmarks.step import Stepper, timed
+from benchmarks.common import hardware, interleaved, table
+from benchmarks.step import Shapes, Stepper
 from psgd_bench.suites.problems.gpt import gpt
 
+OURS, LAYERS = ("plain", "compiled"), 2
+# Of the steps, those that fit: at the start of a run, and late in a long one.
+SHARES = (1.0, 0.1)
+_NEVER = 1e-9  # Some peers divide by the share.
 _SHARE = "preconditioner_update_probability"
 # Each one's module and class, its name for the share of steps that fit, and what else it needs.
 PEERS: dict[str, tuple[str, str, str, dict[str, Any]]] = {
@@ -34,33 +39,50 @@ def peer(name: str, probability: float) -> Callable[..., Any]:
     return partial(getattr(importlib.import_module(module), cls), **options, **{share: probability})
 
 
-def main(device: str, widths: list[int], seconds: float) -> None:
+def _ours(probability: float, **options: Any) -> Callable[..., Any]:
+    return partial(psgd.Kron, preconditioner_update_probability=probability, block_size=None, **options)
+
+
+def _warmed(make: Callable[[float], Callable[..., Any]], shapes: Shapes, device: str) -> list[Stepper]:
+    """One optimizer that fits on every step and one that never does, each past its compiling."""
+    steppers = [Stepper(make(share), shapes, False, device) for share in (1.0, _NEVER)]
+    for stepper in steppers * 2:
+        stepper()
+    return steppers
+
+
+def _rows(shapes: Shapes, device: str, names: list[str], rounds: int) -> list[list[str]]:
+    pairs = {name: _warmed(partial(_ours, compile=name == "compiled"), shapes, device) for name in OURS}
+    for name in names:
+        try:
+            pairs[name] = _warmed(partial(peer, name), shapes, device)
+        except Exception as error:
+            print(f"{name} doesn't run here: {str(error).strip().splitlines()[0]}", flush=True)
+    times = interleaved({f"{name} {i}": each for name, pair in pairs.items() for i, each in enumerate(pair)}, rounds)
+    rows = []
+    for share in SHARES:
+        mean = {name: share * times[f"{name} 0"] + (1 - share) * times[f"{name} 1"] for name in pairs}
+        fastest = min((mean[name] for name in names if name in mean), default=None)
+        ratios = "; ".join(f"{fastest / mean[name]:.2f}×" for name in OURS) if fastest else "–"
+        rows.append([f"{share:.0%}", *(f"{1000 * mean[n]:.0f}" if n in mean else "–" for n in (*OURS, *names)), ratios])
+    return rows
+
+
+def main(device: str, widths: list[int], peers: list[str], rounds: int) -> None:
     rows = []
     for width in widths:
-        shapes = [tuple(p.shape) for p in gpt(65, 64, 4, width).parameters()]
-        ours = partial(psgd.Kron, preconditioner_update_probability=1.0, preconditioner_max_skew=1.0, block_size=None)
-        steppers = {"plain": Stepper(ours, shapes, False, device)}
-        steppers["compiled"] = Stepper(partial(ours, compile=True), shapes, False, device)
-        steppers["compiled"]()
-        for name in PEERS:
-            try:
-                stepper = Stepper(peer(name, 1.0), shapes, False, device)
-                for _ in range(3):
-                    stepper()
-                steppers[name] = stepper
-            except Exception as error:
-                print(f"{name} doesn't run here: {str(error).strip().splitlines()[0]}", flush=True)
-        times = timed(steppers, seconds)
-        others = [f"{times[name] / times['compiled']:.2f}×" if name in times else "–" for name in ("plain", *PEERS)]
-        rows.append([str(width), f"{1000 * times['compiled']:.0f} ms", *others])
-    table(["GPT of width", "`Kron`, compiled", "Not compiled", *PEERS], rows)
+        shapes = [tuple(p.shape) for p in gpt(65, 64, LAYERS, width).parameters()]
+        rows += [[str(width), *row] for row in _rows(shapes, device, peers, rounds)]
+    print("Milliseconds a step. The ratios are the fastest peer's time over ours, plain and compiled.")
+    table(["Width", "Steps that fit", "`Kron`", "Compiled", *peers, "Ratios"], rows)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--widths", type=int, nargs="+", default=[256, 512])
-    parser.add_argument("--seconds", type=float, default=20.0, help="for each comparison")
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
+    parser.add_argument("--rounds", type=int, default=5, help="of timing")
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     print(hardware(), end="\n\n")
