@@ -23,5 +23,5 @@ class Sizes:
 SIZES = {
     # 124M and 204M parameters.
     "cuda": Sizes({768: 12, 2048: 2}, 50304, 64, 1024, 16, suite_width=256, suite_steps=200, timed_steps=10),
-    "cpu": Sizes({16: 1, 32: 1}, 128, 8, 16, 2, suite_width=16, suite_steps=20, timed_steps=3),
+    "cpu": Sizes({16: 1, 40: 1}, 128, 8, 16, 2, suite_width=16, suite_steps=20, timed_steps=3),
 }

@@ -35,7 +35,7 @@ def _requirements() -> list[str]:
 def _needs(wheel: Path) -> list[str]:
     with zipfile.ZipFile(wheel) as archive:
         (info,) = [path for path in zipfile.Path(archive).iterdir() if path.name.endswith(".dist-info")]
-        return PathDistribution(info).requires or []  # type: ignore[arg-type]
+        return PathDistribution(info).requires or []
 
 
 def _applying(lines: Iterable[str], python: str, machine: str, extras: Iterable[str] = ()) -> list[Requirement]:

@@ -11,7 +11,8 @@ from benchmarks.gpu.graphs import captured
 
 pytestmark = pytest.mark.gpu
 DEVICE = os.environ.get("PSGD_TEST_DEVICE", "cuda")
-SHAPES = [(48, 40), (48, 40), (70,), (8, 4, 3, 3)]
+# The last has a long side, which is fitted in its own way.
+SHAPES = [(48, 40), (48, 40), (70,), (8, 4, 3, 3), (100, 24)]
 OPTIONS = {"damping": 0.0, "weight_decay": 0.1, "preconditioner_update_probability": 0.7}
 
 
