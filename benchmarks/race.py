@@ -1,7 +1,7 @@
 """The seconds that `kron` needs to reach Muon's final loss on `llama`: python -m benchmarks.race TEXT
 
 Both are tuned alike, on a ladder of widths. `kron` keeps its settings at other lengths, each with a whole schedule, and
-the length that ends at Muon's loss is interpolated. Then the two take turns at those lengths, with one worker.
+the length that ends at Muon's loss is interpolated. Then they take turns at those lengths, with one worker.
 """
 
 import argparse
@@ -12,10 +12,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks.common import hardware, paired, table
+from benchmarks.common import hardware, table
 from benchmarks.running import run_in
-from psgd_bench.results.analysis.speedups import Scores, speedup
+from psgd_bench.results.analysis.speedups import Scores, Speedup, speedup
 from psgd_bench.results.analysis.study import ScoredEntry
+from psgd_bench.runners.optimizers.precision import has_bfloat16
 
 COMMON = {"schedule": "cosine", "warmup": "5%"}
 COMMON |= {"recipe": {"clip": 1.0, "groups": [{"params": ["norm"], "weight_decay": 0}]}}
@@ -23,6 +24,9 @@ SEARCHED_WIDTH, BUDGET = 32, 16
 # Each further length of `kron` is this many times longer or shorter than the last.
 STRIDE, MOST_STRIDES = 1.25, 3
 Item = dict[str, Any]
+FORMS: dict[str, Item] = {"`kron`": {}}
+if has_bfloat16():  # Muon then multiplies in it too.
+    FORMS["`kron` with bfloat16 factors"] = {"preconditioner_dtype": "bfloat16"}
 
 
 def _scores(entry: ScoredEntry) -> Scores:
@@ -42,26 +46,42 @@ def _seconds(problem: Item, item: Item, steps: int) -> float:
         return _trained(Path(folder), problem, item, steps, seeds=1).typical("seconds") or math.nan
 
 
-def _race(given: argparse.Namespace, problem: Item, entries: list[ScoredEntry], items: list[Item]) -> list[str]:
-    muons, krons = map(_scores, entries)
-    goal, reached = (statistics.fmean(scores.values()) for scores in (muons, krons))
-    curve, is_ahead = {given.steps: krons}, reached < goal
+def _length(given: argparse.Namespace, problem: Item, item: Item, muons: Scores) -> tuple[float, Speedup | None]:
+    """That form of `kron`: its loss at Muon's length, and the share of that length which ends at Muon's loss."""
+
+    def loss_after(steps: int) -> float:
+        curve[steps] = _scores(_trained(given.out, problem, item, steps, seeds=given.seeds, timed=False))
+        return statistics.fmean(curve[steps].values())
+
+    curve: dict[int, Scores] = {}
+    goal, reached = statistics.fmean(muons.values()), loss_after(given.steps)
+    is_ahead = reached < goal
     for stride in range(1, MOST_STRIDES + 1):
-        steps = round(given.steps * STRIDE ** (-stride if is_ahead else stride))
-        curve[steps] = _scores(_trained(given.out, problem, items[1], steps, seeds=given.seeds, timed=False))
-        if (statistics.fmean(curve[steps].values()) < goal) != is_ahead:
+        if (loss_after(round(given.steps * STRIDE ** (-stride if is_ahead else stride))) < goal) != is_ahead:
             break
-    row = [str(problem["width"]), f"{goal:.3f}", f"{reached:.3f}"]
     length = speedup(dict(sorted(curve.items())), muons, given.steps, maximize=False, floor=0.0)
-    if length is None or not length.is_measured:
-        return [*row, f"not from {min(curve)} to {max(curve)}", "–", "–"]
-    needed = round(length.value * given.steps)
-    row.append(f"{needed} ({length.low * given.steps:.0f} to {length.high * given.steps:.0f})")
-    if not given.rounds:
-        return [*row, "–", "–"]
-    timers = [partial(_seconds, problem, item, steps) for item, steps in zip(items, (given.steps, needed))]
-    theirs, ours, ratio = paired(*timers, given.rounds)
-    return [*row, f"{theirs:.1f} s; {ours:.1f} s", f"{ratio:.2f}×"]
+    return reached, length if length and length.is_measured else None
+
+
+def _race(given: argparse.Namespace, problem: Item, muons: Scores, muon: Item, kron: Item) -> list[list[str]]:
+    width = str(problem["width"])
+    rows = {"muon": [width, "`muon`", f"{statistics.fmean(muons.values()):.3f}", str(given.steps)]}
+    runs = {"muon": partial(_seconds, problem, muon, given.steps)}
+    for name, options in FORMS.items():
+        reached, length = _length(given, problem, kron | options, muons)
+        rows[name] = [width, name, f"{reached:.3f}", "not found"]
+        if length:
+            needed, low, high = (given.steps * share for share in (length.value, length.low, length.high))
+            rows[name][-1] = f"{needed:.0f} ({low:.0f} to {high:.0f})"
+            runs[name] = partial(_seconds, problem, kron | options, round(needed))
+    rounds = [{name: runs[name]() for name in list(runs)[:: (-1) ** index]} for index in range(given.rounds)]
+    for name, row in rows.items():
+        if rounds and name in runs:
+            row.append(f"{statistics.median(each[name] for each in rounds):.1f}")
+            row.append(f"{statistics.median(each['muon'] / each[name] for each in rounds):.2f}×")
+        else:
+            row += ["–", "–"]
+    return list(rows.values())
 
 
 def main(given: argparse.Namespace) -> None:
@@ -71,12 +91,10 @@ def main(given: argparse.Namespace) -> None:
     suite = COMMON | {"steps": given.steps, "seeds": given.seeds, "timed": False, "tuning": {"budget": BUDGET}}
     entries = run_in(given.out, **suite, problems=[ladder], optimizers=["muon", "kron"]).entries
     searched, *rungs = (entries[start : start + 2] for start in range(0, len(entries), 2))
-    rows = [
-        _race(given, llama | {"width": width}, pair, list(map(_winner, pair, searched)))
-        for width, pair in zip(given.widths, rungs)
-    ]
-    losses = [f"Muon's loss at {given.steps} steps", "`kron`'s"]
-    table(["Width", *losses, "Steps of `kron` to Muon's loss", "Muon's seconds; `kron`'s", "Ratio"], rows)
+    rows = []
+    for width, pair in zip(given.widths, rungs):
+        rows += _race(given, llama | {"width": width}, _scores(pair[0]), *map(_winner, pair, searched))
+    table(["Width", "", f"Loss at {given.steps} steps", "Steps to Muon's loss", "Seconds", "Muon's over these"], rows)
 
 
 if __name__ == "__main__":
@@ -84,7 +102,7 @@ if __name__ == "__main__":
     parser.add_argument("text", type=Path, help="tinyshakespeare.txt")
     parser.add_argument("--out", type=Path, default=Path("runs/race"), help="a stopped run continues from here")
     parser.add_argument("--widths", nargs="+", type=int, default=[128, 256], help=f"rising, from over {SEARCHED_WIDTH}")
-    for name, default in {"layers": 2, "batch-size": 16, "steps": 200, "seeds": 4}.items():
+    for name, default in {"layers": 2, "batch-size": 16, "steps": 300, "seeds": 4}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--rounds", type=int, default=2, help="of timing")
     print(hardware(), end="\n\n")

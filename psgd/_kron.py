@@ -17,7 +17,7 @@ from psgd._step.documentation import explains_arguments
 from psgd._step.options import PSGD_RULES, Probability, Rule
 
 # By default every step fits Q at first. Then the probability is this many steps over the age, down to a floor.
-_ALWAYS_FITS, _LEAST_PROBABILITY = 500, 0.1
+_ALWAYS_FITS, _LEAST_PROBABILITY = 30, 0.1
 _ROLES = ("embedding", "head", "norm", "bias", "hidden")
 _IS_PROBABILITY, _PROBABILITY = PSGD_RULES["preconditioner_update_probability"]
 
@@ -50,7 +50,7 @@ class Kron(KronWhitening):
         params: the model, so that its embeddings are treated as such; or parameters, or groups of them.
         momentum: the β of the gradients' running average, which is what it whitens. 0 needs `whiten_grad=True`.
         preconditioner_update_probability: the share of steps that fit Q, or a function of the step that gives it.
-            None is 1 for 500 steps, and then 500/steps, down to 0.1.
+            None is 1 for 30 steps, and then 30/steps, down to 0.1.
         grad_clip_max_amp: the limit on each update's RMS, in units of `lr`. Over 1 needs `normalize=False`.
         grad_clip_max_element: the limit on each entry of an update, in units of `lr`.
         normalize: also lengthen a short update, at most tenfold, to an RMS of 1 or any lower `grad_clip_max_amp`.
@@ -76,7 +76,7 @@ class Kron(KronWhitening):
         weight_decay: float = 0.0,
         embedding_lr_scale: float = 3.0,
         parameter_roles: Mapping[str, Iterable[Tensor]] | None = None,
-        lr_preconditioner: float = 0.4,
+        lr_preconditioner: float = 0.7,
         preconditioner_update_probability: Probability | None = None,
         whiten_grad: bool = False,
         normalize: bool = True,
@@ -92,7 +92,7 @@ class Kron(KronWhitening):
         master_weights: bool = True,
         betaL: float = 0.0,
         damping: float = 1e-9,
-        dQ: str = "Q0.5EQ1.5",
+        dQ: str = "QUAD",
         update_preconditioner_first: bool = True,
         shard: bool = False,
         compile: bool = False,

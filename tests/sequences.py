@@ -36,6 +36,7 @@ def check_steps_are_bounded_and_come_to_rest(cls, moves_of, spells):
 
 def check_slices_stop_by_themselves(moves_of, residue):
     """For `Kron`: a row never has a gradient, and those of a column and an expert fall to `residue`."""
+    live = []
     for index in range(50):
         table, experts, vector = ordinary()
         table[0] = 0
@@ -44,5 +45,6 @@ def check_slices_stop_by_themselves(moves_of, residue):
             experts[2] *= residue
         table, experts, _ = moves_of([table, experts, vector])
         assert not table[0].any()
+        live.append([float(table[:, 0].mean()), float(experts[:2].mean())])
     assert table[:, 1].max() < 1e-6 and experts[2].max() < 1e-6
-    assert table[:, 0].mean() > 0.3 and experts[:2].mean() > 0.3
+    assert torch.tensor(live[-10:]).mean(0).min() > 0.5  # At an RMS of 1, a normal entry's mean size is 0.8.

@@ -33,8 +33,6 @@ _ACCELERATOR_ENTRIES = 2**24
 _BLOCKS_IN_UNIT = 4
 # P = QᴴQ is kept between fits if it has at most this many entries, or adds at most half to the state.
 _FREELY_KEPT_ENTRIES = 2**26
-# A long side past this many times the short one keeps no P, which would cost more to form than Q does to apply twice.
-_LONGEST_SQUARED = 3
 
 
 @dataclass
@@ -167,8 +165,7 @@ def _bank(blocks: list[Block], group: State, keeps_p: bool) -> Kronecker:
         q = cast(torch.cat([_stacked(block, state["Q"][mode]) for block, state, mode in owned]), dtype)
         lipschitz = torch.cat([_stacked(block, state["L"][mode]) for block, state, mode in owned])
         samples = [block.size / block.shape[mode] for block, _, mode in owned for _ in range(block.trials)]
-        squares = keeps_p and not (short_side and q.shape[1] > _LONGEST_SQUARED * short_side)
-        banks.append(Bank(q, cast(lipschitz, at_least_single(dtype).to_real()), samples, squares, short_side > 0))
+        banks.append(Bank(q, cast(lipschitz, at_least_single(dtype).to_real()), samples, keeps_p, short_side > 0))
         pieces.append([len(blocks[b].owners) * blocks[b].trials for b, _ in slots])
         for piece, (b, mode) in enumerate(slots):
             places[b][mode] = (number, piece)

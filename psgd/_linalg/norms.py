@@ -1,6 +1,6 @@
 """Cheap lower bounds on the spectral norm of stacked Hermitian or skew-Hermitian matrices."""
 
-from functools import lru_cache
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from psgd._linalg.products import product
 SUBSPACE = 32
 
 
-@lru_cache(maxsize=64)
+@cache  # A CUDA graph goes on reading them, so none may be freed.
 def _directions(rows: int, size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """Gaussian start vectors. Any generic set will do, so one is drawn once instead of at every step."""
     generator = torch.Generator().manual_seed(size)

@@ -30,6 +30,8 @@ optimizers:
     nesterov: false
     lr_preconditioner: 0.5
     betaL: 0.9
+    dQ: Q0.5EQ1.5
+    preconditioner_update_probability: 1.0
     normalize: false
     coast: false
     grad_clip_max_element: .inf

@@ -1,6 +1,8 @@
 """What only a real GPU can show. `python -m benchmarks.gpu` runs these, and can rehearse them on the CPU."""
 
 import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -83,6 +85,26 @@ def test_a_cuda_graph_replays_the_step(compile, dtype, tolerance):
     plain.lr_params = 0.005
     assert distance(replayed, train(plain, range(2, 10), broken=[5])) < tolerance
     assert optimizer.skipped_steps == 1 and optimizer.diagnostics().fits == plain.diagnostics().fits
+
+
+REPEATS = """
+import sys, torch
+from psgd_bench.runners.provenance.gpu_modes import make_gpu_exact
+make_gpu_exact()
+functional = torch.nn.functional
+for dtype in (torch.float32, torch.bfloat16):  # Each has its own kernel for attention.
+    x = torch.randn(2, 4, 1024, 32, dtype=dtype, device=sys.argv[1], requires_grad=True)
+    losses = [functional.scaled_dot_product_attention(x, x, x, is_causal=True).square().sum() for _ in range(3)]
+    first, *others = (torch.autograd.grad(loss, x)[0] for loss in losses)
+    assert all(torch.equal(first, other) for other in others), dtype
+functional.adaptive_avg_pool2d(x, 3).sum().backward()  # It has no deterministic kernel, and must only warn.
+assert x.grad.any()
+"""
+
+
+def test_attention_repeats_and_what_cannot_still_runs():
+    done = subprocess.run([sys.executable, "-c", REPEATS, DEVICE], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
 
 
 @pytest.mark.parametrize("flags", [[], ["--no-stack"]], ids=["stacked", "alone"])

@@ -9,7 +9,7 @@ from psgd._linalg.products import hermitian_product
 from psgd._preconditioners.moves import MatrixStep, ThinStep
 
 DTYPES = [torch.float64, torch.complex128]
-# Two shapes share a long side's bank, one of them transposed. Another's long side keeps no P, and one has bands.
+# Two shapes share a long side's bank, one of them transposed. Another has its own, and one has bands.
 SHAPES = [(96, 40), (40, 96), (96, 40), (96, 31), (200, 196), (7,)]
 
 
@@ -58,9 +58,10 @@ def test_long_sides_train_as_other_dense_factors_do(dQ, dtype, monkeypatch):
     shapes = SHAPES if dQ == "QUAD" else SHAPES[:4]
     optimizer, quick = trained(dtype, shapes, dQ=dQ)
     banks = [bank for unit in optimizer._arrangement.units for bank in unit.preconditioner.banks]
-    assert sorted((len(bank.q), bank.keeps_p) for bank in banks if bank.is_long) == [(1, False), (3, True)]
-    monkeypatch.setattr("psgd._execution.layout.long_mode", lambda shape, dense: None)
+    assert sorted((len(bank.q), bank.keeps_p) for bank in banks if bank.is_long) == [(1, True), (3, True)]
     monkeypatch.setattr("psgd._execution.layout._FREELY_KEPT_ENTRIES", 0)
+    torch.testing.assert_close(quick, trained(dtype, shapes, dQ=dQ)[1])
+    monkeypatch.setattr("psgd._execution.layout.long_mode", lambda shape, dense: None)
     monkeypatch.setattr("psgd._linalg.products._THINNEST_BAND", 10**6)
     torch.testing.assert_close(quick, trained(dtype, shapes, dQ=dQ)[1])
 
@@ -75,7 +76,8 @@ def whitened_spectrum(dtype, scale):
     mix = torch.linalg.qr(gaussian(0, 96, 96)).Q.float() * torch.logspace(0, -1.5, 96)
     gradients = scale * mix @ gaussian(1, 140, 96, 32).float()
     p = torch.zeros(96, 32, requires_grad=True)
-    optimizer = psgd.Kron([p], preconditioner_update_probability=1.0, whiten_grad=True, preconditioner_dtype=dtype)
+    fits = {"preconditioner_update_probability": 1.0, "lr_preconditioner": 0.4}  # A higher rate leaves more noise in Q.
+    optimizer = psgd.Kron([p], whiten_grad=True, preconditioner_dtype=dtype, **fits)
     for p.grad in gradients[:100]:
         optimizer.step()
     return torch.linalg.svdvals(torch.cat([optimizer.precondition(g)[0] for g in gradients[100:]], 1)) / 1280**0.5
