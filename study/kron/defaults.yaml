@@ -1,4 +1,4 @@
-# One change at a time from psgd.Kron's defaults, each with its own learning rate. They were chosen on such models.
+# One change at a time to a psgd.Kron that fits on every step, each with its own learning rate.
 steps: 200
 seeds: 6
 timed: false
@@ -20,7 +20,13 @@ problems:
   - {<<: *cifar, name: vit, layers: 1, width: 24, patch: 8}
   - {<<: *cifar, name: models.py:Images, label: convnet, kind: convnet, width: 8}
   - {<<: *cifar, name: models.py:Images, label: mlp, kind: mlp, width: 48}
-x-kron: &kron {name: kron, weight_decay: 0.05, tune: {lr: [0.004, 0.007, 0.012]}}
+x-kron: &kron
+  name: kron
+  dQ: Q0.5EQ1.5
+  lr_preconditioner: 0.4
+  preconditioner_update_probability: 1.0
+  weight_decay: 0.05
+  tune: {lr: [0.004, 0.007, 0.012]}
 optimizers:
   - *kron
   - {<<: *kron, sweep: {nesterov: [false]}}

@@ -23,18 +23,3 @@ x-kron: &kron {name: kron, tune: {lr: [0.004, 0.008, 0.016]}}
 optimizers:
   - *kron
   - {<<: *kron, label: given parameters, parameter_roles: {}}
-  - <<: *kron
-    label: earlier defaults
-    parameter_roles: {}
-    momentum: 0.8
-    nesterov: false
-    lr_preconditioner: 0.5
-    betaL: 0.9
-    dQ: Q0.5EQ1.5
-    preconditioner_update_probability: 1.0
-    normalize: false
-    coast: false
-    grad_clip_max_element: .inf
-    preconditioner_max_skew: 1
-    merge_dims: false
-    block_size: null
