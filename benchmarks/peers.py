@@ -6,7 +6,7 @@ Steps that fit and steps that don't are timed apart, and then mixed in the same 
 """
 
 import argparse
-import importlib
+import importlib.util
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -78,12 +78,19 @@ def main(device: str, widths: list[int], peers: list[str], rounds: int) -> None:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--widths", type=int, nargs="+", default=[256, 512])
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
     parser.add_argument("--rounds", type=int, default=5, help="of timing")
+    given = parser.parse_args()
+    if min(*given.widths, given.rounds) < 1:
+        parser.error("--widths and --rounds must be positive")
+    if given.device == "cuda" and not torch.cuda.is_available():
+        parser.error("torch finds no CUDA device")
+    if not any(importlib.util.find_spec(PEERS[name][0].partition(".")[0]) for name in given.peers):
+        parser.error(f"none of these is installed: {', '.join(given.peers)}")
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     print(hardware(), end="\n\n")
-    main(**vars(parser.parse_args()))
+    main(**vars(given))

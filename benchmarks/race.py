@@ -9,6 +9,7 @@ import math
 import statistics
 import tempfile
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from psgd_bench.runners.optimizers.precision import has_bfloat16
 COMMON = {"schedule": "cosine", "warmup": "5%"}
 COMMON |= {"recipe": {"clip": 1.0, "groups": [{"params": ["norm"], "weight_decay": 0}]}}
 SEARCHED_WIDTH, BUDGET = 32, 16
+WIDTHS = f"rising multiples of {SEARCHED_WIDTH}, from {2 * SEARCHED_WIDTH}"
 # Each further length of `kron` is this many times longer or shorter than the last.
 STRIDE, MOST_STRIDES = 1.25, 3
 Item = dict[str, Any]
@@ -98,12 +100,15 @@ def main(given: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("text", type=Path, help="tinyshakespeare.txt")
     parser.add_argument("--out", type=Path, default=Path("runs/race"), help="a stopped run continues from here")
-    parser.add_argument("--widths", nargs="+", type=int, default=[128, 256], help=f"rising, from over {SEARCHED_WIDTH}")
+    parser.add_argument("--widths", nargs="+", type=int, default=[128, 256], help=WIDTHS)
     for name, default in {"layers": 2, "batch-size": 16, "steps": 300, "seeds": 4}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--rounds", type=int, default=2, help="of timing")
+    given = parser.parse_args()
+    if any(width % SEARCHED_WIDTH or width <= last for last, width in pairwise([SEARCHED_WIDTH, *given.widths])):
+        parser.error(f"--widths must be {WIDTHS}")
     print(hardware(), end="\n\n")
-    main(parser.parse_args())
+    main(given)

@@ -5,9 +5,11 @@ import sys
 import time
 
 import psutil
+import pytest
 from harness_tools import eventually, gone
 
 from benchmarks.gpu import report
+from benchmarks.gpu.__main__ import claimed
 from benchmarks.gpu.running import Part, run
 
 HANG = """
@@ -42,3 +44,12 @@ def test_it_goes_on_past_failures_and_time_limits():
     run(late, dict(os.environ), time.monotonic() + 0.2, lambda _: None, grace=0.1)
     assert [part.status for part in late] == ["timed out", "not run"]
     assert "1 of 7 parts passed" in report.summary(parts + late, "cuda", 0.1)
+
+
+def test_a_second_run_keeps_the_first_ones_results(tmp_path):
+    out = tmp_path / "runs" / "gpu.md"
+    claimed(out).write_text("figures")
+    assert [claimed(out).name, claimed(out).name] == ["gpu-2.md", "gpu-3.md"]
+    assert out.read_text() == "figures"
+    with pytest.raises(OSError, match="is a folder"):
+        claimed(out.parent)

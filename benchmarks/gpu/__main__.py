@@ -3,6 +3,7 @@
 # This process uses only the standard library, as nothing may be installed yet.
 import argparse
 import importlib.util
+import itertools
 import os
 import signal
 import sys
@@ -19,10 +20,21 @@ _RESERVE = 25.0
 _DEFAULT_MINUTES = 10.0
 
 
+def claimed(path: Path) -> Path:
+    """A new file at that path, or else a numbered one beside it. An earlier run's figures may be hard to get again."""
+    if path.is_dir():
+        raise IsADirectoryError(f"{path} is a folder; name a file")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    numbered = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(2))
+    free = next(each for each in itertools.chain([path], numbered) if not each.exists())
+    free.touch(exist_ok=False)
+    return free
+
+
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu rehearses at tiny sizes")
-    parser.add_argument("--out", type=Path, default=Path("runs/gpu.md"), help="the file of results")
+    parser.add_argument("--out", type=Path, default=Path("runs/gpu.md"), help="the file of results; never replaced")
     parser.add_argument("--wheels", type=Path, help="install from here; if the project isn't installed, .wheels")
     parser.add_argument("--only", nargs="+", default=["*"], metavar="PART", help="names, or patterns as 'tests-*'")
     parser.add_argument("--skip", nargs="+", default=[], metavar="PART")
@@ -31,6 +43,10 @@ def _arguments() -> argparse.Namespace:
     arguments = parser.parse_args()
     if not (arguments.minutes >= 1 and 0 < arguments.probability <= 1):
         parser.error("--minutes must be at least 1, and --probability in (0, 1]")
+    try:
+        arguments.out = claimed(arguments.out)
+    except OSError as error:
+        parser.error(f"can't write --out: {error}")
     if not arguments.wheels and not importlib.util.find_spec("psgd_bench"):
         arguments.wheels = ROOT / ".wheels"
     return arguments
@@ -80,7 +96,7 @@ def main(arguments: argparse.Namespace, folder: Path) -> bool:
         save()
         print(f"{part.name}: {part.status}" + f" after {part.seconds:.0f} s" * bool(part.seconds), flush=True)
 
-    out.parent.mkdir(parents=True, exist_ok=True)
+    print(f"The results go to {out}.", flush=True)
     for part in parts:
         run([part], environment, deadline, changed)
         if part.status != PASSED and not report.records_of(parts, "machine"):  # Nothing else could run.
