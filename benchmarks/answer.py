@@ -1,8 +1,8 @@
 """The wait for tuned settings, beside Optuna with a bare loop: python -m benchmarks.answer REFERENCE/psgd.py TEXT
 
-Three optimizers are tuned on a user's problem, over the same ranges. The bar is the median winner of searches of 128
-random trials. Each side gets the fewest trials with which its median search reaches that bar for all three, as judged
-on fresh seeds. Then the two take turns as whole processes, each with the machine to itself.
+Three optimizers are tuned on a user's problem, over the same ranges. A search is judged by its winner on fresh
+seeds, and a side by its median search, averaged over the three. For each of our budgets, Optuna gets the fewest trials
+that do as well. Then the two take turns as whole processes, each with the machine to itself.
 """
 
 import argparse
@@ -26,7 +26,7 @@ from psgd_bench.runners.optimizers.spaces import ROLE_RATES
 from psgd_bench.runners.workers.local import default_workers
 
 RANDOM_TRIALS, FRESH_SEEDS = 128, 6
-COUNTS = {"ours": [8, 12, 16, 20, 24, 32], "Optuna": [12, 16, 24, 32, 40, 48, 64]}
+BUDGETS, OPTUNAS_COUNTS = (16, 32), range(8, 65, 2)
 # For each optimizer, each search's settings and scores in the order that it tried them.
 Searches = dict[str, list[list[tuple[Setting, float]]]]
 # For each optimizer, each search's winner.
@@ -79,7 +79,7 @@ class Experiment:
 
     def optunas(self, count: int) -> Searches:
         paths = [self._folder / f"optuna-{seed}.json" for seed in range(count)]
-        missing = [self._bare(COUNTS["Optuna"][-1], seed, path) for seed, path in enumerate(paths) if not path.exists()]
+        missing = [self._bare(OPTUNAS_COUNTS[-1], seed, path) for seed, path in enumerate(paths) if not path.exists()]
         with ThreadPoolExecutor(default_workers()) as threads:
             list(threads.map(quietly, missing))
         return {name: [json.loads(path.read_text())[name] for path in paths] for name in AXES}
@@ -106,24 +106,28 @@ class Experiment:
 
 def main(reference: Path, text: Path, out: Path, searches: int, rounds: int) -> None:
     experiment = Experiment(reference, text, out)
-    bar = experiment.quality(best_of(experiment.at_random(3), RANDOM_TRIALS))
-    rows, needed = [["Random", str(RANDOM_TRIALS), *(f"{score:.3f}" for score in bar)]], dict.fromkeys(COUNTS)
-    found = {"ours": partial(experiment.ours, searches), "Optuna": partial(best_of, experiment.optunas(searches))}
-    for side, winners in found.items():
-        for count in COUNTS[side]:
-            scores = experiment.quality(winners(count))
-            rows.append([side, str(count), *(f"{score:.3f}" for score in scores)])
-            if all(score <= limit for score, limit in zip(scores, bar)):
-                needed[side] = count
+    optunas, rows, needed = experiment.optunas(searches), [], {}
+
+    def row(side: str, count: int, scores: list[float]) -> list[str]:
+        return [side, str(count), *(f"{score:.3f}" for score in (*scores, statistics.mean(scores)))]
+
+    for budget in BUDGETS:
+        bar = experiment.quality(experiment.ours(searches, budget))
+        for count in OPTUNAS_COUNTS:
+            scores = experiment.quality(best_of(optunas, count))
+            if sum(scores) <= sum(bar):
                 break
-    table(["Search", "Trials", *AXES], rows)
-    if needed["ours"] is None:
-        raise SystemExit("our search didn't reach the bar")
-    trials = needed["Optuna"] or COUNTS["Optuna"][-1]
+        needed[budget] = count, "over " * (sum(scores) > sum(bar))
+        rows += [row("Ours", budget, bar), row("Optuna", count, scores)]
+    rows.append(row("Optuna", OPTUNAS_COUNTS[-1], experiment.quality(best_of(optunas, OPTUNAS_COUNTS[-1]))))
+    rows.append(row("Random", RANDOM_TRIALS, experiment.quality(best_of(experiment.at_random(3), RANDOM_TRIALS))))
+    table(["Search", "Trials", *AXES, "Mean"], rows)
     if rounds:
-        theirs, ours, ratio = experiment.seconds(needed["ours"], trials, rounds)
-        row = [f"{needed['ours']} trials each, {ours:.0f} s", f"{trials} trials each, {theirs:.0f} s"]
-        table(["Ours", "Optuna", "Ratio"], [[*row, f"{'' if needed['Optuna'] else 'over '}{ratio:.1f}×"]])
+        rows = []
+        for budget, (count, over) in needed.items():
+            theirs, ours, ratio = experiment.seconds(budget, count, rounds)
+            rows.append([f"{budget} trials, {ours:.0f} s", f"{count} trials, {theirs:.0f} s", f"{over}{ratio:.1f}×"])
+        table(["Ours", "Optuna", "Ratio"], rows)
 
 
 if __name__ == "__main__":
@@ -131,7 +135,7 @@ if __name__ == "__main__":
     parser.add_argument("reference", type=Path)
     parser.add_argument("text", type=Path, help="tinyshakespeare.txt")
     parser.add_argument("--out", type=Path, default=Path("runs/answer"), help="a stopped run continues from here")
-    parser.add_argument("--searches", type=int, default=5, help="on each side")
+    parser.add_argument("--searches", type=int, default=3, help="on each side")
     parser.add_argument("--rounds", type=int, default=2, help="of timing")
     print(hardware(), end="\n\n")
     main(**vars(parser.parse_args()))

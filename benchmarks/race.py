@@ -74,7 +74,8 @@ def _race(given: argparse.Namespace, problem: Item, muons: Scores, muon: Item, k
         rows[name] = [width, name, f"{reached:.3f}", "not found"]
         if length:
             needed, low, high = (given.steps * share for share in (length.value, length.low, length.high))
-            rows[name][-1] = f"{needed:.0f} ({low:.0f} to {high:.0f})"
+            ends = [f"{end:.0f}" if 0 < end < math.inf else "?" for end in (low, high)]  # Past the lengths that ran.
+            rows[name][-1] = f"{needed:.0f} ({' to '.join(ends)})"
             runs[name] = partial(_seconds, problem, kron | options, round(needed))
     rounds = [{name: runs[name]() for name in list(runs)[:: (-1) ** index]} for index in range(given.rounds)]
     for name, row in rows.items():
