@@ -23,3 +23,4 @@ x-kron: &kron {name: kron, tune: {lr: [0.004, 0.008, 0.016]}}
 optimizers:
   - *kron
   - {<<: *kron, label: given parameters, parameter_roles: {}}
+  - {<<: *kron, label: every step fits, dQ: Q0.5EQ1.5, lr_preconditioner: 0.4, preconditioner_update_probability: 1}
