@@ -31,7 +31,7 @@ _CPU_ENTRIES = 2**18
 _ACCELERATOR_ENTRIES = 2**24
 # A unit's tensors may add up to this many full blocks. More would share more banks, but need larger temporaries.
 _BLOCKS_IN_UNIT = 4
-# P = QᴴQ is kept between fits if it has at most this many entries, or adds at most half to the state.
+# P = QᴴQ is kept between fits if it has at most this many entries, or no more than the momentum.
 _FREELY_KEPT_ENTRIES = 2**26
 
 

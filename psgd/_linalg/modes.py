@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from psgd._linalg.numerics import cast, lifted
-from psgd._linalg.products import hermitian_product, product
+from psgd._linalg.products import gram_matrix, product
 
 # The largest product of sizes in a run. It admits a 5×5 kernel; past it, the fused factor costs more than it saves.
 _FUSED_SIZE = 32
@@ -91,7 +91,7 @@ def grams(x: Tensor, outs: Sequence[Tensor], without: int | None = None) -> None
             if mode == without:
                 continue
             if out.ndim == 3:
-                hermitian_product(unfolded, unfolded.mH, out)
+                gram_matrix(unfolded, out)
             else:
                 torch.sum(x * x.conj(), 2 - mode, out=out)
         return
@@ -103,9 +103,9 @@ def grams(x: Tensor, outs: Sequence[Tensor], without: int | None = None) -> None
             continue
         unfolded = parts.transpose(1, 2).flatten(2)
         if len(run) == 1:
-            hermitian_product(unfolded, unfolded.mH, out)
+            gram_matrix(unfolded, out)
             continue
-        fused = product(unfolded, unfolded.mH)
+        fused = gram_matrix(unfolded)
         for i, mode in enumerate(run):
             split = (math.prod(sizes[:i]), sizes[i], math.prod(sizes[i + 1 :]))
             traced = fused.view(members, *split, *split).diagonal(dim1=1, dim2=4).diagonal(dim1=2, dim2=4)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from psgd._linalg.numerics import constant, may_read, opaque
+from psgd._linalg.numerics import at_least_single, constant, may_read, opaque
 from psgd._torch_private import onednn_linear
 
 # torch's BLAS, MKL, uses AVX-512 only on Intel's processors. On others, oneDNN is up to twice as fast. A oneDNN
@@ -17,8 +17,9 @@ _HAS_ONEDNN = (
 _ONEDNN_MIN_MULTIPLIES = 2_000_000
 _KERNELS_MIN_MULTIPLIES = 8_000_000  # From a compiled kernel, the call costs more.
 _ONEDNN_MIN_SIDE = 32
-# torch has no product with a Hermitian result, so that is made in bands of rows. Thinner ones run too slowly to pay.
-_THINNEST_BAND, _MOST_BANDS = 64, 6
+# torch has no product with a Hermitian result, so that is made in bands of rows. On a smaller product, or in half
+# precision, their copies cost more than they save.
+_BANDS, _BANDED_MIN_SIDE, _BANDED_MIN_INNER = 6, 512, 192
 # The smallest side at which a CPU copies a transposed matrix faster alone, in tiles, than as a member of a stack.
 _TILED_SIDE = 256
 
@@ -38,7 +39,8 @@ def _suits_onednn(a: Tensor, b: Tensor) -> bool:
 
 
 def _packed(x: Tensor) -> Tensor:
-    return x if x.mT.is_contiguous() else x.contiguous()
+    """Without gaps, in the order that it has: a copy that transposes is many times slower."""
+    return x.mT.contiguous().mT if x.stride(0) == 1 else x.contiguous()
 
 
 def _by_onednn(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
@@ -69,14 +71,19 @@ def add_product(base: Tensor, a: Tensor, b: Tensor, alpha: float) -> Tensor:
     return torch.baddbmm(base, a, b, alpha=alpha)
 
 
+def _copied_in_tiles(x: Tensor) -> Tensor:
+    """A contiguous copy of a stack of transposed matrices."""
+    copy = x.new_empty(x.shape)
+    for target, member in zip(copy, x):
+        target.copy_(member)
+    return copy
+
+
 def plus_adjoint(x: Tensor) -> Tensor:
     """X + Xᴴ, as a new tensor: (B, n, n) → (B, n, n)."""
-    if not (x.is_cpu and may_read() and x.shape[1] >= _TILED_SIDE):
-        return x + x.mH
-    adjoint = torch.empty_like(x)
-    for target, member in zip(adjoint, x):
-        target.copy_(member.mH)
-    return adjoint.add_(x)
+    if x.is_cpu and may_read() and x.shape[1] >= _TILED_SIDE:
+        return _copied_in_tiles(x.mH).add_(x)
+    return x + x.mH
 
 
 def hermitian_part(x: Tensor) -> Tensor:
@@ -85,13 +92,14 @@ def hermitian_part(x: Tensor) -> Tensor:
 
 def has_bands(a: Tensor) -> bool:
     """Whether `hermitian_product` saves work on a·b. If so, its result is exactly Hermitian."""
-    return a.is_cpu and a.shape[1] >= 3 * _THINNEST_BAND and a.shape[2] >= 3 * _THINNEST_BAND
+    is_large = a.shape[1] >= _BANDED_MIN_SIDE and a.shape[2] >= _BANDED_MIN_INNER
+    return is_large and a.is_cpu and a.dtype is at_least_single(a.dtype)
 
 
 @opaque(torch.bmm)
 def _in_bands(a: Tensor, b: Tensor) -> Tensor:
     size = a.shape[1]
-    height = 16 * -(-size // (16 * min(size // _THINNEST_BAND, _MOST_BANDS)))
+    height = 16 * -(-size // (16 * _BANDS))
     result = a.new_empty(len(a), size, size)
     for start in range(0, size, height):
         band, below = slice(start, start + height), slice(start + height, None)
@@ -107,3 +115,10 @@ def hermitian_product(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor
     if not has_bands(a):
         return product(a, b, out)
     return _in_bands(a, b) if out is None else out.copy_(_in_bands(a, b))
+
+
+def gram_matrix(x: Tensor, out: Tensor | None = None) -> Tensor:
+    """XXᴴ: (B, n, m) → (B, n, n)."""
+    if has_bands(x) and not x.is_contiguous():  # Or each band would transpose its rows anew.
+        x = _copied_in_tiles(x) if may_read() else x.contiguous()
+    return hermitian_product(x, x.mH, out)

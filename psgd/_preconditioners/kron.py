@@ -25,7 +25,7 @@ from psgd._linalg.numerics import (
     tame_,
     tiny,
 )
-from psgd._linalg.products import hermitian_product, product
+from psgd._linalg.products import gram_matrix, product
 from psgd._preconditioners.geometry import Geometry
 from psgd._preconditioners.moves import DiagonalStep, Fit, MatrixStep, ThinStep
 from psgd._preconditioners.noise import Noise
@@ -91,7 +91,7 @@ class Bank:
         """QᴴQ, kept between fits where the memory budget allows."""
         if self._kept and self._kept[0] == write_count(self.q):
             return self._kept[1]
-        p = hermitian_product(self.q.mH, self.q) if self.dense else self.q.conj() * self.q
+        p = gram_matrix(self.q.mH) if self.dense else self.q.conj() * self.q
         self.keep(p)
         return p
 

@@ -6,7 +6,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from psgd._linalg.numerics import Rate, as_tensor, at_least, at_least_single, cast, spread, tiny
+from psgd._linalg.numerics import Rate, as_tensor, at_least, cast, spread, tiny
 from psgd._linalg.products import add_product, has_bands, hermitian_part, hermitian_product, plus_adjoint, product
 from psgd._preconditioners.noise import Noise
 
@@ -99,11 +99,11 @@ class MatrixStep(_SquareStep):
         return add_product(q, self.error.triu(), q, -1.0)
 
     def both_sides(self, q: Tensor, scale: float = 1.0) -> Tensor:
-        if not has_bands(q) or q.dtype is not at_least_single(q.dtype):  # In half precision, 1 − μE would round to 1.
+        if not has_bands(q):  # Half precision has none, and there 1 − μE would round to 1.
             return super().both_sides(q, scale)
         side = self.error * -scale
         side.diagonal(dim1=1, dim2=2).add_(1)
-        return hermitian_product(product(side, q), side)
+        return hermitian_product(product(side, q), side.mH)
 
 
 @dataclass

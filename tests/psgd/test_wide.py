@@ -5,7 +5,7 @@ import torch
 from oracle.scenarios import gaussian
 
 import psgd
-from psgd._linalg.products import hermitian_product
+from psgd._linalg.products import gram_matrix, has_bands, hermitian_product
 from psgd._preconditioners.moves import MatrixStep, ThinStep
 
 DTYPES = [torch.float64, torch.complex128]
@@ -13,18 +13,25 @@ DTYPES = [torch.float64, torch.complex128]
 SHAPES = [(96, 40), (40, 96), (96, 40), (96, 31), (200, 196), (7,)]
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("size", [192, 203, 300, 520])
+@pytest.fixture
+def early_bands(monkeypatch):
+    monkeypatch.setattr("psgd._linalg.products._BANDED_MIN_SIDE", 192)
+
+
+@pytest.mark.parametrize("dtype", [*DTYPES, torch.float32])
+@pytest.mark.parametrize("size", [512, 581])
 def test_a_product_in_bands_is_the_product_and_exactly_hermitian(size, dtype):
-    x = gaussian(0, 2, size, 195, dtype=dtype)
-    result = hermitian_product(x, x.mH)
-    torch.testing.assert_close(result, x @ x.mH)
-    assert torch.equal(result, result.mH)
+    by_rows = gaussian(0, 2, size, 195, dtype=dtype) / 14
+    assert has_bands(by_rows) and not has_bands(by_rows.real.bfloat16())
+    for x in (by_rows, by_rows.mH.contiguous().mH):
+        for result in (gram_matrix(x), hermitian_product(x, x.mH)):
+            torch.testing.assert_close(result, x @ x.mH)
+            assert torch.equal(result, result.mH)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("size", [9, 260])
-def test_each_form_of_the_step_makes_the_moves_that_it_names(size, dtype):
+def test_each_form_of_the_step_makes_the_moves_that_it_names(size, dtype, early_bands):
     a, x = gaussian(0, 2, size, 4, dtype=dtype) / size, gaussian(1, 2, size, size, dtype=dtype)
     gamma, q, eye = torch.tensor([0.1, 0.3], dtype=dtype).view(2, 1, 1), x + x.mH, torch.eye(size, dtype=dtype)
     error = a @ a.mH - gamma * eye
@@ -53,7 +60,7 @@ def exact_norm(a):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("dQ", psgd.geometries())
-def test_long_sides_train_as_other_dense_factors_do(dQ, dtype, monkeypatch):
+def test_long_sides_train_as_other_dense_factors_do(dQ, dtype, monkeypatch, early_bands):
     monkeypatch.setattr("psgd._preconditioners.kron.psd_norm_bound", exact_norm)  # Estimates differ by the side.
     shapes = SHAPES if dQ == "QUAD" else SHAPES[:4]
     optimizer, quick = trained(dtype, shapes, dQ=dQ)
@@ -62,12 +69,12 @@ def test_long_sides_train_as_other_dense_factors_do(dQ, dtype, monkeypatch):
     monkeypatch.setattr("psgd._execution.layout._FREELY_KEPT_ENTRIES", 0)
     torch.testing.assert_close(quick, trained(dtype, shapes, dQ=dQ)[1])
     monkeypatch.setattr("psgd._execution.layout.long_mode", lambda shape, dense: None)
-    monkeypatch.setattr("psgd._linalg.products._THINNEST_BAND", 10**6)
+    monkeypatch.setattr("psgd._linalg.products._BANDED_MIN_SIDE", 10**6)
     torch.testing.assert_close(quick, trained(dtype, shapes, dQ=dQ)[1])
 
 
 @pytest.mark.slow
-def test_a_compiled_kernel_takes_the_shortcuts_too():
+def test_a_compiled_kernel_takes_the_shortcuts_too(early_bands):
     shapes = [(96, 40), (96, 31), (192, 192)]
     torch.testing.assert_close(*(trained(torch.float64, shapes, 2, compile=each)[1] for each in (True, False)))
 
