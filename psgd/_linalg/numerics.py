@@ -194,11 +194,13 @@ def p_norm(x: Tensor, order: int) -> Tensor:
 
 def norm_(x: Tensor) -> Tensor:
     """Each member's 2-norm, (B, ...) → (B,). If it would overflow, x is first clamped in place."""
-    if x.is_cpu and may_read():
-        norm = torch.linalg.vector_norm(x.reshape(x.shape[0], -1), dim=1, dtype=at_least_single(x.dtype))
-        if math.isfinite(norm.sum()):
-            return norm
-    return p_norm(tame_(x, SAFE_TO_SUM), 2)
+    if not (x.is_cpu and may_read()):
+        return p_norm(tame_(x, SAFE_TO_SUM), 2)
+    norm = torch.linalg.vector_norm(x.reshape(x.shape[0], -1), dim=1, dtype=at_least_single(x.dtype))
+    if math.isfinite(norm.sum()):
+        return norm
+    # The two round differently, and a member's norm must not depend on its neighbours.
+    return norm.where(norm.isfinite(), p_norm(tame_(x, SAFE_TO_SUM), 2))
 
 
 def clipping_gain(size: Tensor, limit: Rate, largest: float = 1.0) -> Tensor:

@@ -1,6 +1,10 @@
+import math
+
 import pytest
+import torch
 from harness_tools import PROBLEMS, assert_stack_matches_solo, write
 
+from psgd._linalg.numerics import norm_
 from psgd_bench.runners.optimizers.registry import OPTIMIZERS
 
 STACKED = [
@@ -90,3 +94,12 @@ def test_a_member_that_would_skip_a_step_is_handed_back(entry, run, tmp_path):
     trials = [made.trial({"lr": lr}, 0, "final") for lr in (0.01, 10.0, 0.02)]
     assert [result is None for result in run(*trials)] == [False, True, False]
     assert run(trials[1])[0].outcome.skipped_steps == 7
+
+
+@pytest.mark.parametrize("wild", [1e30, math.nan])
+def test_a_members_norm_rounds_alike_beside_one_that_overflows(wild):
+    x = torch.randn(50, 7, generator=torch.Generator().manual_seed(0))
+    calm = norm_(x)
+    x[0] = wild
+    beside = norm_(x)
+    assert beside.isfinite().all() and torch.equal(beside[1:], calm[1:])
