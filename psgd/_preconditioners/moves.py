@@ -7,7 +7,15 @@ import torch
 from torch import Tensor
 
 from psgd._linalg.numerics import Rate, as_tensor, at_least, cast, spread, tiny
-from psgd._linalg.products import add_product, has_bands, hermitian_part, hermitian_product, plus_adjoint, product
+from psgd._linalg.products import (
+    add_product,
+    gram_matrix,
+    has_bands,
+    hermitian_part,
+    hermitian_product,
+    plus_adjoint,
+    product,
+)
 from psgd._preconditioners.noise import Noise
 
 
@@ -120,7 +128,7 @@ class ThinStep(_SquareStep):
         return add_product(q * (scale * self.gamma), product(q, self.a), self.a.mH, -scale).add_(q)
 
     def upper(self, q: Tensor) -> Tensor:
-        return add_product(q * self.gamma, product(self.a, self.a.mH).triu_(), q, -1.0).add_(q)
+        return add_product(q * self.gamma, gram_matrix(self.a).triu_(), q, -1.0).add_(q)
 
     def both_sides(self, q: Tensor, scale: float = 1.0) -> Tensor:
         """H + Hᴴ, where H = c²Q/2 − sAWᴴ and W = cQA − sA(AᴴQA)/2, with s the scale and c = 1 + sγ."""
