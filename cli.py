@@ -334,6 +334,9 @@ def export(
     folder: FolderArgument,
     table: Annotated[Table, typer.Option()] = Table.summary,
     format: Annotated[Format, typer.Option(help="markdown and latex are for the summary.")] = Format.csv,
+    pivot: Annotated[
+        bool, typer.Option("--pivot", help="One table of scores, with a column for each problem, for a paper.")
+    ] = False,
 ) -> None:
     """Print a table of the suite as last run in DIR."""
     from psgd_bench.results.analysis.study import Study
@@ -341,7 +344,7 @@ def export(
     from psgd_bench.results.text import export as exporting
 
     with Store(folder) as store:
-        exporting.export(Study(store), table.value, format.value, sys.stdout)
+        exporting.export(Study(store), table.value, format.value, sys.stdout, pivot)
 
 
 @app.command()

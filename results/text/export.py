@@ -51,7 +51,7 @@ def _write_latex(study: Study, out: TextIO) -> None:
         out.write("\n".join([*lines, r"\end{tabular}", r"\end{table}", "", ""]))
 
 
-def export(study: Study, table: str, format: str, out: TextIO) -> None:
+def export(study: Study, table: str, format: str, out: TextIO, pivot: bool = False) -> None:
     if format in ("csv", "json"):
         (_write_csv if format == "csv" else _write_json)(study, table, out)
     elif table == "summary":
