@@ -13,6 +13,11 @@ _MAX_LISTED = 40
 _MIN_LIKENESS = 0.55
 
 
+def family(label: str) -> str:
+    """What the labels of a sweep have in common."""
+    return label.partition("[")[0]
+
+
 def _folded(name: str) -> str:
     return re.sub(r"[-_ ]", "", name).lower()
 

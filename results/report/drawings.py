@@ -9,11 +9,11 @@ from matplotlib import ticker
 from matplotlib.figure import Figure
 
 from psgd_bench.results.analysis.comparison import Estimate
+from psgd_bench.results.analysis.selection import Selection
 from psgd_bench.results.formatting import number
 from psgd_bench.results.report.canvas import label_inches, text
-from psgd_bench.results.report.selection import Selection
 from psgd_bench.results.report.sheets import Sheet, Titled, legend
-from psgd_bench.results.report.styles import Styles
+from psgd_bench.results.report.styles import Styles, styles_for
 
 _ROW_INCHES = 0.2
 
@@ -105,10 +105,10 @@ def figure_of(shown: Selection, sheet: Sheet, drawing: Drawing) -> Figure:
         natural = 4.2 + label_inches(drawing.rows), _rows_inches(drawing)
         axes = (figure := sheet.plain(drawing.title, [drawing.caption], natural)).subplots()
     else:
-        styles = Styles(shown.styles.line, [labels := _labels([drawing])])
+        styles = Styles(styles_for(shown.study.contestants).line, [labels := _labels([drawing])])
         height = _rows_inches(drawing) if drawing.rows else None
         figure, ((_, (axes,)),) = sheet.panels(drawing.title, [drawing.caption], labels, styles, height=height)
-    _draw(axes, drawing, shown.styles)
+    _draw(axes, drawing, styles_for(shown.study.contestants))
     return figure
 
 
@@ -121,14 +121,14 @@ def grid_of(shown: Selection, title: str, rows: list[list[Drawing]]) -> Figure:
     figure = Titled().plain(title, [first.caption], (size[0], max(size[1] * len(rows), 0.2 * len(labels)) + 0.4))
     for row, cells in zip(rows, figure.subplots(len(rows), columns, squeeze=False)):
         for column, (drawing, axes) in enumerate(zip(row, cells)):
-            _draw(axes, drawing, shown.styles)
+            _draw(axes, drawing, styles_for(shown.study.contestants))
             if not drawing.rows:
                 axes.set(title=text(drawing.title.rpartition("/")[2]), ylabel="" if column else axes.get_ylabel())
             elif column and drawing.rows == first.rows:
                 axes.set_yticklabels([])
         for axes in cells[len(row) :]:
             axes.remove()
-    legend(figure, labels, shown.styles, 44, loc="outside right center")
+    legend(figure, labels, styles_for(shown.study.contestants), 44, loc="outside right center")
     return figure
 
 

@@ -9,11 +9,12 @@ from matplotlib.figure import Figure
 from psgd_bench.results.analysis.curves import Curve, band, rises
 from psgd_bench.results.analysis.power_laws import power_laws
 from psgd_bench.results.analysis.profiles import Profile
+from psgd_bench.results.analysis.selection import Selection
 from psgd_bench.results.analysis.study import COSTS, Study
 from psgd_bench.results.report.canvas import LOG_FROM, fit_rising_scores, fit_scores, label_inches, text
 from psgd_bench.results.report.matrices import Matrix
-from psgd_bench.results.report.selection import Selection
 from psgd_bench.results.report.sheets import Sheet
+from psgd_bench.results.report.styles import styles_for
 from psgd_bench.results.text.ranking import METRIC_NAMES, when_scored
 
 AXIS_NAMES = {"steps": "steps", "evaluations": "gradient + Hessian-vector evaluations", "seconds": "seconds"}
@@ -60,7 +61,7 @@ def curves(
     key += "; × diverged or failed" * any(math.isinf(entries[label].median) for label in bands)
     values = [value for each in bands.values() for value in (*each.low, *each.middle, *each.high)]
     remarks = [key, _zero_remark(values, maximize), note(shown.study, problem)]
-    figure, rows = sheet.panels(problem, remarks, list(bands), shown.styles, len(axes_names))
+    figure, rows = sheet.panels(problem, remarks, list(bands), styles_for(shown.study.contestants), len(axes_names))
     starts = [each.middle[0] for each in bands.values() if math.isfinite(each.middle[0])] or [0.0]
     yaxis = rows[0][1][0].yaxis
     if maximize:
@@ -77,7 +78,7 @@ def curves(
                 if label not in members:
                     axes.plot(x, y, **BACKGROUND)
                     continue
-                style, spacing = shown.styles.line[label], max(1, len(x) // 5)
+                style, spacing = styles_for(shown.study.contestants).line[label], max(1, len(x) // 5)
                 axes.fill_between(
                     x,
                     each.low.clip(floor, top),
@@ -123,7 +124,11 @@ def finals(
         floor = fit_scores(axes.xaxis, values, 3 * max(map(abs, starts), default=0) or math.inf)
     edge = axes.get_xlim()[1]
     for row, (label, found) in enumerate(ends.items()):
-        scores, colour, median = found.clip(floor, edge), shown.styles.line[label]["color"], np.median(found)
+        scores, colour, median = (
+            found.clip(floor, edge),
+            styles_for(shown.study.contestants).line[label]["color"],
+            np.median(found),
+        )
         rows, off = row + np.linspace(-0.2, 0.2, len(scores) + 2)[1:-1], scores == (floor if maximize else edge)
         axes.plot(scores[~off], rows[~off], "o", color=colour, alpha=0.6, markeredgewidth=0, markersize=4.5)
         axes.plot(scores[off], rows[off], "x", color=colour, markersize=5, clip_on=False)
@@ -140,7 +145,9 @@ def performance_profiles(shown: Selection, sheet: Sheet, by_axis: dict[str, list
     key = "The share of problems solved within τ times the cost of the fastest"
     key += " of all contestants" * shown.is_narrowed
     notes = [f"{problem}: {words}" for problem, words in shown.study.manifest.notes.items()]
-    figure, rows = sheet.panels("Performance profiles", [key, *notes], labels, shown.styles, len(by_axis))
+    figure, rows = sheet.panels(
+        "Performance profiles", [key, *notes], labels, styles_for(shown.study.contestants), len(by_axis)
+    )
     for members, row in rows:
         row[0].set(ylabel="share of problems", ylim=(-0.05, 1.05))
         for axes, profiles in zip(row, by_axis.values()):
@@ -148,7 +155,12 @@ def performance_profiles(shown: Selection, sheet: Sheet, by_axis: dict[str, list
                 taus, shares = profile.steps()
                 # A slight offset keeps equal profiles from hiding each other.
                 offset = min(0.008, 0.06 / len(members)) * (members.index(profile.label) - (len(members) - 1) / 2)
-                axes.step(taus, np.array(shares) - offset, where="post", **shown.styles.line[profile.label])
+                axes.step(
+                    taus,
+                    np.array(shares) - offset,
+                    where="post",
+                    **styles_for(shown.study.contestants).line[profile.label],
+                )
     for axes, axis in zip(rows[-1][1], by_axis):
         axes.set_xlabel(f"τ, by {axis}")
     return figure
@@ -159,11 +171,13 @@ def power_law(shown: Selection, sheet: Sheet) -> Figure | None:
     if not laws or not (asked := shown.study.manifest.power_law):
         return None
     key = "Marks are from the mean rate over seeds, and lines are the fitted power laws"
-    figure, rows = sheet.panels("Steps to lower the score by a factor of e", [key], list(laws), shown.styles)
+    figure, rows = sheet.panels(
+        "Steps to lower the score by a factor of e", [key], list(laws), styles_for(shown.study.contestants)
+    )
     for members, (axes,) in rows:
         axes.set(xscale="log", yscale="log", ylabel="steps for a factor of e")
         for label in members:
-            law, style = laws[label], shown.styles.line[label]
+            law, style = laws[label], styles_for(shown.study.contestants).line[label]
             ends = np.array([law.options[0], law.options[-1]], float)
             axes.plot(law.options, law.steps, **(style | {"linestyle": "none"}))
             axes.plot(ends, law.factor * ends ** (law.exponent or 0), **(style | {"marker": ""}))

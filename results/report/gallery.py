@@ -5,11 +5,11 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
+from psgd_bench.results.analysis.contents import Contents
 from psgd_bench.results.analysis.ladders import SPEEDUP
 from psgd_bench.results.formatting import file_stem
 from psgd_bench.results.report import figures, tuning_figures
 from psgd_bench.results.report.canvas import house_style
-from psgd_bench.results.report.contents import Contents
 from psgd_bench.results.report.diagnostic_drawings import distinct, of_layers, of_roles
 from psgd_bench.results.report.drawings import figure_of, grid_of
 from psgd_bench.results.report.matrices import matrices

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from psgd_bench.results.analysis.selection import Selection
 from psgd_bench.results.analysis.speedups import seconds_a_step
 from psgd_bench.results.analysis.study import ScoredEntry
 from psgd_bench.results.formatting import number, size
-from psgd_bench.results.report.selection import Selection
 
 
 @dataclass

@@ -11,17 +11,19 @@ import matplotlib
 from plotly.offline import get_plotlyjs
 
 from psgd_bench.common.files import replacing
+from psgd_bench.common.names import family
+from psgd_bench.results.analysis.contents import MAX_PAIRED, Contents
+from psgd_bench.results.analysis.selection import Only, Selection
 from psgd_bench.results.analysis.study import ScoredEntry, Study
-from psgd_bench.results.report import answer, page_data
-from psgd_bench.results.report.contents import MAX_PAIRED, Contents
+from psgd_bench.results.report import page_data
 from psgd_bench.results.report.diagnostic_drawings import distinct, of_layers, of_roles
 from psgd_bench.results.report.gallery import write_gallery
 from psgd_bench.results.report.matrices import matrices
 from psgd_bench.results.report.scale_drawings import ablation_drawings, ladder_drawing
-from psgd_bench.results.report.selection import Only, Selection
-from psgd_bench.results.report.styles import family, for_page
+from psgd_bench.results.report.styles import for_page, styles_for
 from psgd_bench.results.storage.errors import write_error
 from psgd_bench.results.storage.folder import FIGURES, REPORT
+from psgd_bench.results.text import answer
 from psgd_bench.results.text.ablations import ablation_tables
 from psgd_bench.results.text.ladders import ladder_tables
 from psgd_bench.results.text.power_laws import exponent_tables
@@ -122,7 +124,7 @@ def _rendered(contents: Contents) -> str:
         profiles={axis: {each.label: each for each in found} for axis, found in contents.profiles.items()},
         sweeps=_by_sweep(shown.labels),
         who={label: place for place, label in enumerate(shown.labels)},
-        styles={label: for_page(shown.styles.line[label]) for label in shown.labels},
+        styles={label: for_page(styles_for(shown.study.contestants).line[label]) for label in shown.labels},
         column_order=_column_order,
         max_paired=MAX_PAIRED,
         data=page_data.packed(page_data.of_page(contents)),

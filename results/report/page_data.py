@@ -11,15 +11,15 @@ from typing import Any
 
 import numpy as np
 
+from psgd_bench.results.analysis.contents import Contents
 from psgd_bench.results.analysis.curves import Band, Curve, band, metric_names, rises, thinned
 from psgd_bench.results.analysis.speedups import scaling
 from psgd_bench.results.analysis.study import COSTS, ScoredEntry
 from psgd_bench.results.analysis.tuning import best_so_far, is_number, tried_settings
 from psgd_bench.results.formatting import settings_text
-from psgd_bench.results.report.contents import Contents
 from psgd_bench.results.report.drawings import Drawing, Trace
 from psgd_bench.results.report.figures import metric_label
-from psgd_bench.results.report.styles import for_page
+from psgd_bench.results.report.styles import for_page, styles_for
 from psgd_bench.results.storage.records import searched_rate
 from psgd_bench.results.storage.store import StoredTrial
 from psgd_bench.results.text.commands import around_trial_id
@@ -128,7 +128,11 @@ def _scaling(contents: Contents, problem: str, places: dict[str, int]) -> Json |
     lines = {"low": _numbers(curve.low), "middle": _numbers(curve.middle), "high": _numbers(curve.high)}
     lines |= {"between": _numbers(curve.joined[0]), "joined": _numbers(curve.joined[1])}
     label = curve.reference.label
-    reference = {"label": label, "who": places.get(label), **for_page(contents.shown.styles.line[label])}
+    reference = {
+        "label": label,
+        "who": places.get(label),
+        **for_page(styles_for(contents.shown.study.contestants).line[label]),
+    }
     return {"reference": reference, "steps": curve.steps, "rivals": rivals} | lines
 
 
@@ -170,7 +174,10 @@ def of_drawings(contents: Contents, drawings: list[Drawing]) -> str | None:
 
     def of_trace(trace: Trace) -> Json:
         lines = {name: [getattr(each, name) for each in trace.estimates] for name in ("value", "low", "high")}
-        own: Json = {"who": places.get(trace.label), "style": for_page(shown.styles.line[trace.label])}
+        own: Json = {
+            "who": places.get(trace.label),
+            "style": for_page(styles_for(shown.study.contestants).line[trace.label]),
+        }
         own |= {"places": trace.places, "beyond": [each.beyond for each in trace.estimates]}
         own["arrows"] = [(i, *arrow) for i, each in enumerate(trace.estimates) for arrow in each.arrows]
         return own | {name: _numbers(values, _LEAST_DIGITS) for name, values in lines.items()}
@@ -186,5 +193,7 @@ def of_page(contents: Contents) -> Json:
         axis: [{"who": places[each.label], "steps": each.steps()} for each in found if each.label in shown]
         for axis, found in contents.profiles.items()
     }
-    contestants = [{"label": label, **for_page(shown.styles.line[label])} for label in shown.labels]
+    contestants = [
+        {"label": label, **for_page(styles_for(shown.study.contestants).line[label])} for label in shown.labels
+    ]
     return {"contestants": contestants, "profiles": profiles}

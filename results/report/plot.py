@@ -14,16 +14,16 @@ from matplotlib.figure import Figure
 from psgd_bench.common.files import replacing
 from psgd_bench.common.names import chosen_label
 from psgd_bench.results.analysis.caveats import warning_lines
+from psgd_bench.results.analysis.contents import Contents
 from psgd_bench.results.analysis.curves import metric_names
 from psgd_bench.results.analysis.ladders import SPEEDUP
+from psgd_bench.results.analysis.selection import Only, Selection
 from psgd_bench.results.analysis.study import COSTS, Study
 from psgd_bench.results.report import figures, tuning_figures
 from psgd_bench.results.report.canvas import house_style, undrawable
-from psgd_bench.results.report.contents import Contents
 from psgd_bench.results.report.diagnostic_drawings import by_steps, diagnostic_names, distinct, of_layers
 from psgd_bench.results.report.drawings import Drawing, figure_of
 from psgd_bench.results.report.scale_drawings import ablation_drawings, ladder_drawing
-from psgd_bench.results.report.selection import Only, Selection
 from psgd_bench.results.report.sheets import PAPER_LOOK, Inches, Paper, PaperFigure
 from psgd_bench.results.storage.errors import StoreError, WriteError
 

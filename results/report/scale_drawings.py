@@ -3,13 +3,13 @@
 import math
 from collections.abc import Iterator
 
+from psgd_bench.common.names import family
 from psgd_bench.results.analysis.ablations import Worth, worths
 from psgd_bench.results.analysis.comparison import Estimate, on_one_scale
 from psgd_bench.results.analysis.ladders import SPEEDUP, Leads
+from psgd_bench.results.analysis.selection import Selection
 from psgd_bench.results.formatting import listed
 from psgd_bench.results.report.drawings import Drawing, Trace, spread
-from psgd_bench.results.report.selection import Selection
-from psgd_bench.results.report.styles import family
 from psgd_bench.results.text.ladders import lead_name
 from psgd_bench.results.text.ranking import metric_name
 

@@ -4,6 +4,8 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
+from psgd_bench.common.names import family
+
 # Okabe and Ito's palette for colour-blind readers, with grey for their yellow, which is too faint for lines.
 _COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#888888"]
 _SYMBOLS = {
@@ -27,11 +29,6 @@ class Styles:
 
     line: dict[str, dict[str, Any]]
     panels: list[list[str]]
-
-
-def family(label: str) -> str:
-    """What the labels of a sweep have in common."""
-    return label.partition("[")[0]
 
 
 def styles_for(labels: list[str]) -> Styles:

@@ -9,14 +9,15 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from psgd_bench.results.analysis import speedups
+from psgd_bench.results.analysis.selection import Selection
 from psgd_bench.results.analysis.speedups import Speedup
 from psgd_bench.results.analysis.study import ScoredEntry, Study
 from psgd_bench.results.analysis.tuning import TriedSetting, best_so_far, is_number, tried_settings
 from psgd_bench.results.formatting import listed, number
 from psgd_bench.results.report.canvas import fit_rising_scores, fit_scores, text
 from psgd_bench.results.report.figures import BACKGROUND, HIGHER, note
-from psgd_bench.results.report.selection import Selection
 from psgd_bench.results.report.sheets import Sheet
+from psgd_bench.results.report.styles import styles_for
 from psgd_bench.results.storage.records import searched_rate
 from psgd_bench.results.text.ranking import metric_name
 
@@ -66,13 +67,15 @@ def sensitivity(shown: Selection, sheet: Sheet, problem: str) -> Figure | None:
         return None
     others = "; points off a line differ in other settings" * any(len(entry.tuned) > 1 for entry in entries.values())
     remarks = [f"○ chosen, × no score or off the chart{others}", note(study, problem)]
-    figure, rows = sheet.panels(f"{problem}: learning-rate sensitivity", remarks, list(tried), shown.styles)
+    figure, rows = sheet.panels(
+        f"{problem}: learning-rate sensitivity", remarks, list(tried), styles_for(shown.study.contestants)
+    )
     scores, maximize = [[each.score for each in settings] for settings in tried.values()], study.maximize[problem]
     limits = _fit(rows[0][1][0], list(entries.values()), [x for each in scores for x in each], list(map(min, scores)))
     for members, (axes,) in rows:
         axes.set(xscale="log", ylabel=_score_label(study, problem))
         for label, settings in tried.items():
-            name, chosen, style = rates[label], entries[label].setting, shown.styles.line[label]
+            name, chosen, style = rates[label], entries[label].setting, styles_for(shown.study.contestants).line[label]
             x, y = np.array([each.values[name] for each in settings]), np.array([each.score for each in settings])
             on_line = np.array([each.values | {name: chosen[name]} == chosen for each in settings])
             if label not in members:
@@ -94,14 +97,18 @@ def progress(shown: Selection, sheet: Sheet, problem: str) -> Figure | None:
     if not lines:
         return None
     key = "The best score so far" + ", for each repeat" * any(len(entry.searches) > 1 for entry in entries)
-    figure, rows = sheet.panels(problem, [key, note(study, problem)], list(lines), shown.styles)
+    figure, rows = sheet.panels(problem, [key, note(study, problem)], list(lines), styles_for(shown.study.contestants))
     bests = [scores for repeats in lines.values() for _, scores in repeats]
     limits = _fit(rows[0][1][0], entries, [x for scores in bests for x in scores], [scores[-1] for scores in bests])
     for members, (axes,) in rows:
         axes.set_ylabel(_score_label(study, problem))
         for label, repeats in lines.items():
             for spent, scores in repeats:
-                style = shown.styles.line[label] | {"markevery": [-1]} if label in members else BACKGROUND
+                style = (
+                    styles_for(shown.study.contestants).line[label] | {"markevery": [-1]}
+                    if label in members
+                    else BACKGROUND
+                )
                 axes.step(spent, np.where(np.isfinite(scores), scores.clip(*limits), np.nan), where="post", **style)
     rows[-1][1][0].set(xlabel="tuning trials", xlim=(0, None))
     rows[-1][1][0].xaxis.set_major_locator(ticker.MaxNLocator(integer=True))
@@ -159,7 +166,7 @@ def mattered(shown: Selection, sheet: Sheet, problem: str, importances: dict[str
     natural = max(6.0, 0.8 + _SMALL_PANEL[0] * columns), 0.4 + _SMALL_PANEL[1] * len(found)
     figure = sheet.plain(title, [note(study, problem)], natural)
     for row, (entry, shares) in zip(figure.subplots(len(found), columns, sharey="row", squeeze=False), found):
-        _slices(row, entry, shares, shown.styles.line[entry.label])
+        _slices(row, entry, shares, styles_for(shown.study.contestants).line[entry.label])
     return figure
 
 
@@ -174,13 +181,15 @@ def scaling(shown: Selection, sheet: Sheet, problem: str, faster: dict[str, Spee
     key = (
         f"Mean and range of {reference.label} at each length; | where it matches a rival's mean, adjusted to its seeds"
     )
-    figure, rows = sheet.panels(problem, [key, note(study, problem)], [*rivals, reference.label], shown.styles)
+    figure, rows = sheet.panels(
+        problem, [key, note(study, problem)], [*rivals, reference.label], styles_for(shown.study.contestants)
+    )
     low, middle, high = map(np.array, (found_curve.low, found_curve.middle, found_curve.high))
     between, joined = found_curve.joined
     values, first = [*low, *high, *(means[label] for label in rivals)], rows[0][1][0]
     start = reference.final[0].outcome.initial_score or 0
     floor = fit_rising_scores(first.yaxis, values, start) if maximize else fit_scores(first.yaxis, values)
-    top, own = first.get_ylim()[1], shown.styles.line[reference.label]
+    top, own = first.get_ylim()[1], styles_for(shown.study.contestants).line[reference.label]
     for members, (axes,) in rows:
         axes.set(xscale="log", ylabel=text(f"final {metric_name(study, problem)}{HIGHER * maximize}", 30))
         axes.fill_between(
@@ -191,7 +200,7 @@ def scaling(shown: Selection, sheet: Sheet, problem: str, faster: dict[str, Spee
         for entry in (rivals[label] for label in members if label in rivals):
             found, style, y = (
                 faster[entry.label],
-                shown.styles.line[entry.label],
+                styles_for(shown.study.contestants).line[entry.label],
                 min(max(means[entry.label], floor), top),
             )
             matched = entry.steps * found.clamped

@@ -5,11 +5,11 @@ import pytest
 from harness_tools import invent_store
 
 from psgd_bench.results.analysis.curves import Curve
+from psgd_bench.results.analysis.selection import Selection
 from psgd_bench.results.analysis.study import Study
 from psgd_bench.results.report.canvas import house_style
 from psgd_bench.results.report.diagnostic_drawings import by_steps, of_layers, of_roles
 from psgd_bench.results.report.drawings import grid_of
-from psgd_bench.results.report.selection import Selection
 from psgd_bench.results.storage.store import Store
 
 

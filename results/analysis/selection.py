@@ -1,10 +1,9 @@
-"""The contestants that a page or a figure shows. Statistics and styles are always those of the whole study."""
+"""The contestants that a page or a figure shows. Statistics are always those of the whole study."""
 
 from collections.abc import Iterable
 
-from psgd_bench.common.names import chosen_label
+from psgd_bench.common.names import chosen_label, family
 from psgd_bench.results.analysis.study import ScoredEntry, Study
-from psgd_bench.results.report.styles import family, styles_for
 from psgd_bench.results.storage.errors import StoreError
 
 # Labels, or names of sweeps. None stands for all.
@@ -21,7 +20,7 @@ class Selection:
     def __init__(self, study: Study, only: Only = None) -> None:
         names = [only] if isinstance(only, str) else list(only or [])
         chosen = {label for name in names for label in _named(name, study.contestants)}
-        self.study, self.styles = study, styles_for(study.contestants)
+        self.study = study
         self.labels = [label for label in study.contestants if label in chosen or not names]
         self._shown = set(self.labels)
         self.is_narrowed = len(self.labels) < len(study.contestants)

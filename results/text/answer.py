@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 from psgd_bench.results.analysis.caveats import flat_curve
 from psgd_bench.results.analysis.comparison import against_reference
+from psgd_bench.results.analysis.contents import Contents
 from psgd_bench.results.analysis.study import ScoredEntry, standing
 from psgd_bench.results.formatting import listed, number
-from psgd_bench.results.report.contents import Contents
 from psgd_bench.results.text.ranking import metric_name
 from psgd_bench.results.text.verdicts import source_text, speedup_text
 

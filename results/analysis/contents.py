@@ -6,12 +6,12 @@ from psgd_bench.results.analysis.comparison import Field, Labels
 from psgd_bench.results.analysis.curves import Curve
 from psgd_bench.results.analysis.ladders import Leads, ladder_leads
 from psgd_bench.results.analysis.profiles import Profile, profiles
+from psgd_bench.results.analysis.selection import Selection
 from psgd_bench.results.analysis.speedups import Speedup, speedups
 from psgd_bench.results.analysis.statistics import Verdict
 from psgd_bench.results.analysis.study import COSTS
 from psgd_bench.results.analysis.targets import Race, races
 from psgd_bench.results.analysis.tuning import importances
-from psgd_bench.results.report.selection import Selection
 
 # Each takes a forest, so only the leaders get them.
 _MAX_IMPORTANCES = 8
