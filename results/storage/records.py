@@ -6,10 +6,12 @@ import math
 from collections.abc import Collection, Iterable
 from dataclasses import MISSING, dataclass, field, fields, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 AXES = ("step", "gradients", "hvps", "seconds")
 STATUSES = ("ok", "diverged", "failed", "timeout")
+# Why a trial has diverged. It "ran_away" if it was stopped while tuning, and "blew_up" if it ended far over its start.
+Divergence = Literal["loss_not_finite", "parameters_not_finite", "score_not_finite", "ran_away", "blew_up"]
 
 # Final seeds count from 0 and stay below this, so the two never meet.
 FIRST_TUNING_SEED = 10_000
@@ -206,6 +208,11 @@ class Outcome:
     # over its median.
     relative_mean_time: float | None = None
     unsteadiness: float | None = None
+    # Earlier releases recorded none.
+    divergence: Divergence | None = None
+
+    def diverge(self, cause: Divergence) -> None:
+        self.status, self.divergence = "diverged", cause
 
     @property
     def finished(self) -> bool:
@@ -220,9 +227,9 @@ class Outcome:
 
     def judged(self, maximize: bool) -> "Outcome":
         """With a finite blow-up as a divergence. That depends on the score's direction, so it is not stored."""
-        return (
-            replace(self, status="diverged") if blew_up(self.status, self.score, self.initial_score, maximize) else self
-        )
+        if blew_up(self.status, self.score, self.initial_score, maximize):
+            return replace(self, status="diverged", divergence="blew_up")
+        return self
 
 
 # One evaluation: the AXES, and the metrics by name.

@@ -75,7 +75,7 @@ class ScriptExecution:
             if score is not None and not outcome.steps:
                 outcome.initial_score = score if math.isfinite(score) else None
             elif score is not None and not math.isfinite(score):
-                outcome.status = "diverged"
+                outcome.diverge("score_not_finite")
         return outcome.status == "diverged"
 
     def _refuse_others_files(self, run: Run, used: Used) -> None:
@@ -118,9 +118,9 @@ class ScriptExecution:
         outcome.state_bytes = max((end["state_bytes"] for end in ends), default=None)
         outcome.last_loss = curve[-1].get("train_loss") if curve else None
         if error := self._changed(inputs | {NAMED: {}}):
-            outcome.status = "failed"
-        elif outcome.status == "diverged" or not all(end["is_finite"] for end in ends):
-            outcome.status = "diverged"
+            outcome.status, outcome.divergence = "failed", None
+        elif outcome.divergence or not all(end["is_finite"] for end in ends):
+            outcome.diverge(outcome.divergence or "parameters_not_finite")
         elif error := run.failure() or self._fault(run, curve):
             outcome.status = "timeout" if run.stopped else "failed"
         else:

@@ -98,8 +98,10 @@ class Training:
                 outcome.metric, outcome.initial_score = name, finite_or_none(score)
             member.curve.append(finite_or_none(point | diagnostics[i]))
             member.loss_sum = 0.0
-            if not (finite[i] and math.isfinite(score)):
-                outcome.status = "diverged"
+            if not finite[i]:
+                outcome.diverge("parameters_not_finite")
+            elif not math.isfinite(score):
+                outcome.diverge("score_not_finite")
             elif self.step == self._trial.steps:
                 assert member.chosen is not None
                 member.curve[member.chosen] |= finite_or_none(member.tested)
@@ -110,7 +112,7 @@ class Training:
         for i, member in self._running():
             if not math.isfinite(losses[i]):
                 self._count(member.outcome)
-                member.outcome.status = "diverged"
+                member.outcome.diverge("loss_not_finite")
             elif unsound and unsound[i]:
                 member.outcome.status = "evicted"
         return self._running()
@@ -122,7 +124,7 @@ class Training:
             if (self.step - self._trial.warmup) % length == 0:
                 if _has_run_away(member, length):
                     self._count(member.outcome)
-                    member.outcome.status = "diverged"
+                    member.outcome.diverge("ran_away")
                 member.stretches.append(0.0)
         return self._running()
 

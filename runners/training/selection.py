@@ -15,6 +15,6 @@ def is_better(select: str, step: int, score: float | None, best: float | None) -
 def conclude(trial: Trial, outcome: Outcome, chosen: float, last: float) -> None:
     """For a trial that has come to its end. Later, only the chosen score is known, which would hide a blow-up."""
     if trial.select == "lowest" and blew_up("ok", last, outcome.initial_score, maximize=False):
-        outcome.status = "diverged"
+        outcome.diverge("blew_up")
     else:
         outcome.status, outcome.score = "ok", chosen

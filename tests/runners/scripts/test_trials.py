@@ -148,7 +148,9 @@ def test_a_trial_that_diverges_keeps_its_curve(script):
         :2
     ] == [True, False]
     blind = script({"# stepped": poison, "val_loss=model(x)": "accuracy=0.1"})
-    assert blind.run("own", seed=2).outcome.status == "diverged"
+    unseen = blind.run("own", seed=2).outcome
+    assert unseen.status == "diverged"
+    assert (result.outcome.divergence, unseen.divergence) == ("score_not_finite", "parameters_not_finite")
 
 
 def test_a_speed_up_stretches_the_script_and_its_schedule(script):
