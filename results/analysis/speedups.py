@@ -1,6 +1,7 @@
 """Speed-ups: how long the reference has to train, with a whole schedule, to end where a contestant ends."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -31,6 +32,8 @@ class Speedup:
     most: float
     # The seconds of the reference's step over those of the contestant's, if both were timed.
     step_ratio: float | None = None
+    # Half the width of the 95% interval of that ratio's logarithm.
+    step_ratio_error: float = math.nan
 
     @property
     def is_measured(self) -> bool:
@@ -39,6 +42,26 @@ class Speedup:
     @property
     def clamped(self) -> float:
         return min(max(self.value, self.least), self.most)
+
+    def by_seconds(self) -> "Speedup | None":
+        """S·R, of the speed-up by steps and the step ratio. Their errors are independent, and add as squares.
+
+        An end E of S's interval becomes S·R·exp(±√(ln²(E/S) + h²)), where h is R's error. Past the measured lengths,
+        the last one stands for S and E, which can only move the end outwards. An open end stays open.
+        """
+        if not (ratio := self.step_ratio):
+            return None
+
+        def widened(end: float, side: int) -> float:
+            if math.isnan(end) or math.isnan(self.step_ratio_error):
+                return math.nan
+            if end == math.inf**side:
+                return end
+            by_steps = math.log(min(max(end, self.least), self.most) / self.clamped)
+            return self.clamped * ratio * math.exp(side * math.hypot(by_steps, self.step_ratio_error))
+
+        low, high = widened(self.low, -1), widened(self.high, 1)
+        return Speedup(self.value * ratio, low, high, self.least * ratio, self.most * ratio)
 
 
 def _scores(runs: list[StoredTrial], maximize: bool) -> Scores:
@@ -123,6 +146,25 @@ def seconds_a_step(entry: ScoredEntry) -> float | None:
     return None if seconds is None else seconds / entry.steps
 
 
+def ratio_error(first: Sequence[float], second: Sequence[float]) -> float:
+    """Half the width of the 95% interval of ln(median(first) / median(second)), or NaN if either has one value.
+
+    It is Welch's, t·√(v₁ + v₂), with a median's variance v = (π/2)·s²/n, where s² is that of the logarithms.
+    """
+    counts = np.array([len(first), len(second)])
+    if counts.min() < 2:
+        return math.nan
+    variances = math.pi / 2 * np.array([np.log(each).var(ddof=1) for each in (first, second)]) / counts
+    if not (total := variances.sum()):
+        return 0.0
+    freedom = 1 / ((variances / total) ** 2 / (counts - 1)).sum()
+    return t_quantile(int(freedom), ALPHA) * math.sqrt(total)
+
+
+def _timings(entry: ScoredEntry) -> list[float]:
+    return [run.outcome.seconds for run in entry.final if run.outcome.status == "ok" and run.outcome.seconds]
+
+
 def _floor(reference: ScoredEntry) -> float:
     first = reference.final[0]
     return rounding_floor(first.trial.dtype, first.outcome.initial_score)
@@ -184,6 +226,8 @@ def speedups(study: Study, problem: str) -> dict[str, Speedup]:
     for entry in (entry for entry in league if entry is not reference):
         if estimate := speedup(curve, _scores(entry.final, entry.maximize), entry.steps, entry.maximize, floor):
             theirs, ours = seconds_a_step(reference), seconds_a_step(entry)
-            estimate.step_ratio = theirs / ours if theirs and ours else None
+            if theirs and ours:
+                estimate.step_ratio = theirs / ours
+                estimate.step_ratio_error = ratio_error(_timings(reference), _timings(entry))
             found[entry.label] = estimate
     return found

@@ -30,6 +30,7 @@ COLUMNS = {
         "skipped_steps",
         "problem_params",
         "machine",
+        "divergence",
     ],
     "curves": ["trial", *AXES, "metric", "value"],
     "summary": [
@@ -39,6 +40,7 @@ COLUMNS = {
         *("metrics", "note", "maximize", "steps", "setting", "verdict"),
         *("speedup", "speedup_low", "speedup_high", "speedup_seconds", "speedup_over", "speedup_under"),
         *("against", "difference", "difference_low", "difference_high", "scale"),
+        *("speedup_seconds_low", "speedup_seconds_high"),
     ],
 }
 
@@ -55,9 +57,8 @@ def trial_rows(study: Study) -> Iterator[Row]:
         row |= {"seed": trial.seed, "params": trial.options}  # type: ignore[dict-item]
         row |= {name: getattr(run.outcome, name) for name in [*_OUTCOME, "skipped_steps"]}
         row |= {} if run.outcome.status == "ok" else {"score": None}  # type: ignore[dict-item]
-        yield finite_or_none(
-            {**row, "problem_params": trial.problem_options | settings, "machine": run.outcome.machine}
-        )
+        row |= {"problem_params": trial.problem_options | settings}  # type: ignore[dict-item]
+        yield finite_or_none(row | {"machine": run.outcome.machine, "divergence": run.outcome.divergence})
 
 
 def curve_rows(study: Study) -> Iterator[Row]:
@@ -77,20 +78,24 @@ def median_interval(scores: list[float]) -> tuple[float, float]:
     return ordered[cut], ordered[-1 - cut]
 
 
-def _speedup_cells(found: Speedup | None) -> Row:
+def _factor_cells(column: str, found: Speedup) -> Row:
     """Past the measured lengths there is no value. An end of the interval that is past them on the value's own
     side is the last length, which is all that is known; one on the other side is missing."""
+    return {
+        column: found.value if found.is_measured else None,
+        f"{column}_low": found.most if found.low == math.inf else found.low or None,
+        f"{column}_high": found.least if found.high == 0 else found.high,
+    }
+
+
+def _speedup_cells(found: Speedup | None) -> Row:
     if found is None:
         return {}
-    value = found.value if found.is_measured else None
-    return {
-        "speedup": value,
-        "speedup_low": found.most if found.low == math.inf else found.low or None,
-        "speedup_high": found.least if found.high == 0 else found.high,
+    cells = _factor_cells("speedup", found) | {
         "speedup_over": found.most if found.value == math.inf else None,
         "speedup_under": found.least if found.value == 0 else None,
-        "speedup_seconds": value * found.step_ratio if value and found.step_ratio else None,
     }
+    return cells | (_factor_cells("speedup_seconds", timed) if (timed := found.by_seconds()) else {})
 
 
 def _verdict_cells(standard: str, found: Verdict) -> Row:

@@ -1,6 +1,7 @@
 """Verdicts and speed-ups in words."""
 
 import math
+from typing import Literal
 
 from psgd_bench.results.analysis.comparison import Estimate, Field, against_reference
 from psgd_bench.results.analysis.speedups import Speedup
@@ -71,18 +72,24 @@ def sentence(a: ScoredEntry, b: ScoredEntry, verdict: Verdict) -> str:
     return f"{claim} ({'; '.join(details)}).{needed}"
 
 
-def _factor(value: float, found: Speedup, scale: float = 1.0) -> str:
-    side = "over " if value == math.inf else "under " if value == 0 else ""
-    value = scale * min(max(value, found.least), found.most)
+def _factor(value: float, found: Speedup) -> str:
+    side, value = {math.inf: ("over ", found.most), 0: ("under ", found.least)}.get(value, ("", value))
     return side + (number(value, 2) if side or not 0.995 <= value < 9.95 else f"{value:.1f}")
 
 
+def speedup_by(found: Speedup, cost: Literal["steps", "seconds"]) -> str:
+    """As in: 1.4× (1.2 to 1.6). Without timed trials, there is none by seconds."""
+    if not (shown := found if cost == "steps" else found.by_seconds()):
+        return "–"
+    low, high = (_factor(end, shown) for end in (shown.low, shown.high))
+    is_known = not math.isnan(shown.low) and (shown.is_measured or shown.low != shown.high)
+    return f"{_factor(shown.value, shown)}×{f' ({low} to {high})' * is_known}"
+
+
 def speedup_text(found: Speedup) -> str:
-    """As in: 1.4× (1.2 to 1.6) by steps, 1.1× by seconds."""
-    low, high = (_factor(end, found) for end in (found.low, found.high))
-    is_known = not math.isnan(found.low) and (found.is_measured or found.low != found.high)
-    text = f"{_factor(found.value, found)}×{f' ({low} to {high})' * is_known} by steps"
-    return text + (f", {_factor(found.value, found, found.step_ratio)}× by seconds" if found.step_ratio else "")
+    """As in: 1.4× (1.2 to 1.6) by steps, 1.1× (0.92 to 1.3) by seconds."""
+    text = f"{speedup_by(found, 'steps')} by steps"
+    return f"{text}, {speedup_by(found, 'seconds')} by seconds" if found.step_ratio else text
 
 
 def findings(study: Study, problem: str, faster: dict[str, Speedup]) -> dict[str, str]:

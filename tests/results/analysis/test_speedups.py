@@ -3,8 +3,8 @@ import math
 import numpy as np
 import pytest
 
-from psgd_bench.results.analysis.speedups import Speedup, _joined, speedup
-from psgd_bench.results.text.verdicts import speedup_text
+from psgd_bench.results.analysis.speedups import Speedup, _joined, ratio_error, speedup
+from psgd_bench.results.text.verdicts import speedup_by, speedup_text
 
 LENGTHS = (50, 100, 200, 400)
 LAWS = {
@@ -40,6 +40,33 @@ def test_the_interval_covers_the_truth_with_four_seeds(monkeypatch):
     found = [measured(LAWS["power"], 1.4, seeds=4, noise=lambda: generator.normal(0, 0.02)) for _ in range(60)]
     assert np.mean([each.low < 1.4 < each.high for each in found]) >= 0.9
     assert np.median([each.high / each.low for each in found]) < 1.7
+
+
+@pytest.mark.parametrize(
+    ("by_steps", "error", "text"),
+    [
+        ((2, 2 / math.e**0.3, 2 * math.e**0.3), 0.4, "1.0× (0.61 to 1.6)"),
+        ((3.7, 3.2, math.inf), 0.0, "1.9× (1.6 to over 2)"),
+        ((math.inf, math.inf, math.inf), 0.1, "over 2× (1.8 to over 2)"),
+        ((0, 0, 0), 0.1, "under 0.25× (under 0.25 to 0.28)"),
+        ((2, math.nan, math.nan), 0.1, "1.0×"),
+        ((2, 1.9, math.inf), math.nan, "1.0×"),
+    ],
+)
+def test_by_seconds_the_two_errors_add_as_squares(by_steps, error, text):
+    assert speedup_by(Speedup(*by_steps, 0.5, 4, step_ratio=0.5, step_ratio_error=error), "seconds") == text
+    assert speedup_by(Speedup(*by_steps, 0.5, 4), "seconds") == "–"
+
+
+def test_the_interval_by_seconds_covers_the_truth_where_the_timings_are_the_noise():
+    generator, found = np.random.default_rng(0), []
+    for _ in range(400):
+        theirs, ours = (pace * generator.lognormal(0, spread, 5) for pace, spread in [(1, 0.03), (2, 0.1)])
+        ratio = np.median(theirs) / np.median(ours)
+        found.append(Speedup(1.4, 1.39, 1.41, 0.5, 4, ratio, ratio_error(theirs, ours)).by_seconds())
+    assert np.mean([each.low < 0.7 < each.high for each in found]) >= 0.94
+    assert np.median([each.high / each.low for each in found]) < 1.4
+    assert math.isnan(ratio_error([1.0], [1.0, 2.0]))
 
 
 def test_divergences_count_and_a_curve_may_turn():

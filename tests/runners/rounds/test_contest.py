@@ -187,6 +187,8 @@ def test_speed_ups_tune_each_length_and_find_the_true_factor(held, tuning):
     adam, sgd = summary.loc["adam"], summary.loc["sgd"]
     assert (adam.speedup, adam.speedup_seconds) == pytest.approx((1.5, 0.5), rel=0.02)
     assert adam.speedup_low < adam.speedup < adam.speedup_high
+    timed = (adam.speedup_seconds_low, adam.speedup_seconds_high)
+    assert timed == pytest.approx((adam.speedup_low / 3, adam.speedup_high / 3))
     assert math.isnan(sgd.speedup) and sgd.speedup_low == 4 and math.isnan(sgd.speedup_high)
     assert "over 4× by steps" in results.compare("sgd", "adamw").speedup_text[0]
     assert set(results.trials().phase) == {"tune", "final", "speedup"}
