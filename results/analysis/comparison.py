@@ -2,15 +2,20 @@
 
 import itertools
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, replace
+from weakref import WeakKeyDictionary
 
+from psgd_bench.common.names import family
 from psgd_bench.results.analysis.sequential import sequential_verdicts
 from psgd_bench.results.analysis.statistics import Paired, Verdict, rounding_floor
-from psgd_bench.results.analysis.study import Study, in_leagues
+from psgd_bench.results.analysis.study import ScoredEntry, Study, in_leagues
 from psgd_bench.results.storage.records import Design, Outcome
 
 Labels = tuple[str, str]
 _LARGEST_EXPONENT = 308  # of a float
+# A wider table of verdicts can't be read, and its cost grows with the square of the contestants.
+MAX_PAIRED = 40
 
 
 @dataclass
@@ -31,8 +36,8 @@ def _mirrored(verdict: Verdict) -> Verdict:
     return replace(_negated(verdict), verdict=word, diverged=(verdict.diverged[1], verdict.diverged[0]))
 
 
-def _both_ways(family: dict[Labels, Verdict]) -> dict[Labels, Verdict]:
-    return family | {(b, a): _mirrored(verdict) for (a, b), verdict in family.items()}
+def _both_ways(found: dict[Labels, Verdict]) -> dict[Labels, Verdict]:
+    return found | {(b, a): _mirrored(verdict) for (a, b), verdict in found.items()}
 
 
 @dataclass
@@ -113,11 +118,12 @@ class Field:
         ours, theirs = ([side.outcomes[seed].rank_score(self.maximize) for seed in seeds] for side in (a, b))
         return Paired.of(ours, theirs, rounding_floor(self.dtype, initial), self.ratio, self.maximize, initial)
 
-    def _verdicts(self, rivals: list[tuple[Finals, Finals]]) -> dict[Labels, Verdict]:
+    def _verdicts(self, rivals: list[tuple[Finals, Finals]], of: Collection[str] = ()) -> dict[Labels, Verdict]:
         by_labels, is_sequential = {(a.label, b.label): (a, b) for a, b in rivals}, len(self.design.looks) > 1
 
         def pair_at(labels: Labels, look: int) -> Paired | None:
-            return self._paired(*by_labels[labels], look if is_sequential else None)
+            is_wanted = not of or labels[0] in of or labels[1] in of
+            return self._paired(*by_labels[labels], look if is_sequential else None) if is_wanted else None
 
         found = sequential_verdicts(list(by_labels), pair_at, self.design.looks or [0], self.margin)
         # Differences are of the scores as the problem reports them.
@@ -140,14 +146,49 @@ class Field:
             )
         return self._verdicts(rivals)
 
-    def all_verdicts(self) -> dict[Labels, Verdict]:
-        """For every ordered pair. Those that weren't planned are corrected as if all pairs had been."""
+    def all_verdicts(self, of: Collection[str] = ()) -> dict[Labels, Verdict]:
+        """For every ordered pair. Those that weren't planned are corrected as if all pairs had been.
+
+        With `of`, pairs without one of those labels may be left out. They keep their shares of the error rate.
+        """
         every_pair = [two for league in self._leagues() for two in itertools.combinations(league, 2)]
         found: dict[Labels, Verdict] = {}
         plans_fewer = self.design.reference or self.design.ablations
-        for family in [self._verdicts(every_pair), *([self.planned_verdicts()] if plans_fewer else [])]:
-            found |= _both_ways(family)
+        for each in [self._verdicts(every_pair, of), *([self.planned_verdicts()] if plans_fewer else [])]:
+            found |= _both_ways(each)
         return found
+
+
+def contenders(study: Study, problem: str) -> list[list[ScoredEntry]]:
+    """The leagues, from best to worst, without ablations: those only say what a component is worth."""
+    ablations = study.design(problem).ablations
+    return [[e for e in league if e.label not in ablations] or league for league in study.leagues(problem)]
+
+
+def is_crowded(study: Study, problem: str) -> bool:
+    return len(study.ranked[problem]) > MAX_PAIRED
+
+
+def _front_runners(study: Study, problem: str) -> set[str]:
+    """The reference, and the best of each league and of each sweep in it."""
+    found = {study.design(problem).reference or ""}
+    for league in contenders(study, problem):
+        best = {family(entry.label): entry.label for entry in reversed(league) if family(entry.label) != entry.label}
+        found |= {league[0].label, *best.values()}
+    return found
+
+
+# The answer, the ranking and the tally all ask for them, and they take seconds in a large study.
+_known: WeakKeyDictionary[Study, dict[str, dict[Labels, Verdict]]] = WeakKeyDictionary()
+
+
+def known_verdicts(study: Study, problem: str) -> dict[Labels, Verdict]:
+    """For every ordered pair, or on a crowded problem, for those with a front runner."""
+    found = _known.setdefault(study, {})
+    if problem not in found:
+        of = _front_runners(study, problem) if is_crowded(study, problem) else ()
+        found[problem] = Field.of(study, problem).all_verdicts(of)
+    return found[problem]
 
 
 def on_one_scale(study: Study, problems: list[str]) -> tuple[bool, dict[str, dict[Labels, Verdict]]]:

@@ -1,8 +1,8 @@
-"""What a report's page and figures both rest on, worked out once."""
+"""What the terminal's answer, the page and the figures rest on, worked out once."""
 
 from functools import cached_property
 
-from psgd_bench.results.analysis.comparison import Field, Labels
+from psgd_bench.results.analysis.comparison import MAX_PAIRED, Field, Labels, is_crowded, known_verdicts
 from psgd_bench.results.analysis.curves import Curve
 from psgd_bench.results.analysis.ladders import Leads, ladder_leads
 from psgd_bench.results.analysis.profiles import Profile, profiles
@@ -15,8 +15,6 @@ from psgd_bench.results.analysis.tuning import importances
 
 # Each takes a forest, so only the leaders get them.
 _MAX_IMPORTANCES = 8
-# A wider table of verdicts can't be read, and its cost grows with the square of the contestants.
-MAX_PAIRED = 40
 
 
 class Contents:
@@ -39,8 +37,12 @@ class Contents:
     @cached_property
     def verdicts(self) -> dict[str, dict[Labels, Verdict]]:
         """By problem, for every pair of the whole study. There are none where too many contestants are shown."""
-        are_few = {problem: len(self.shown.ranked(problem)) <= MAX_PAIRED for problem in self.problems}
-        return {name: Field.of(self.study, name).all_verdicts() if few else {} for name, few in are_few.items()}
+        return {problem: self._every_pair(problem) for problem in self.problems}
+
+    def _every_pair(self, problem: str) -> dict[Labels, Verdict]:
+        if not is_crowded(self.study, problem):
+            return known_verdicts(self.study, problem)
+        return Field.of(self.study, problem).all_verdicts() if len(self.shown.ranked(problem)) <= MAX_PAIRED else {}
 
     @cached_property
     def importances(self) -> dict[str, dict[str, dict[str, float]]]:

@@ -8,7 +8,7 @@ from psgd_bench.results.analysis.caveats import warnings_across
 from psgd_bench.results.analysis.comparison import Estimate
 from psgd_bench.results.analysis.study import Study
 from psgd_bench.results.formatting import number
-from psgd_bench.results.text.ranking import Ranking
+from psgd_bench.results.text.ranking import Ranking, margin_text
 from psgd_bench.results.text.verdicts import estimate_text
 
 
@@ -33,7 +33,7 @@ def ablation_tables(study: Study) -> Iterator[Ranking]:
     found = list(worths(study))
     caption = (
         "The worth of a component is how much worse the score is without it, seed by seed, with a 95% interval; the "
-        f"verdict is on the optimizer without it, with a margin of {100 * study.manifest.margin:g}%. The scores are "
+        f"verdict is on the optimizer without it, with a margin of {margin_text(study)}. The scores are "
         "medians. Each ablation has the winner's other settings."
     )
     if any(worth.ablation.standard != worth.ablation.full for worth in found):
@@ -41,4 +41,4 @@ def ablation_tables(study: Study) -> Iterator[Ranking]:
     header = ["#", "optimizer", "problem", "full", "ablated", "worth", "verdict", "seeds", "rate"]
     rows = [[str(place), *_row(worth)] for place, worth in enumerate(found, 1)]
     warnings = warnings_across(study, study.manifest.targets, labels)
-    yield Ranking("Ablations", warnings, caption, header, rows, text_columns=(1, 2))
+    yield Ranking("Ablations", warnings, caption, header, rows, text_columns=(1, 2), repeats_warnings=True)

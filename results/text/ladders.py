@@ -79,7 +79,7 @@ def _table(study: Study, found: Leads) -> Ranking:
     findings = {lead.label: trend_sentence(found, lead) for lead in found.leads}
     problems = [rung.problem for rung in ladder.rungs]
     warnings = warnings_across(study, problems, [found.standard, *findings])
-    return Ranking(title, warnings, caption, header, rows, findings, text_columns=(1,))
+    return Ranking(title, warnings, caption, header, rows, findings, repeats_warnings=True)
 
 
 def ladder_tables(study: Study) -> Iterator[Ranking]:

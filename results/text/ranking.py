@@ -5,35 +5,60 @@ from dataclasses import dataclass, field
 
 from psgd_bench.common.names import SCRIPT
 from psgd_bench.results.analysis.caveats import warning_lines
-from psgd_bench.results.analysis.speedups import speedups
+from psgd_bench.results.analysis.comparison import contenders, known_verdicts
+from psgd_bench.results.analysis.speedups import Speedup, speedups
 from psgd_bench.results.analysis.study import COSTS, Study
 from psgd_bench.results.analysis.tables import Row, summary_rows
 from psgd_bench.results.analysis.targets import Race, races, target_remark
-from psgd_bench.results.formatting import number, settings_text, size
+from psgd_bench.results.formatting import listed, number, settings_text, size
 from psgd_bench.results.text.verdicts import findings, speedup_text
 
-_HEADER = ["#", "optimizer", "score", "interval", "seeds", "tuned", "budget", "to target", "seconds", "state"]
 METRIC_NAMES = {
     "val_loss": "validation loss",
     "train_loss": "training loss",
     "precond_error": "preconditioner error",
 }
+# With fewer, even the lowest and the highest score hold the median with less than 95% confidence.
+_SEEDS_FOR_95 = 6
+_TEST_METRIC = "The median on the test data, which chooses and ranks nothing."
+_REPEATS = "The seeds take turns among the repeats' winners, and the first one's settings are shown."
 
 
 @dataclass
 class Ranking:
     problem: str
     warnings: list[str]
+    # It stands alone, as in an export.
     caption: str = "No results."
-    header: list[str] = field(default_factory=_HEADER.copy)
+    header: list[str] = field(default_factory=lambda: ["#", "optimizer", "score"])
     rows: list[list[str]] = field(default_factory=list)
     # By label, the verdicts against the reference or the leader.
     findings: dict[str, str] = field(default_factory=dict)
-    text_columns: tuple[int, ...] = (1, 5)
+    text_columns: tuple[int, ...] = (1,)
+    # How many of the leading columns hold the answer. None stands for all.
+    main_columns: int | None = None
+    # By header, what a column means.
+    glossary: dict[str, str] = field(default_factory=dict)
+    # If there is one, it takes the caption's place beside the glossary and the answer, which say the rest.
+    short_caption: str = ""
+    # Whether the problems' own tables have these warnings too.
+    repeats_warnings: bool = False
+
+
+@dataclass
+class _Column:
+    header: str
+    cells: list[str]
+    meaning: str = ""
+    is_text: bool = False
 
 
 def metric_name(study: Study, problem: str) -> str:
     return METRIC_NAMES.get(study.metric(problem), study.metric(problem))
+
+
+def margin_text(study: Study) -> str:
+    return f"{100 * study.manifest.margin:g}%"
 
 
 def length(study: Study, problem: str) -> str:
@@ -63,30 +88,73 @@ def _untested_remark(study: Study, problem: str) -> str:
     return ""
 
 
-def _to_target(row: Row, axes: list[str]) -> str:
-    if row["steps_to_target"] is None:
-        return "–" if row["target"] is None else "missed"
-    return " / ".join(number(row[f"{axis}_to_target"], 2 if axis == "seconds" else 4) for axis in axes)
+def _has_repeats(study: Study, problem: str) -> bool:
+    return any(len(entry.searches) > 1 for entry in study.ranked.get(problem, []))
 
 
-def _cells(row: Row, axes: list[str], test_metrics: list[str]) -> list[str]:
-    lost = "diverged" if row["diverged"] >= row["failed"] else "failed"
-    ends = [lost if row[end] is None else number(row[end], 3) for end in ("low", "high")]
-    interval = "–" if ends == [lost, lost] or row["seeds"] == 1 else " – ".join(ends)
-    finished = max(0, row["seeds"] - row["diverged"] - row["failed"])
+def _span(counts: list[int]) -> str:
+    return " to ".join(map(str, sorted({min(counts), max(counts)})))
+
+
+def _tuning_remark(study: Study, problem: str) -> str:
+    entries = [entry for league in contenders(study, problem) for entry in league]
+    if not (tuned := [entry for entry in entries if entry.tune]):
+        return "Settings were carried over, not tuned here." if any(e.origin for e in entries) else "Nothing was tuned."
+    names = [entry.origin.retuned if entry.origin else entry.tuned for entry in tuned]
+    are_alike = names[0] and all(set(each) == set(names[0]) for each in names)
+    settings = listed(names[0]) if are_alike else f"{_span(list(map(len, names)))} of its settings"
+    who = "Each" if len(tuned) == len(entries) else f"Of the {len(entries)}, {len(tuned)}"
+    again = " again" * all(entry.origin for entry in tuned)
+    trials = _span([len(entry.tune) for entry in tuned])
+    return f"{who if len(entries) > 1 else 'It'} had {trials} trial{'s' * (trials != '1')} to tune {settings}{again}."
+
+
+def _lost(row: Row) -> str:
+    return "diverged" if row["diverged"] >= row["failed"] else "failed"
+
+
+def _interval(row: Row) -> str:
+    ends = [_lost(row) if row[end] is None else number(row[end], 3) for end in ("low", "high")]
+    return "–" if ends == [_lost(row)] * 2 or row["seeds"] == 1 else " – ".join(ends)
+
+
+def _score_columns(rows: list[Row]) -> list[_Column]:
+    are_enough = {row["seeds"] >= _SEEDS_FOR_95 for row in rows if row["seeds"]}
+    meaning = f"The lowest and highest score; 95% confidence needs {_SEEDS_FOR_95} seeds."
+    if True in are_enough:
+        few = f"; for under {_SEEDS_FOR_95}, their range" * (False in are_enough)
+        meaning = f"The median's 95% confidence interval over seeds{few}."
     return [
-        str(row["rank"]),
-        row["optimizer"],
-        lost if row["score"] is None else number(row["score"]),
-        interval,
-        str(finished) if finished == row["seeds"] else f"{finished} of {row['seeds']}",
-        settings_text(row["setting"]) or "–",
-        str(row["tuning_trials"]),
-        _to_target(row, axes),
-        number(row["seconds"], 2),
-        size(row["state_bytes"]),
-        *(number(row["metrics"].get(name)) for name in test_metrics),
+        _Column("#", [str(row["rank"]) for row in rows]),
+        _Column("optimizer", [row["optimizer"] for row in rows], is_text=True),
+        _Column("score", [_lost(row) if row["score"] is None else number(row["score"]) for row in rows]),
+        _Column("interval", list(map(_interval, rows)), meaning),
     ]
+
+
+def _against_leaders(study: Study, problem: str) -> dict[str, str]:
+    verdicts, cells = known_verdicts(study, problem), {}
+    for leader, *rest in contenders(study, problem):
+        found = {e.label: verdicts[key].verdict for e in rest if (key := (e.label, leader.label)) in verdicts}
+        cells |= found | ({leader.label: "leader"} if found else {})
+    return cells
+
+
+def _verdict_column(study: Study, problem: str, rows: list[Row]) -> _Column:
+    reference = study.reference(problem)
+    cells = {reference.label: "reference"} if reference else _against_leaders(study, problem)
+    for row in (row for row in rows if row["verdict"]):
+        is_usual = reference and row["against"] == reference.label
+        cells[row["optimizer"]] = row["verdict"] if is_usual else f"{row['verdict']}, against {row['against']}"
+    standard = reference.label if reference else "the leader" + " of its criterion" * (len(study.leagues(problem)) > 1)
+    meaning = f"Against {standard}, seed by seed; equivalent is within {margin_text(study)}."
+    return _Column("verdict", [cells.get(row["optimizer"], "–") for row in rows], meaning, is_text=True)
+
+
+def _speedup_column(study: Study, problem: str, rows: list[Row], faster: dict[str, Speedup]) -> _Column:
+    cells = [speedup_text(found) if (found := faster.get(row["optimizer"])) else "–" for row in rows]
+    meaning = f"How many times as long {study.design(problem).reference} must train to match it (95% interval)."
+    return _Column("speed-up", cells, meaning, is_text=True)
 
 
 def _telling_axes(race: Race | None) -> list[str]:
@@ -95,46 +163,82 @@ def _telling_axes(race: Race | None) -> list[str]:
     return [axis for axis in COSTS if axis in times and (axis != "evaluations" or times[axis] != times["steps"])]
 
 
-def _verdict_cell(row: Row, reference: str) -> str:
-    if not row["verdict"]:
-        return "reference" if row["optimizer"] == reference else "–"
-    return str(row["verdict"]) if row["against"] == reference else f"{row['verdict']}, against {row['against']}"
+def _target_text(race: Race) -> str:
+    costs = " / ".join(_telling_axes(race)).capitalize()
+    return f"{costs} to a target of {number(race.target)}{' (derived)' if race.derived else ''}"
 
 
-def _design_columns(table: Ranking, study: Study, rows: list[Row]) -> None:
+def _to_target(row: Row, axes: list[str]) -> str:
+    if row["steps_to_target"] is None:
+        return "–" if row["target"] is None else "missed"
+    return " / ".join(number(row[f"{axis}_to_target"], 2 if axis == "seconds" else 4) for axis in axes)
+
+
+def _target_column(study: Study, problem: str, rows: list[Row], race: Race | None) -> _Column:
+    meaning = target_remark(study, problem, race) if problem in study.ranked else ""
+    if race:
+        usual = f"The target is {'the reference' if study.reference(problem) else 'the middle contestant'}'s score."
+        median = "The cost is the median over seeds, with a miss as never"
+        if "seconds" in race.times:
+            median += ". Where nearly half miss, it is the slowest arrival's time, which can exceed the median seconds"
+        meaning = " ".join(filter(None, [f"{_target_text(race)}.", meaning or usual * race.derived, f"{median}."]))
+    return _Column("to target", [_to_target(row, _telling_axes(race)) for row in rows], meaning)
+
+
+def _seeds(row: Row) -> str:
+    finished = max(0, row["seeds"] - row["diverged"] - row["failed"])
+    return str(finished) if finished == row["seeds"] else f"{finished} of {row['seeds']}"
+
+
+def _further_columns(study: Study, problem: str, rows: list[Row], race: Race | None) -> list[_Column]:
+    cost = study.design(problem).train_for
+    lengths = ["steps", *cost.keys() & {"evaluations"}] if cost and problem in study.ranked else []
+    test_metrics = dict.fromkeys(name for row in rows for name in row["metrics"] if _is_test(name))
+    chosen = "The settings that tuning chose, on other seeds." + f" {_REPEATS}" * _has_repeats(study, problem)
+    timed = "The median time that a seed trained for, without loading data, warming up and evaluating."
+    return [
+        _Column("seeds", list(map(_seeds, rows)), "How many final seeds ended with a score."),
+        _Column("tuned", [settings_text(row["setting"]) or "–" for row in rows], chosen, is_text=True),
+        _Column("budget", [str(row["tuning_trials"]) for row in rows], "How many trials its tuning had."),
+        *(
+            _Column(name, [number(row[name], 6) for row in rows], f"The {name} that it trained for.")
+            for name in lengths
+        ),
+        _target_column(study, problem, rows, race),
+        _Column("seconds", [number(row["seconds"], 2) for row in rows], timed),
+        _Column("memory", [size(row["state_bytes"]) for row in rows], "The size of the optimizer's own state."),
+        *(
+            _Column(name.replace("_", " "), [number(row["metrics"].get(name)) for row in rows], _TEST_METRIC)
+            for name in test_metrics
+        ),
+    ]
+
+
+def _add_captions(table: Ranking, study: Study, race: Race | None) -> None:
     problem = table.problem
-    cost, reference, faster = study.design(problem).train_for, study.reference(problem), speedups(study, problem)
-    columns = {
-        name: [number(row[name], 6) for row in rows] for name in ("steps", *cost.keys() & {"evaluations"}) if cost
-    }
-    if reference:
-        columns["verdict"] = [_verdict_cell(row, reference.label) for row in rows]
-    table.findings = findings(study, problem, faster)
-    if faster:
-        columns["speed-up"] = [speedup_text(found) if (found := faster.get(row["optimizer"])) else "–" for row in rows]
-    for name, cells in columns.items():
-        table.header.append(name)
-        for row, cell in zip(table.rows, cells):
-            row.append(cell)
+    scores = f"Median {metric_name(study, problem)} {when_scored(study, problem)}; "
+    scores += f"{'higher' if study.maximize[problem] else 'lower'} is better."
+    untested = _untested_remark(study, problem)
+    table.short_caption = " ".join(filter(None, [scores, _tuning_remark(study, problem), untested]))
+    remarks = [scores, "The budget is in tuning trials.", _REPEATS * _has_repeats(study, problem)]
+    remarks += [f"{_target_text(race)}." if race else "", target_remark(study, problem, race), untested]
+    table.caption = " ".join(filter(None, [*remarks, study.manifest.notes.get(problem)]))
 
 
 def _fill(table: Ranking, study: Study, rows: list[Row], race: Race | None) -> None:
-    problem, axes = table.problem, _telling_axes(race)
-    test_metrics = list(dict.fromkeys(name for row in rows for name in row["metrics"] if _is_test(name)))
-    table.header += [name.replace("_", " ") for name in test_metrics]
-    table.rows = [_cells(row, axes, test_metrics) for row in rows]
-    if problem not in study.ranked:
-        return
-    _design_columns(table, study, rows)
-    caption = f"Median {metric_name(study, problem)} {when_scored(study, problem)}; "
-    caption += f"{'higher' if study.maximize[problem] else 'lower'} is better. The budget is in tuning trials."
-    if any(len(entry.searches) > 1 for entry in study.ranked[problem]):
-        caption += " The seeds take turns among the repeats' winners, and the first one's settings are shown."
-    if race:
-        costs = " / ".join(axes).capitalize()
-        caption += f" {costs} to a target of {number(race.target)}{' (derived)' if race.derived else ''}."
-    remarks = caption, target_remark(study, problem, race), _untested_remark(study, problem)
-    table.caption = " ".join(filter(None, [*remarks, study.manifest.notes.get(problem)]))
+    problem, columns = table.problem, _score_columns(rows)
+    if problem in study.ranked:
+        faster = speedups(study, problem)
+        judged = _verdict_column(study, problem, rows), _speedup_column(study, problem, rows, faster)
+        columns += (column for column in judged if set(column.cells) != {"–"})
+        table.findings = findings(study, problem, faster)
+        _add_captions(table, study, race)
+    table.main_columns = len(columns)
+    columns += _further_columns(study, problem, rows, race)
+    table.header = [column.header for column in columns]
+    table.rows = [list(cells) for cells in zip(*(column.cells for column in columns))]
+    table.text_columns = tuple(index for index, column in enumerate(columns) if column.is_text)
+    table.glossary = {column.header: column.meaning for column in columns if column.meaning}
 
 
 def rankings(study: Study, all_races: dict[str, Race] | None = None, only: list[str] | None = None) -> list[Ranking]:
