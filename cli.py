@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import os
+import shlex
 import signal
 import sys
 import traceback
@@ -11,11 +12,33 @@ from collections.abc import Iterator
 from enum import IntEnum, StrEnum
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, TextIO
+from typing import TYPE_CHECKING, Annotated, Any, TextIO
 
 import typer
+from typer.core import TyperCommand
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+if TYPE_CHECKING:
+    from psgd_bench.results.analysis.study import Study
+
+# typer's help in boxes shows Python's types, as in <bool> beside every flag.
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+class _Command(TyperCommand):
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        """An argument goes by its metavar alone, where typer would add its type, as in SUITE <str>."""
+        for kind in ("argument", "option"):
+            rows = [
+                (each.metavar if kind == "argument" else record[0], record[1])
+                for each in self.get_params(ctx)
+                if each.param_type_name == kind and (record := each.get_help_record(ctx))
+            ]
+            if rows:
+                with formatter.section(f"{kind.capitalize()}s"):
+                    formatter.write_dl(rows)
+
+
+_command = partial(app.command, cls=_Command)
 
 
 class Exit(IntEnum):
@@ -40,15 +63,18 @@ Format = StrEnum("Format", "csv json markdown latex")
 SuiteArgument = Annotated[str, typer.Argument(metavar="SUITE", help="A suite file, or the name of a shipped suite.")]
 FolderArgument = Annotated[Path, typer.Argument(metavar="DIR", help="The --out folder of a run.")]
 LabelArgument = Annotated[str, typer.Argument(metavar="LABEL", help="A contestant's label.")]
-ProblemOption = Annotated[str | None, typer.Option(metavar="LABEL", help="Needed if the suite has several.")]
-OutOption = Annotated[Path | None, typer.Option(help="Where results go.", metavar="DIR", show_default="runs/NAME")]
+ProblemOption = Annotated[str | None, typer.Option(metavar="LABEL", help="The problem, if the suite has several.")]
+OutOption = Annotated[Path | None, typer.Option(metavar="DIR", help="Where results go. By default, runs/NAME.")]
 WorkersOption = Annotated[
     int | None,
-    typer.Option(min=1, max=1024, help="Worker processes.", show_default="one a core, up to 8, or one a GPU"),
+    typer.Option(metavar="N", min=1, max=1024, help="Worker processes. By default, one a core, up to 8, or one a GPU."),
 ]
 DeviceOption = Annotated[Device, typer.Option(help="auto takes CUDA if there is any, unless every problem is tiny.")]
 OnlyOption = Annotated[
     list[str] | None, typer.Option(metavar="LABEL", help="Show only this contestant or sweep. It can be repeated.")
+]
+DetailsOption = Annotated[
+    bool, typer.Option("--details", help="Also print the tuned settings, the costs and each verdict's figures.")
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 WandbOption = Annotated[WandbMode | None, typer.Option(help="Overrides WANDB_MODE and the suite.")]
@@ -84,29 +110,46 @@ def _make_folder_for(option: str, path: Path | None) -> None:
         raise SuiteError(f"{option}: can't make the folder of {path}: {error.strerror}") from None
 
 
-def _print_results(folder: Path) -> None:
+def _say_errors(study: "Study") -> int:
+    """Returns how many trials failed."""
+    from psgd_bench.results.text.terminal import harmless, wrapped
+
+    failed = [(entry, run) for entry, run in study.runs() if not run.outcome.finished]
+    errors = {(run.outcome.error or "").strip().rpartition("\n")[2]: (entry, run) for entry, run in failed}
+    for entry, run in list(errors.values())[:3]:
+        error = f"\n{entry.label} on {entry.problem}, seed {run.trial.seed}: {run.outcome.error}"
+        _say("\n".join(map(harmless, error.split("\n"))))
+    if failed:
+        command = f"psgd-bench export {_typed(study.store.folder)} --table trials"
+        _say(wrapped(f"{len(failed)} trials failed or timed out; `{command}` has every error."))
+    return len(failed)
+
+
+def _typed(folder: Path) -> str:
+    return shlex.quote(f"./{folder}" if str(folder).startswith("-") else str(folder))
+
+
+def _print_results(folder: Path, details: bool) -> int:
+    """Returns how many trials failed. Their errors come before the answer, so that it stays on the screen."""
     from psgd_bench.results.analysis.study import Study
     from psgd_bench.results.storage.store import Store
-    from psgd_bench.results.text.overviews import overviews
-    from psgd_bench.results.text.ranking import rankings
-    from psgd_bench.results.text.terminal import print_table
+    from psgd_bench.results.text.printout import Printout
+    from psgd_bench.results.text.terminal import wrapped
 
     with Store(folder) as store:
         study = Study(store)
-        for table in rankings(study) + overviews(study):
-            print_table(table.problem, table.caption, table.header, table.rows, table.text_columns)
-            for line in [*table.findings.values(), *(f"warning: {warning}" for warning in table.warnings)]:
-                print(line, flush=True)
-        failed = [(entry, run) for entry, run in study.runs() if not run.outcome.finished]
-    if failed:
-        errors = {(run.outcome.error or "").strip().splitlines()[-1]: (entry, run) for entry, run in failed}
-        for entry, run in list(errors.values())[:3]:
-            _say(f"\n{entry.label} on {entry.problem}, seed {run.trial.seed}: {run.outcome.error}")
-        _say(f"{len(failed)} trials failed or timed out; `psgd-bench export {folder} --table trials` has every error.")
-        raise typer.Exit(Exit.TRIAL_FAILED)
+        printout = Printout(study, details)
+        printout.print_tables()
+        sys.stdout.flush()
+        failures = _say_errors(study)
+        printout.print_answer()
+        sys.stdout.flush()
+    if not details:
+        _say(wrapped(f"settings and costs: `psgd-bench show {_typed(folder)} --details`", "  "))
+    return failures
 
 
-@app.command(context_settings={"allow_extra_args": True})
+@_command(context_settings={"allow_extra_args": True})
 def run(
     context: typer.Context,
     suite: SuiteArgument,
@@ -122,8 +165,10 @@ def run(
         list[Path] | None, typer.Option(metavar="DIR...", help="Also take matching trials from these folders.")
     ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Validate, and show what would run.")] = False,
+    details: DetailsOption = False,
 ) -> None:
     """Tune and compare a suite's optimizers. Stored trials are reused, so a stopped run continues."""
+    from psgd_bench.results.storage.folder import REPORT
     from psgd_bench.runners.folders import default_folder
     from psgd_bench.runners.session import preview_suite, run_suite
     from psgd_bench.suites import load_suite
@@ -153,7 +198,17 @@ def run(
         rerun=rerun,
         reuse=others,
     )
-    _print_results(folder)
+    failures = _print_results(folder, details)
+    if not no_report:
+        _say(f"report: {folder / REPORT}")
+    if failures:
+        raise typer.Exit(Exit.TRIAL_FAILED)
+
+
+@_command()
+def show(folder: FolderArgument, details: DetailsOption = False) -> None:
+    """Print the answer of a run again, without training."""
+    _print_results(folder, details)
 
 
 @contextlib.contextmanager
@@ -180,18 +235,18 @@ def _debugging(pdb: bool) -> Iterator[None]:
         raise typer.Exit(Exit.TRIAL_FAILED) from None
 
 
-@app.command()
+@_command()
 def trial(
     suite: SuiteArgument,
     label: LabelArgument,
     problem: ProblemOption = None,
-    seed: Annotated[int | None, typer.Option(min=0, max=10**9, metavar="N", show_default="0")] = None,
+    seed: Annotated[int | None, typer.Option(min=0, max=10**9, metavar="N", help="The seed. By default, 0.")] = None,
     trial_id: Annotated[str | None, typer.Option("--id", metavar="TRIAL", help="Replay this stored trial.")] = None,
     assignments: Annotated[
         list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change an option, or steps, clip and so on.")
     ] = None,
     out: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="The results with the tuned settings.", show_default="runs/NAME")
+        Path | None, typer.Option(metavar="DIR", help="The results with the tuned settings. By default, runs/NAME.")
     ] = None,
     save: Annotated[
         Path | None, typer.Option(metavar="FILE", dir_okay=False, help="Write the model's state_dict.")
@@ -199,7 +254,7 @@ def trial(
     pdb: Annotated[bool, typer.Option("--pdb", help="Open the debugger at an error.")] = False,
     device: DeviceOption = Device.auto,
 ) -> None:
-    """Run one trial in this process, with the tuned settings and a real traceback. Nothing is stored."""
+    """Run one trial in this process. It has the tuned settings and a real traceback, and nothing is stored."""
     if device == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # As in a worker.
     from psgd_bench.runners import replay
@@ -224,9 +279,9 @@ def trial(
             _say(f"Wrote {save}")
 
 
-@app.command()
+@_command()
 def settings(folder: FolderArgument, label: LabelArgument, problem: ProblemOption = None) -> None:
-    """Print Python that defines make_optimizer(model), with a contestant's tuned settings and groups."""
+    """Print a contestant's tuned settings as Python. That defines make_optimizer(model), with its groups."""
     from psgd_bench.results.analysis.study import Study
     from psgd_bench.results.storage.store import Store
     from psgd_bench.runners.settings import settings_code
@@ -236,10 +291,12 @@ def settings(folder: FolderArgument, label: LabelArgument, problem: ProblemOptio
     print(code)
 
 
-@app.command("list")
+@_command("list")
 def list_(
-    kind: Kind,
-    name: Annotated[str | None, typer.Argument(help="Show the options of this, or of FILE.py:Name.")] = None,
+    kind: Annotated[Kind, typer.Argument(metavar="KIND", help="problems, optimizers or suites.")],
+    name: Annotated[
+        str | None, typer.Argument(metavar="NAME", help="Show the options of this, or of FILE.py:Name.")
+    ] = None,
 ) -> None:
     """List the built-in problems, optimizers or suites."""
     from psgd_bench.runners import catalogue
@@ -248,8 +305,8 @@ def list_(
     print(listings[kind.value](name))
 
 
-@app.command()
-def init(file: Annotated[Path, typer.Argument()] = Path("suite.yaml")) -> None:
+@_command()
+def init(file: Annotated[Path, typer.Argument(metavar="FILE", help="Where to write it.")] = Path("suite.yaml")) -> None:
     """Write a commented suite to start from."""
     from psgd_bench.suites.errors import SuiteError
     from psgd_bench.suites.format.schema import TEMPLATE
@@ -263,7 +320,7 @@ def init(file: Annotated[Path, typer.Argument()] = Path("suite.yaml")) -> None:
     _say(f"Wrote {file}. Run it with: psgd-bench run {file}")
 
 
-@app.command()
+@_command()
 def report(folder: FolderArgument, only: OnlyOption = None) -> None:
     """Draw the figures and report.html from stored results."""
     from psgd_bench.results import load_results
@@ -271,7 +328,7 @@ def report(folder: FolderArgument, only: OnlyOption = None) -> None:
     _say(f"report: {load_results(folder).report(only)}")
 
 
-@app.command()
+@_command()
 def plot(
     folder: FolderArgument,
     kind: Annotated[
@@ -286,10 +343,10 @@ def plot(
     only: OnlyOption = None,
     metric: Annotated[
         str | None,
-        typer.Option(metavar="M", help="For curves, finals, ladder and diagnostics.", show_default="the score"),
+        typer.Option(metavar="NAME", help="For curves, finals, ladder and diagnostics. By default, the score."),
     ] = None,
     x: Annotated[
-        str | None, typer.Option("--x", metavar="AXIS", help="steps, evaluations or seconds.", show_default="steps")
+        str | None, typer.Option("--x", metavar="AXIS", help="steps, evaluations or seconds. By default, steps.")
     ] = None,
     size: Annotated[str | None, typer.Option(metavar="WxH", help="In inches, such as 3.25x2.4.")] = None,
 ) -> None:
@@ -303,7 +360,7 @@ def plot(
     _say("\n".join([*(f"warning: {line}" for line in cautions(figure)), f"Wrote {to}"]))
 
 
-@app.command()
+@_command()
 def status(folder: FolderArgument, as_json: JsonOption = False) -> None:
     """Show how far a run is, from another terminal, or how it ended."""
     from psgd_bench.results.text.status import status_of, status_text
@@ -312,14 +369,14 @@ def status(folder: FolderArgument, as_json: JsonOption = False) -> None:
     print(found.as_json() if as_json else status_text(found))
 
 
-@app.command()
+@_command()
 def compare(
     folder: FolderArgument,
-    a: Annotated[str, typer.Argument(help="A contestant's label.")],
-    b: Annotated[str, typer.Argument(help="Another label.")],
+    a: Annotated[str, typer.Argument(metavar="A", help="A contestant's label.")],
+    b: Annotated[str, typer.Argument(metavar="B", help="Another label.")],
     as_json: JsonOption = False,
 ) -> None:
-    """Say whether A is better than B on each problem, and at what cost."""
+    """Say whether A is better than B, and at what cost."""
     from psgd_bench.results.analysis.study import Study
     from psgd_bench.results.storage.store import Store
     from psgd_bench.results.text import compare as comparison
@@ -329,10 +386,12 @@ def compare(
     print(json.dumps(rows, indent=1) if as_json else "\n\n".join(map(comparison.paragraph, rows)))
 
 
-@app.command()
+@_command()
 def export(
     folder: FolderArgument,
-    table: Annotated[Table, typer.Option()] = Table.summary,
+    table: Annotated[
+        Table, typer.Option(help="A row is a trial, a measurement, or a contestant on a problem.")
+    ] = Table.summary,
     format: Annotated[Format, typer.Option(help="markdown and latex are for the summary.")] = Format.csv,
     pivot: Annotated[
         bool, typer.Option("--pivot", help="One table of scores, with a column for each problem, for a paper.")
@@ -347,7 +406,7 @@ def export(
         exporting.export(Study(store), table.value, format.value, sys.stdout, pivot)
 
 
-@app.command()
+@_command()
 def baseline(
     suite: SuiteArgument,
     to: Annotated[Path, typer.Option(metavar="FILE", help="The baseline to write.")],
@@ -364,7 +423,7 @@ def baseline(
         ),
     ] = None,
 ) -> None:
-    """Tune a suite, and freeze its settings, scores and costs for `check`."""
+    """Tune a suite, and freeze its results for `check`. Those are its settings, scores and costs."""
     from psgd_bench.runners.folders import default_folder
     from psgd_bench.runners.regression import make_baseline
     from psgd_bench.suites import load_suite
@@ -376,7 +435,7 @@ def baseline(
     _say(f"Wrote {to}")
 
 
-@app.command()
+@_command()
 def check(
     suite: SuiteArgument,
     baseline: Annotated[Path, typer.Option(metavar="FILE", help="Made by `psgd-bench baseline`.")],
@@ -388,9 +447,8 @@ def check(
     wandb: WandbOption = None,
     thorough: Annotated[bool, typer.Option("--thorough", help="Run the baseline's reserve seeds in any case.")] = False,
 ) -> None:
-    """Run a baseline's settings afresh, and exit 1 if scores or costs got worse."""
+    """Exit 1 if scores or costs got worse than a baseline's. Its settings are run afresh."""
     from psgd_bench.results.text import check_output
-    from psgd_bench.results.text.terminal import print_table
     from psgd_bench.runners import regression
     from psgd_bench.runners.folders import default_folder
     from psgd_bench.suites import load_suite
@@ -399,11 +457,7 @@ def check(
     for option, path in (("--junit", junit), ("--markdown", markdown)):
         _make_folder_for(option, path)
     findings = regression.check(loaded, baseline, out or default_folder(loaded), workers, device.value, wandb, thorough)
-    print_table(loaded.name, check_output.CAPTION, check_output.HEADER, map(check_output.row, findings), (0, 1, 2))
-    print("\n".join(["", *check_output.details(findings)]))
-    if replays := check_output.commands(findings):
-        print("\n  ".join([check_output.REPLAY, *replays]))
-    print(check_output.headline(findings))
+    check_output.print_findings(loaded.name, findings)
     for path, render in ((junit, check_output.as_junit), (markdown, check_output.as_markdown)):
         if path:
             path.write_text(render(loaded.name, findings), "utf-8")
@@ -411,31 +465,38 @@ def check(
         raise _Regression
 
 
-@app.command()
+@_command()
 def history(folder: FolderArgument) -> None:
-    """Tabulate and plot each score and cost over the checks recorded in DIR."""
+    """Tabulate and plot scores and costs over the checks in DIR."""
     from psgd_bench.results.report.history import CAPTION, HEADER, history_tables, in_commit_order, plot_history
     from psgd_bench.results.storage.errors import StoreError
     from psgd_bench.results.storage.folder import FIGURES
     from psgd_bench.results.storage.store import Store
-    from psgd_bench.results.text.terminal import print_table
+    from psgd_bench.results.text.terminal import print_heading, print_table
 
     with Store(folder) as store:
         checks = in_commit_order(store.checks())
     if not checks:
         raise StoreError(f"{folder} has no recorded checks; `psgd-bench check --out {folder}` records them")
     for problem, rows in history_tables(checks):
-        print_table(problem, CAPTION, HEADER, rows, range(4))
+        print_heading(problem, CAPTION)
+        print_table(HEADER, rows, range(4))
     for path in plot_history(checks, folder / FIGURES):
         _say(f"figure: {path}")
 
 
-@app.command()
+@_command()
 def sync(
     folder: FolderArgument,
-    project: Annotated[str | None, typer.Option(help="Instead of the suite's.")] = None,
-    entity: Annotated[str | None, typer.Option(help="Instead of the suite's.")] = None,
-    timeout: Annotated[float | None, typer.Option(min=1, help="Seconds to wait for each answer.")] = None,
+    project: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The W&B project, instead of the suite's.")
+    ] = None,
+    entity: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The W&B team or user, instead of the suite's.")
+    ] = None,
+    timeout: Annotated[
+        float | None, typer.Option(metavar="SECONDS", min=1, help="How long to wait for each answer.")
+    ] = None,
 ) -> None:
     """Upload the stored trials and checks that W&B doesn't have yet."""
     from psgd_bench.results import load_results

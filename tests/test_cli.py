@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -6,6 +7,10 @@ import tomllib
 
 import pytest
 from harness_tools import COMMAND, FIXTURES, ROOT, cli, write
+from typer.main import get_command
+from typer.testing import CliRunner
+
+from psgd_bench.cli import app
 
 
 def test_help_and_exports_import_no_torch(tmp_path):
@@ -20,6 +25,15 @@ def test_the_version_is_the_projects(tmp_path):
     assert cli("--version", cwd=tmp_path).stdout == f"psgd-bench {version}\n"
 
 
+@pytest.mark.parametrize("name", ["", *get_command(app).commands])
+def test_help_explains_everything_in_80_columns_without_pythons_types(name):
+    command = get_command(app).commands[name] if name else get_command(app)
+    assert all(parameter.help for parameter in command.params)
+    said = CliRunner().invoke(app, [*name.split(), "--help"], prog_name="psgd-bench").stdout
+    assert "--help" in said and max(map(len, said.splitlines())) <= 80
+    assert not re.search(r"<[a-z ]+>|\b(TEXT|INTEGER|FLOAT|PATH)\b|[a-z`]\.\.\.", said)
+
+
 def test_a_missing_argument_is_bad_input(tmp_path):
     assert "Missing argument" in cli("run", cwd=tmp_path, code=2).stderr
 
@@ -32,6 +46,10 @@ def test_smoke_in_a_folder_with_clashing_files(tmp_path):
     made = {path.name for path in (tmp_path / "runs/smoke").rglob("*")}
     assert {"results.sqlite", "report.html", "rosenbrock-curves.png", "rosenbrock-curves.pdf"} <= made
     assert "wandb" not in made
+    assert output.stderr.endswith("\nreport: runs/smoke/report.html\n") and output.stderr.count("report: ") == 1
+    assert cli("show", "runs/smoke", cwd=tmp_path).stdout == output.stdout
+    again = cli("run", "smoke", "--no-report", "--details", cwd=tmp_path)
+    assert "report.html" not in again.stdout + again.stderr and "lr=" in again.stdout
 
 
 def test_init_and_list(tmp_path):

@@ -15,6 +15,7 @@ from psgd_bench.results.formatting import listed, number
 from psgd_bench.results.storage.records import COUNTED_UNITS, Outcome
 
 ENOUGH_SEEDS = 5
+UNFINISHED = "the run is unfinished; the same command continues it"
 # Loads differ when the shares of their seconds that two contestants spent waiting for a core differ by this much.
 _LOAD_GAP = 0.15
 # Less waiting than this, over a contestant's seeds, is a few turns of the scheduler and no sign of load.
@@ -145,7 +146,7 @@ def _other_lengths(entries: list[ScoredEntry]) -> str | None:
 
 def _shared_warnings(study: Study, entries: list[ScoredEntry], race: Race | None) -> Iterator[str]:
     if not study.manifest.complete:
-        yield "the run is unfinished; the same command continues it"
+        yield UNFINISHED
     problem = entries[0].problem
     yield from study.manifest.warnings.get(problem, [])
     design = study.design(problem)

@@ -122,12 +122,15 @@ def _against_closest(study: Study, lead: _Lead, rival: str) -> str:
 
 def _against_others(lead: _Lead, others: list[str]) -> str:
     groups = {word: some for word in reversed(_RELATIONS) if (some := [x for x in lead.rivals(word) if x in others])}
-    it = lead.best.label if lead.is_tied else "it"
+    it, subject = (lead.best.label, lead.best.label) if lead.is_tied else ("it", "It")
     if len(others) <= _MOST_NAMED:
         clauses = [f"{_RELATIONS[word]} {listed(some)}" for word, some in groups.items()]
-        return f"{it if lead.is_tied else 'It'} {listed(clauses)}."
-    clauses = [f"{_RELATIONS[word]} {len(some) if len(groups) > 1 else 'each'}" for word, some in groups.items()]
-    return f"Of the other {len(others)}, {it} {listed(clauses)}."
+        return f"{subject} {listed(clauses)}."
+    if len(groups) == 1:
+        (word,) = groups
+        return f"{subject} {_RELATIONS[word]} {'any of ' * (word == 'inconclusive')}the remaining {len(others)}."
+    clauses = [f"{_RELATIONS[word]} {len(some)}" for word, some in groups.items()]
+    return f"Of the remaining {len(others)}, {it} {listed(clauses)}."
 
 
 def _against_reference(contents: Contents, lead: _Lead, reference: ScoredEntry) -> Iterator[str]:
@@ -185,13 +188,14 @@ def _in_brief(contents: Contents, lead: _Lead) -> str:
     if lead.is_tied or not (lead.closest and doubts):
         return f"{lead.place}."
     word = lead.verdicts[lead.closest].verdict
-    if len(lead.rivals(word)) < len(doubts) and word != "worse":
-        return f"{lead.place}, but {_RELATIONS['inconclusive']} {_some(doubts)}."
-    return f"{lead.place}, but {'seed by seed ' * (word == 'worse')}{_RELATIONS[word]} {_some(lead.rivals(word))}."
-
-
-def _some(labels: list[str]) -> str:
-    return listed(labels) if len(labels) <= _MOST_NAMED else f"{len(labels)} others"
+    rivals = doubts if word == "inconclusive" else lead.rivals(word)
+    if len(rivals) <= _MOST_NAMED:
+        whom = (" or " if word == "inconclusive" else " and ").join(rivals)
+    elif len(rivals) < len(lead.verdicts):
+        whom = f"{len(rivals)} of its {len(lead.verdicts)} rivals"
+    else:
+        whom = "any rival" if word == "inconclusive" else "every rival"
+    return f"{lead.place}, but {'seed by seed ' * (word == 'worse')}{_RELATIONS[word]} {whom}."
 
 
 def briefly(contents: Contents, problem: str) -> str:
@@ -203,18 +207,19 @@ def briefly(contents: Contents, problem: str) -> str:
 
 def _best_record(found: list[Record], total: int) -> str:
     best, everywhere = found[0], "both problems" if total == 2 else f"all {total} problems"
-    if champion := next((record for record in found if record.outright == total), None):
-        return f"{champion.label} is better than every rival on {everywhere}."
+    if len(champions := [record.label for record in found if record.outright == total]) == 1:
+        return f"{champions[0]} is better than every rival on {everywhere}."
     if all(record.verdicts.keys() == {"equivalent"} for record in found):
         return f"The optimizers are equivalent on {everywhere}."
     if not any(record.verdicts["better"] for record in found):
         return f"On none of the {total} problems do the seeds show one optimizer to be better than another."
     opening = f"No optimizer is the clear winner on {everywhere}."
-    if len(tied := [record.label for record in found if record.balance == best.balance]) > 1:
-        return f"{opening} {listed(tied)} share the best record of wins and losses."
     wins, losses = _counted(best.verdicts["better"], "win"), _counted(best.verdicts["worse"], "loss", "losses")
     outright = f", and beats every rival on {_counted(best.outright, 'problem')}" * bool(best.outright)
     record = f"{wins} and {losses} in {_counted(best.verdicts.total(), 'comparison')}"
+    if len(tied := [each for each in found if each.balance == best.balance]) > 1:
+        figures = f", each with {record}" if all(each.verdicts == best.verdicts for each in tied) else ""
+        return f"{opening} {listed([each.label for each in tied])} share the best record{figures}."
     return f"{opening} {best.label} has the best record, {record}{outright}."
 
 

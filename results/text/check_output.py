@@ -10,6 +10,7 @@ from psgd_bench.results.analysis.gate.finding import Finding, typical
 from psgd_bench.results.formatting import markdown, markdown_table, number
 from psgd_bench.results.storage.baseline import Seed
 from psgd_bench.results.storage.records import finite_or_none
+from psgd_bench.results.text.terminal import harmless, print_heading, print_prose, print_table
 
 HEADER = ["problem", "optimizer", "result", "baseline", "now", "change", "p", "seeds", *SPEEDS.values()]
 CAPTION = (
@@ -71,6 +72,17 @@ def headline(findings: list[Finding]) -> str:
         return f"Regression in {count} of {results}.{doubts}"
     hint = " Some improved: renew the baseline with `psgd-bench baseline`." * any(f.improvements for f in findings)
     return f"No regression in {results}.{doubts}{hint}"
+
+
+def print_findings(suite: str, findings: list[Finding]) -> None:
+    print_heading(suite, CAPTION)
+    print_table(HEADER, map(row, findings), text_columns=(0, 1, 2))
+    print()
+    for line in details(findings):
+        print_prose(line, indent="  ")
+    if replays := commands(findings):
+        print("\n  ".join([REPLAY, *map(harmless, replays)]))
+    print_prose(headline(findings))
 
 
 def as_markdown(suite: str, findings: list[Finding]) -> str:

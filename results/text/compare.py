@@ -14,6 +14,7 @@ from psgd_bench.results.analysis.targets import Race, races
 from psgd_bench.results.formatting import listed, number
 from psgd_bench.results.storage.errors import StoreError
 from psgd_bench.results.storage.records import finite_or_none
+from psgd_bench.results.text.terminal import wrapped
 from psgd_bench.results.text.verdicts import sentence, speedup_text, tuning_text
 
 
@@ -84,4 +85,5 @@ def paragraph(row: dict[str, Any]) -> str:
     if row["missed_target"]:
         lines.append(f"The target of {target} is missed by {listed(row['missed_target'])}.")
     lines += filter(None, [row["note"], *(f"warning: {warning}" for warning in row["warnings"])])
-    return "\n  ".join(lines)
+    first, *rest = lines
+    return "\n".join([wrapped(first, "  "), *(wrapped(line, "  ", margin="  ") for line in rest)])

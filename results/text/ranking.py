@@ -133,7 +133,8 @@ def _score_columns(rows: list[Row]) -> list[_Column]:
 
 
 def _against_leaders(study: Study, problem: str) -> dict[str, str]:
-    verdicts, cells = known_verdicts(study, problem), {}
+    verdicts = known_verdicts(study, problem)
+    cells: dict[str, str] = {}
     for leader, *rest in contenders(study, problem):
         found = {e.label: verdicts[key].verdict for e in rest if (key := (e.label, leader.label)) in verdicts}
         cells |= found | ({leader.label: "leader"} if found else {})
@@ -153,7 +154,7 @@ def _verdict_column(study: Study, problem: str, rows: list[Row]) -> _Column:
 
 def _speedup_column(study: Study, problem: str, rows: list[Row], faster: dict[str, Speedup]) -> _Column:
     cells = [speedup_text(found) if (found := faster.get(row["optimizer"])) else "–" for row in rows]
-    meaning = f"How many times as long {study.design(problem).reference} must train to match it (95% interval)."
+    meaning = f"How many times as long {study.design(problem).reference} needs to match it (95% interval)."
     return _Column("speed-up", cells, meaning, is_text=True)
 
 

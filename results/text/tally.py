@@ -68,14 +68,13 @@ def _sweep_sentence(sweep: Sweep, total: int) -> str:
             return f" on {listed(problems)}"
         return {1: "", 2: " on both problems"}.get(total, f" on all {total} problems")
 
-    clauses = []
-    if sweep.differing:
-        clauses.append(f"differ{on(sweep.differing)}, with {_standings(sweep)}")
-    if sweep.equivalent:
-        clauses.append(f"are equivalent{on(sweep.equivalent)}")
-    if sweep.unsettled:
-        clauses.append(f"are shown neither to differ nor to be equivalent{on(sweep.unsettled)}")
-    return f"The {len(sweep.members)} variants of {sweep.name} {'; they '.join(clauses)}."
+    variants = f"{len(sweep.members)} variants of {sweep.name}"
+    shown = [f"differ{on(sweep.differing)}, with {_standings(sweep)}"] if sweep.differing else []
+    shown += [f"are equivalent{on(sweep.equivalent)}"] if sweep.equivalent else []
+    if not shown:
+        return f"The seeds can't tell whether the {variants} differ{on(sweep.unsettled)}."
+    doubt = f";{on(sweep.unsettled)}, the seeds can't tell whether they differ" if sweep.unsettled else ""
+    return f"The {variants} {'; they '.join(shown)}{doubt}."
 
 
 def sweep_sentences(contents: Contents) -> list[str]:

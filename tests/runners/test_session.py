@@ -291,13 +291,11 @@ def test_a_probe_warns_on_every_table_falls_back_and_is_stored(tmp_path):
         "Cycles runs its trials alone" in first.stderr
         and "rosenbrock runs its trials alone, not stacked: autocast" in first.stderr
     )
-    assert "the same batches" in again.stdout and "built a model" not in again.stderr
-    assert (
-        "unequal lengths: accsgd for 2 steps; apollo for 3 steps" in again.stdout
-        or "apollo for 3 steps; accsgd" in again.stdout
-    )
+    said = " ".join(again.stdout.split())
+    assert "the same batches" in said and "built a model" not in again.stderr
+    assert "unequal lengths: accsgd for 2 steps; apollo for 3 steps" in said or "apollo for 3 steps; accsgd" in said
     write(tmp_path / "p.py", source.replace("STRIDE", "0"))
-    assert "the same batches" not in cli(*command, cwd=tmp_path).stdout
+    assert "the same batches" not in " ".join(cli(*command, cwd=tmp_path).stdout.split())
 
 
 OWN_RATE = """

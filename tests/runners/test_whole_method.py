@@ -49,7 +49,8 @@ def test_it_finds_the_truth_and_the_same_after_a_kill_with_other_workers(tmp_pat
         (40, 40, 12),
     ]
     assert (fast["verdict"], fast["speedup"]) == ("better", pytest.approx(3, rel=0.02))
-    assert "fast is better than slow" in printed and "Speed-up: 3.0× (" in printed
+    said = " ".join(printed.split())
+    assert "fast ranks first" in said and "It is better than slow" in said and "speed-up over slow is 3.0× (" in said
     figures = {path.stem.rpartition("-")[2] for path in (tmp_path / "whole/figures").glob("*.png")}
     assert {"tuning", "settings", "scaling"} <= figures
 

@@ -47,7 +47,8 @@ def test_trials_record_their_threads_and_their_waiting(tmp_path):
     def run(optimizers, threads, **options):
         write(tmp_path / "s.yaml", f"{{steps: 500, seeds: 1, problems: [rosenbrock], optimizers: [{optimizers}]}}")
         environment = {**os.environ, "OMP_NUM_THREADS": threads}
-        return cli("run", "s.yaml", "--out", ".", "--no-report", cwd=tmp_path, env=environment, **options).stdout
+        done = cli("run", "s.yaml", "--out", ".", "--no-report", cwd=tmp_path, env=environment, **options)
+        return " ".join(done.stdout.split())
 
     def on_one_core():
         os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})

@@ -170,7 +170,8 @@ def test_compare(folder):
 def test_compare_races_to_the_target_on_each_axis(folder):
     row = load_results(folder).compare("quick", "cheap").iloc[0]
     assert (row.steps_to_target_ratio, row.seconds_to_target_ratio, row.missed_target) == (0.5, 5, [])
-    assert "0.5× the evaluations and 5× the seconds" in cli("compare", ".", "quick", "cheap", cwd=folder).stdout
+    said = " ".join(cli("compare", ".", "quick", "cheap", cwd=folder).stdout.split())
+    assert "0.5× the evaluations and 5× the seconds" in said
     row = load_results(folder).compare("quick", "stuck").iloc[0]
     assert (row.steps_to_target_ratio, row.missed_target) == (None, ["stuck"])
 

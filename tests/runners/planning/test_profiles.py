@@ -194,4 +194,5 @@ def test_an_adamw_written_from_scratch_ties_with_ours(tmp_path):
     write(tmp_path / "m.py", MINE)
     problem = "{name: gpt, dataset: python_docs, layers: 1, width: 16, context: 16, batch_size: 8, eval_windows: 32}"
     suite = f"steps: 60\nschedule: cosine\ntimed: false\nproblems: [{problem}]\noptimizers: [adamw, m.py:Scratch]"
-    assert "are equivalent" in cli("run", write(tmp_path / "s.yaml", suite), "--no-report", cwd=tmp_path).stdout
+    said = cli("run", write(tmp_path / "s.yaml", suite), "--no-report", cwd=tmp_path).stdout
+    assert "is equivalent to" in " ".join(said.split())

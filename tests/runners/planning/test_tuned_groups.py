@@ -174,7 +174,7 @@ def test_the_shortest_suite_from_its_run_to_its_gate(tmp_path):
     )
     done = cli("run", "s.yaml", "--out", "out", "--no-report", "--no-stack", "--workers", 1, cwd=tmp_path)
     assert done.stderr.startswith("from start to end, the suite costs at least 26 and at most 56 trials")
-    assert "sgd is worse than adamw" in done.stdout
+    assert "adamw ranks first" in done.stdout and "It is better than sgd" in " ".join(done.stdout.split())
     winner = next(row for row in table(tmp_path / "out", "summary") if row["optimizer"] == "adamw")
     setting = winner["setting"] if isinstance(winner["setting"], dict) else json.loads(winner["setting"])
     assert setting[EMBEDDING] != 1

@@ -1,3 +1,4 @@
+import os
 import re
 import shlex
 import subprocess
@@ -43,7 +44,7 @@ def test_baseline_check_and_history(tmp_path):
     assert "No regression" in check(0).stdout
     write(tmp_path / "mine.py", MINE.replace("GAIN", "0.2"))  # A default is part of the code under test.
     said = check(1).stdout
-    assert re.search(r"<mine> on logistic_regression: score worse.*on every seed", said)
+    assert re.search(r"<mine> on logistic_regression: score worse.*on every seed", said.replace("\n  ", " "))
     command = shlex.split(re.search(r"psgd-bench (trial .*)", said)[1])
     assert "lr=0.01" in command
     replayed = cli(*command, "--out", "nowhere", cwd=tmp_path).stdout
@@ -55,7 +56,7 @@ def test_baseline_check_and_history(tmp_path):
         ("apollo", False),
     ]
     assert "Regression in 1 of 2" in (tmp_path / "reports/check.md").read_text("utf-8")
-    history = cli("history", "runs/suite", cwd=tmp_path).stdout
+    history = cli("history", "runs/suite", cwd=tmp_path, env={**os.environ, "COLUMNS": "120"}).stdout
     assert history.count("<mine>") == 3 and history.count("baseline") == 2 and history.count("REGRESSED") == 1
     assert (tmp_path / "runs/suite/figures/history-logistic_regression.png").is_file()
 
