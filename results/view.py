@@ -63,12 +63,14 @@ class Results:
         metric: str | None = None,
         x: str | None = None,
         size: tuple[float, float] | None = None,
+        scale: str | None = None,
+        seeds: bool = False,
     ) -> "Figure":
         """The figure that `psgd-bench plot` writes, with its size in inches. Raises StoreError if there is none."""
         from psgd_bench.results.report.plot import plot
 
         with Store(self.folder) as store:
-            return plot(Study(store), kind, problem, only, metric, x, size)
+            return plot(Study(store), kind, problem, only, metric, x, size, scale, seeds)
 
 
 def load_results(folder: str | os.PathLike[str]) -> Results:

@@ -1,78 +1,92 @@
 """The folder figures/: every figure of a report, as PNG and PDF."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 from matplotlib.figure import Figure
 
 from psgd_bench.results.analysis.contents import Contents
 from psgd_bench.results.analysis.ladders import SPEEDUP
-from psgd_bench.results.formatting import file_stem
-from psgd_bench.results.report import figures, tuning_figures
+from psgd_bench.results.formatting import file_stem, listed
 from psgd_bench.results.report.canvas import house_style
-from psgd_bench.results.report.diagnostic_drawings import distinct, of_layers, of_roles
-from psgd_bench.results.report.drawings import figure_of, grid_of
+from psgd_bench.results.report.drawings import across, diagnostics, finals, tuning
+from psgd_bench.results.report.drawings.model import Drawing
+from psgd_bench.results.report.heat_maps import heat_map
 from psgd_bench.results.report.matrices import matrices
-from psgd_bench.results.report.scale_drawings import ablation_drawings, ladder_drawing
-from psgd_bench.results.report.sheets import Titled
+from psgd_bench.results.report.sheets import Cell, in_panels, sheet
+from psgd_bench.results.report.styles import Styles, styles_for
 
 _MADE = ".made-by-report"
-_MAX_FINALS = 40
+_MOST_ROWS = 40
+_DOTS_AN_INCH = 130
+# A figure's name, and what makes it.
+_Job = tuple[str, Callable[[], Figure]]
 
 
-def save(figure: Figure, folder: Path, name: str) -> None:
+def save(name: str, make: Callable[[], Figure], folder: Path) -> str:
     folder.mkdir(exist_ok=True)
-    for line in (line for axes in figure.axes for line in axes.lines):
-        line.set_in_layout(False)  # Markers on the frame must not push it inwards.
-    # The layout is most of the cost. With an engine, `savefig` would lay it out for each file, and draw twice.
-    if engine := figure.get_layout_engine():
-        figure.set_dpi(160)
-        engine.execute(figure)
-        figure.set_layout_engine(None)
-    figure.savefig(folder / f"{name}.png", pil_kwargs={"compress_level": 3})
-    figure.savefig(folder / f"{name}.pdf", metadata={"CreationDate": None})
+    with house_style():
+        figure = make()
+        figure.savefig(folder / f"{name}.png", dpi=_DOTS_AN_INCH, pil_kwargs={"compress_level": 3})
+        figure.savefig(folder / f"{name}.pdf", metadata={"CreationDate": None})
+    return name
 
 
-def _of_problem(contents: Contents, problem: str) -> Iterator[tuple[str, Figure | None]]:
-    where = contents.shown, Titled(), problem
-    seeds, metric = contents.curves(problem), contents.study.metric(problem)
-    yield "finals", figures.finals(*where, seeds, metric, _MAX_FINALS)
-    yield "curves", figures.curves(*where, seeds, metric, contents.target(problem))
+def _side_by_side(name: str, styles: Styles, *drawings: Drawing | None) -> Iterator[_Job]:
+    if found := [drawing for drawing in drawings if drawing]:
+        yield name, partial(in_panels, found, styles)
+
+
+def _of_settings(contents: Contents, problem: str, styles: Styles) -> Iterator[_Job]:
+    if rows := tuning.mattered(contents, problem):
+        title = f"{problem}: which settings mattered, with each one's rough share of the variation among the trials"
+        if few := [label for label, shares in contents.importances[problem].items() if not shares]:
+            title += f" (too few trials to tell for {listed(few)})"
+        yield "settings", partial(sheet, title, [list(map(Cell.of, row)) for row in rows], styles)
+
+
+def _of_diagnostics(problem: str, seeds: finals.Curves, styles: Styles) -> Iterator[_Job]:
+    if rows := diagnostics.of_roles(problem, seeds):
+        cells = [[Cell.of(drawing, drawing.title.rpartition("/")[2]) for drawing in row] for row in rows]
+        yield "diagnostics", partial(sheet, problem, cells, styles, "The median and range over the seeds.")
+    if layers := list(map(Cell.of, diagnostics.of_layers(problem, seeds))):
+        yield "layers", partial(sheet, problem, [layers], styles)
+
+
+def _of_problem(contents: Contents, problem: str, styles: Styles) -> Iterator[_Job]:
+    where, seeds, metric = (contents, problem), contents.curves(problem), contents.study.metric(problem)
+    yield from _side_by_side("finals", styles, finals.finals(*where, seeds, metric, _MOST_ROWS))
+    yield from _side_by_side("curves", styles, *finals.curves(*where, seeds, metric).values())
     if metric != "precond_error":
-        yield "preconditioner", figures.curves(*where, seeds, "precond_error")
-    yield "scaling", tuning_figures.scaling(*where, contents.speedups[problem])
+        yield from _side_by_side("preconditioner", styles, *finals.curves(*where, seeds, "precond_error").values())
+    yield from _side_by_side("scaling", styles, finals.scaling(*where))
     if any(entry.searches for entry in contents.shown.ranked(problem)):  # A grid has no order to speak of.
-        yield "tuning", tuning_figures.progress(*where)
-    yield "settings", tuning_figures.mattered(*where, contents.importances[problem])
-    yield "sensitivity", tuning_figures.sensitivity(*where)
-    for name, rows in (("diagnostics", of_roles(distinct(seeds))), ("layers", [of_layers(distinct(seeds))])):
-        yield name, grid_of(contents.shown, problem, rows) if any(rows) else None
+        yield from _side_by_side("tuning", styles, tuning.progress(*where))
+    yield from _side_by_side("sensitivity", styles, tuning.sensitivity(*where))
+    yield from _of_settings(*where, styles)
+    yield from _of_diagnostics(problem, diagnostics.distinct(seeds), styles)
 
 
-def _figures(contents: Contents) -> Iterator[tuple[str, Figure | None]]:
+def _jobs(contents: Contents) -> Iterator[_Job]:
+    styles, notes = styles_for(contents.study.contestants), contents.study.manifest.notes
     for problem in contents.problems:
-        yield from ((f"{file_stem(problem)}-{name}", figure) for name, figure in _of_problem(contents, problem))
-    yield from ((matrix.name, figures.heat_map(contents.study, matrix)) for matrix in matrices(contents.shown))
-    yield "power-law", figures.power_law(contents.shown, Titled())
+        yield from ((f"{file_stem(problem)}-{name}", make) for name, make in _of_problem(contents, problem, styles))
+    yield from ((matrix.name, partial(heat_map, matrix, notes)) for matrix in matrices(contents.shown))
+    yield from _side_by_side("ranks", styles, across.ranks(contents, _MOST_ROWS))
+    yield from _side_by_side("power-law", styles, across.power_law(contents))
     for found in contents.ladders:
         name = f"ladder-{file_stem(found.ladder.name)}" + ("-speedup" if found.measure == SPEEDUP else "")
-        drawing = ladder_drawing(contents.shown, found)
-        yield name, figure_of(contents.shown, Titled(), drawing) if drawing else None
-    for place, drawing in enumerate(ablation_drawings(contents.shown), 1):
-        yield f"ablation-{place}" if place > 1 else "ablation", figure_of(contents.shown, Titled(), drawing)
-    if contents.profiles:
-        yield "profiles", figures.performance_profiles(contents.shown, Titled(), contents.profiles)
+        yield from _side_by_side(name, styles, across.ladder(contents, found))
+    for place, drawing in enumerate(across.ablations(contents), 1):
+        yield from _side_by_side(f"ablation-{place}" if place > 1 else "ablation", styles, drawing)
+    yield from _side_by_side("profiles", styles, *across.profiles(contents).values())
 
 
 def write_gallery(contents: Contents, folder: Path) -> None:
     """It also removes the figures of an earlier report that this one doesn't have."""
     folder.mkdir(exist_ok=True)
-    names, record = [], folder / _MADE
-    with house_style():
-        for name, figure in _figures(contents):
-            if figure:
-                save(figure, folder, name)
-                names.append(name)
+    names, record = [save(name, make, folder) for name, make in _jobs(contents)], folder / _MADE
     for name in set(record.read_text().split() if record.is_file() else []) - set(names):
         for suffix in (".png", ".pdf"):
             (folder / Path(name + suffix).name).unlink(missing_ok=True)

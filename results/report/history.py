@@ -1,7 +1,9 @@
 """Scores and costs over the recorded checks."""
 
+import math
 import re
 from collections.abc import Iterator
+from functools import partial
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
@@ -9,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from psgd_bench.results.formatting import file_stem, number, size
-from psgd_bench.results.report.canvas import house_style
+from psgd_bench.results.report.drawings.model import Axis, Drawing, Trace, score_axis
 from psgd_bench.results.report.gallery import save
-from psgd_bench.results.report.sheets import Titled
+from psgd_bench.results.report.sheets import in_panels
 from psgd_bench.results.report.styles import styles_for
 from psgd_bench.results.text.check_output import MEASURES
 
@@ -65,41 +67,29 @@ def history_tables(checks: list[Check]) -> Iterator[tuple[str, list[list[str]]]]
         yield problem, rows
 
 
+def _drawing(
+    problem: str, series: dict[str, dict[int, Check]], measure: str, title: str, commits: list[str]
+) -> Drawing:
+    traces = []
+    for label, entries in series.items():
+        x, is_bad = np.array(list(entries)), np.array([each["regressed"] for each in entries.values()])
+        y = np.array([each[measure] for each in entries.values()], float)
+        level = np.array([(each["baseline"] or {}).get(measure) for each in entries.values()], float)
+        sides = (x[:, None] + [-0.5, 0.5, math.nan]).ravel()
+        traces += [Trace(label, "line", x, y), Trace(label, "cross", x[is_bad], y[is_bad])]
+        traces.append(Trace(label, "baseline", sides, level.repeat(3)))
+    rises = measure == "score" and any(each.get("maximize") for own in series.values() for each in own.values())
+    key = {"": "× marks a regression; the faint level is the baseline"}
+    axes = Axis("", names=commits), score_axis(title, rises, [], [])
+    return Drawing("history", {}, f"{problem}: recorded checks", *axes, traces, key)
+
+
 def plot_history(checks: list[Check], folder: Path) -> list[Path]:
-    paths, ticks = [], range(0, len(checks), max(1, len(checks) // 8))
+    paths, commits = [], list(map(_commit, checks))
     styles = styles_for(list(dict.fromkeys(row["optimizer"] for check in checks for row in check["rows"])))
-    with house_style():
-        for problem, series in _by_problem(checks).items():
-            figure, rows = Titled(share_y=False).panels(
-                f"{problem}: recorded checks",
-                ["× marks a regression; the faint level is the baseline"],
-                list(series),
-                styles,
-                4,
-            )
-            for members, row in rows:
-                for axes, measure, title in zip(row, MEASURES, _TITLES):
-                    drawn = []
-                    for label in members:
-                        x, entries = np.array(list(series[label])), series[label].values()
-                        y, bad = (
-                            np.array([e[measure] for e in entries], float),
-                            np.array([e["regressed"] for e in entries]),
-                        )
-                        axes.plot(x, y, **styles.line[label])
-                        axes.plot(x[bad], y[bad], "x", color=styles.line[label]["color"], markersize=9)
-                        level = np.array([(e["baseline"] or {}).get(measure) for e in entries], float)
-                        axes.hlines(
-                            level, x - 0.5, x + 0.5, color=styles.line[label]["color"], alpha=0.3, linewidth=2.5
-                        )
-                        drawn += [value for value in (*y, *level) if np.isfinite(value)]
-                    if not drawn:
-                        axes.set_axis_off()
-                    if measure == "score" and any(e.get("maximize") for e in series[members[0]].values()):
-                        title += "; higher is better"
-                    axes.set(ylabel=title, yscale="log" if drawn and 0 < 10 * min(drawn) < max(drawn) else "linear")
-                    axes.set_xticks(ticks, [_commit(checks[i]) for i in ticks], rotation=45, ha="right")
-            name = f"history-{file_stem(problem)}"
-            save(figure, folder, name)
-            paths.append(folder / f"{name}.png")
+    for problem, series in _by_problem(checks).items():
+        every = [_drawing(problem, series, measure, title, commits) for measure, title in zip(MEASURES, _TITLES)]
+        drawings = [each for each in every if any(np.isfinite(trace.y).any() for trace in each.traces)] or every[:1]
+        name = save(f"history-{file_stem(problem)}", partial(in_panels, drawings, styles), folder)
+        paths.append(folder / f"{name}.png")
     return paths

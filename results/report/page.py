@@ -1,8 +1,7 @@
 """report.html, from stored results alone. Its text and tables are plain HTML, and scripts add the figures."""
 
-import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,18 +11,20 @@ from plotly.offline import get_plotlyjs
 
 from psgd_bench.common.files import replacing
 from psgd_bench.common.names import family
-from psgd_bench.results.analysis.contents import MAX_PAIRED, Contents
+from psgd_bench.results.analysis.comparison import MAX_PAIRED
+from psgd_bench.results.analysis.contents import Contents
 from psgd_bench.results.analysis.selection import Only, Selection
 from psgd_bench.results.analysis.study import ScoredEntry, Study
-from psgd_bench.results.report import page_data
-from psgd_bench.results.report.diagnostic_drawings import distinct, of_layers, of_roles
+from psgd_bench.results.formatting import file_stem
+from psgd_bench.results.report import page_data, page_figures
+from psgd_bench.results.report.drawings import across
 from psgd_bench.results.report.gallery import write_gallery
 from psgd_bench.results.report.matrices import matrices
-from psgd_bench.results.report.scale_drawings import ablation_drawings, ladder_drawing
+from psgd_bench.results.report.page_figures import MOST_ROWS, Menu
 from psgd_bench.results.report.styles import for_page, styles_for
 from psgd_bench.results.storage.errors import write_error
 from psgd_bench.results.storage.folder import FIGURES, REPORT
-from psgd_bench.results.text import answer
+from psgd_bench.results.text import answer, tally
 from psgd_bench.results.text.ablations import ablation_tables
 from psgd_bench.results.text.ladders import ladder_tables
 from psgd_bench.results.text.power_laws import exponent_tables
@@ -32,61 +33,56 @@ from psgd_bench.results.text.verdicts import sentence, tuning_text
 
 _WEB = Path(__file__).with_name("web")
 # They run as one module, in this order.
-_SCRIPTS = ["data.js", "card.js", "tables.js", "chart.js", "final_figures.js", "tuning_figures.js"]
-_SCRIPTS += ["drawings.js", "controls.js"]
+_SCRIPTS = ["data", "address", "card", "tables", "scale", "ticks", "layout", "saving", "chart", "controls"]
+
+
+@dataclass
+class _Figure:
+    name: str
+    heading: str
+    data: str
 
 
 @dataclass
 class _Section:
     ranking: Ranking
+    anchor: str
+    brief: str
     answer: list[str]
     entries: list[ScoredEntry]
-    data: str | None
-    diagnostics: str | None
+    figures: list[_Figure]
 
 
-def _diagnostics(contents: Contents, problem: str) -> str | None:
-    if not any(entry.final[0].trial.diagnostics for entry in contents.shown.ranked(problem)):
-        return None
-    seeds = distinct(contents.curves(problem))
-    layers = [replace(drawing, title=f"{drawing.title}, by layer") for drawing in of_layers(seeds)]
-    return page_data.of_drawings(contents, [*itertools.chain(*of_roles(seeds)), *layers])
+def _figure(contents: Contents, menu: Menu) -> _Figure | None:
+    return _Figure(menu.name, menu.heading, page_data.of_menu(contents, menu)) if menu.choices else None
 
 
-def _overviews(contents: Contents) -> Iterator[tuple[Ranking, str | None]]:
-    """Each table that goes across problems, with its drawings."""
+def _overviews(contents: Contents) -> Iterator[tuple[Ranking, _Figure | None]]:
+    """Each table that goes across problems, with its figure."""
     study, shown = contents.study, contents.shown
     for table, found in zip(ladder_tables(study), contents.ladders):
         if any(lead.label in shown for lead in found.leads):
-            yield table, page_data.of_drawings(contents, list(filter(None, [ladder_drawing(shown, found)])))
-    for table in (
-        table for table in ablation_tables(study) if not shown.is_narrowed or any(row[1] in shown for row in table.rows)
-    ):
-        yield table, page_data.of_drawings(contents, list(ablation_drawings(shown)))
+            yield table, _figure(contents, Menu.of(table.problem, "", "", {"": across.ladder(contents, found)}))
+    for table in ablation_tables(study):
+        if not shown.is_narrowed or any(row[1] in shown for row in table.rows):
+            drawings = {drawing.options["metric"]: drawing for drawing in across.ablations(contents)}
+            yield table, _figure(contents, Menu.of("ablation", "", "Score", drawings))
     for table in exponent_tables(study):
-        yield replace(table, caption=f"{table.caption} The folder figures/ has the fit, as power-law.png."), None
+        yield table, _figure(contents, Menu.of("power_law", "", "", {"": across.power_law(contents)}))
 
 
-def _sections(contents: Contents) -> list[_Section]:
-    shown = contents.shown
-    return [
-        _Section(
-            ranking,
-            answer.of_problem(contents, ranking.problem),
-            entries := shown.ranked(ranking.problem),
-            page_data.packed(page_data.of_problem(contents, ranking.problem)) if entries else None,
-            _diagnostics(contents, ranking.problem),
-        )
-        for ranking in rankings(contents.study, contents.races, shown.labels)
-    ]
+def _section(contents: Contents, ranking: Ranking) -> _Section:
+    problem = ranking.problem
+    figures = [figure for menu in page_figures.of_problem(contents, problem) if (figure := _figure(contents, menu))]
+    words = answer.briefly(contents, problem), answer.of_problem(contents, problem)
+    return _Section(ranking, f"problem-{file_stem(problem)}", *words, contents.shown.ranked(problem), figures)
 
 
 def _shared_warnings(sections: list[_Section]) -> dict[str, list[str]]:
-    """Warnings by problem, with those that hold for every problem said once."""
+    """Warnings by problem, with those that hold for every problem said once, under ""."""
     lists = {section.ranking.problem: section.ranking.warnings for section in sections}
-    common = [w for w in sections[0].ranking.warnings if len(lists) > 1 and all(w in other for other in lists.values())]
-    own = {problem: [w for w in found if w not in common] for problem, found in lists.items()}
-    return {heading: found for heading, found in ({"Every problem": common} | own).items() if found}
+    common = [w for w in sections[0].ranking.warnings if all(w in other for other in lists.values())]
+    return {"": common} | {problem: [w for w in found if w not in common] for problem, found in lists.items()}
 
 
 def _by_sweep(labels: list[str]) -> list[list[str]]:
@@ -96,11 +92,6 @@ def _by_sweep(labels: list[str]) -> list[list[str]]:
     return list(found.values())
 
 
-def _column_order(header: list[str]) -> list[int]:
-    """A wide table scrolls, so the verdict and the speed-up follow the score."""
-    return sorted(range(len(header)), key=lambda i: 0 if i < 3 else 1 if header[i] in ("verdict", "speed-up") else 2)
-
-
 def _shading(shade: float) -> str:
     """The style of a cell, as the heat maps in figures/ have it."""
     colour = matplotlib.colors.to_hex(matplotlib.colormaps["cividis_r"](float(shade)))
@@ -108,30 +99,30 @@ def _shading(shade: float) -> str:
 
 
 def _rendered(contents: Contents) -> str:
-    study, shown, sections = contents.study, contents.shown, _sections(contents)
+    study, shown = contents.study, contents.shown
+    sections = [_section(contents, ranking) for ranking in rankings(study, contents.races, shown.labels)]
     templates = jinja2.Environment(loader=jinja2.FileSystemLoader(_WEB), autoescape=True, trim_blocks=True)
     helpers: dict[str, Any] = {"sentence": sentence, "tuning_text": tuning_text, "shading": _shading, "family": family}
+    templates.globals |= helpers | {"contents": contents, "study": study, "shown": shown, "max_paired": MAX_PAIRED}
+    templates.globals["who"] = {label: place for place, label in enumerate(study.contestants)}
     return templates.get_template("page.html.j2").render(
-        contents=contents,
-        study=study,
-        shown=shown,
         overall=answer.overall(contents),
+        sweep_sentences=tally.sweep_sentences(contents),
+        tally=tally.tally_table(contents),
+        ranks=_figure(contents, Menu.of("ranks", "", "", {"": across.ranks(contents, MOST_ROWS)})),
         trials=sum(1 for _ in study.runs()),
         sections=sections,
         warnings=_shared_warnings(sections),
         overviews=list(_overviews(contents)),
         matrices=matrices(shown),
         profiles={axis: {each.label: each for each in found} for axis, found in contents.profiles.items()},
+        race=_figure(contents, Menu("profiles", "", "", {"": found} if (found := across.profiles(contents)) else {})),
         sweeps=_by_sweep(shown.labels),
-        who={label: place for place, label in enumerate(shown.labels)},
-        styles={label: for_page(styles_for(shown.study.contestants).line[label]) for label in shown.labels},
-        column_order=_column_order,
-        max_paired=MAX_PAIRED,
-        data=page_data.packed(page_data.of_page(contents)),
+        styles={label: for_page(style) for label, style in styles_for(study.contestants).line.items()},
+        data=page_data.of_page(contents),
         css=(_WEB / "page.css").read_text("utf-8"),
         plotly=get_plotlyjs(),
-        script="\n".join((_WEB / name).read_text("utf-8") for name in _SCRIPTS),
-        **helpers,
+        script="\n".join((_WEB / f"{name}.js").read_text("utf-8") for name in _SCRIPTS),
     )
 
 

@@ -1,48 +1,48 @@
-"""The numbers behind the page's figures. The scripts in web/ draw them, and work out no statistic of their own."""
+"""Drawings as the page's data. The scripts in web/ draw them, and work out no statistic of their own."""
 
 import base64
 import gzip
 import json
 import math
-import statistics
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
 
 from psgd_bench.results.analysis.contents import Contents
-from psgd_bench.results.analysis.curves import Band, Curve, band, metric_names, rises, thinned
-from psgd_bench.results.analysis.speedups import scaling
-from psgd_bench.results.analysis.study import COSTS, ScoredEntry
-from psgd_bench.results.analysis.tuning import best_so_far, is_number, tried_settings
-from psgd_bench.results.formatting import settings_text
-from psgd_bench.results.report.drawings import Drawing, Trace
-from psgd_bench.results.report.figures import metric_label
-from psgd_bench.results.report.styles import for_page, styles_for
-from psgd_bench.results.storage.records import searched_rate
+from psgd_bench.results.analysis.curves import thinned
+from psgd_bench.results.analysis.study import ScoredEntry
+from psgd_bench.results.formatting import file_stem, settings_text
+from psgd_bench.results.report import scales
+from psgd_bench.results.report.drawings.model import MARKS, MOST_BANDS, Drawing, Trace
+from psgd_bench.results.report.page_figures import Menu
+from psgd_bench.results.report.styles import SYMBOLS, for_page, styles_for
 from psgd_bench.results.storage.store import StoredTrial
-from psgd_bench.results.text.commands import around_trial_id
-from psgd_bench.results.text.verdicts import speedup_text
+from psgd_bench.results.text.commands import around_trial_id, option, plot_command
+from psgd_bench.results.text.endings import ending
 
 Json = dict[str, Any]
-_LEAST_DIGITS, _MOST_DIGITS = 5, 15
-_MAX_ERROR = 300  # characters
+_LEAST_DIGITS, _DIGITS_OF_DOTS, _MOST_DIGITS = 5, 9, 15
 
 
 @dataclass(frozen=True)
 class _Allowance:
-    """How many numbers a whole page has for one kind of curve, and the bounds on the points of each."""
+    """How many points a whole page has for one kind of line, and the bounds on those of each."""
 
-    numbers: int
+    points: int
     least: int
     most: int
 
-    def points(self, arrays: int) -> int:
-        return min(max(self.numbers // max(arrays, 1), self.least), self.most)
+    def each(self, lines: int) -> int:
+        return min(max(self.points // max(lines, 1), self.least), self.most)
 
 
-_SEEDS, _BANDS = _Allowance(1_000_000, 24, 1000), _Allowance(700_000, 48, 2000)
+_ALLOWANCES = {
+    "seed": _Allowance(750_000, 24, 1000),
+    "line": _Allowance(200_000, 48, 2000),
+    "band": _Allowance(400_000, 96, 4000),
+}
 
 
 def packed(value: Json) -> str:
@@ -51,149 +51,109 @@ def packed(value: Json) -> str:
     return base64.b64encode(gzip.compress(text.encode(), 6, mtime=0)).decode()
 
 
-def _numbers(values: Iterable[float], digits: int = _MOST_DIGITS) -> Json:
-    """As text, since JSON has neither NaN nor infinity."""
-    return {"numbers": ",".join(map(f"%.{digits}g".__mod__, values))}
+def _digits(line: np.ndarray) -> int:
+    """Enough to zoom in where it is flat. Counts stay exact."""
+    finite = line[np.isfinite(line)]
+    if (finite == finite.round()).all():
+        return _MOST_DIGITS
+    with np.errstate(all="ignore"):
+        flatness = np.abs(finite[1:] / np.diff(finite))
+    flatness = np.sort(flatness[np.isfinite(flatness) & (flatness > 0)])
+    wanted = 1 + math.ceil(math.log10(flatness[len(flatness) * 5 // 6])) if len(flatness) else _DIGITS_OF_DOTS
+    return min(max(wanted, _LEAST_DIGITS), _MOST_DIGITS)
 
 
-def _series(values: np.ndarray, kept: np.ndarray) -> Json:
-    """With enough digits to zoom into its last quarter."""
-    end = values[len(values) * 3 // 4 :]
-    end = end[np.isfinite(end)]
-    high, low = (float(end.max()), float(end.min())) if len(end) else (0.0, 0.0)
-    hidden = math.log10(max(abs(high) / (high - low), 1)) if high > low else _MOST_DIGITS
-    return _numbers(values[kept].tolist(), min(max(3 + math.ceil(hidden), _LEAST_DIGITS), _MOST_DIGITS))
+def _about_trial(entry: ScoredEntry, run: StoredTrial) -> list[str]:
+    """Where nothing was tuned, the options that it ran with tell why it ended so."""
+    tuned, endings = {name: run.trial.setting(name) for name in entry.tuned}, ending(run)
+    settings = settings_text(tuned or (run.trial.options if endings else {})) or "Nothing was tuned."
+    is_chosen = run.trial.phase == "tune" and tuned == entry.setting
+    return [f"Seed {run.trial.seed}", *endings, settings + " (chosen)" * is_chosen]
 
 
-def _costs(costs: dict[str, np.ndarray], kept: np.ndarray) -> Json:
-    digits = {axis: _LEAST_DIGITS if axis == "seconds" else _MOST_DIGITS for axis in costs}
-    return {axis: _numbers(values[kept].tolist(), digits[axis]) for axis, values in costs.items()}
+class _Packer:
+    """The drawings of one menu share most of their numbers and trials, so each of those is written once."""
 
+    def __init__(self, contents: Contents, menu: Menu) -> None:
+        self._who = {label: place for place, label in enumerate(contents.study.contestants)}
+        self._entries = {entry.label: entry for entry in contents.study.ranked.get(menu.problem or "", [])}
+        self._runs = {run.id: run for entry in self._entries.values() for run in entry.tune + entry.final}
+        marks = Counter(t.mark for found in menu.choices.values() for each in found.values() for t in each.traces)
+        self._most = {mark: each.each(len(contents.problems) * marks[mark]) for mark, each in _ALLOWANCES.items()}
+        self._kept: dict[bytes, np.ndarray] = {}
+        self._array_places: dict[bytes, int] = {}
+        self._trial_places: dict[tuple[str, str], int] = {}
+        self.arrays: list[str] = []
+        self.trials: list[Json] = []
 
-def _trial(run: StoredTrial) -> Json:
-    error = (run.outcome.error or "").strip().rpartition("\n")[2][:_MAX_ERROR]
-    return {"id": run.id, "seed": run.trial.seed, "status": run.outcome.status, "error": error}
+    def _array(self, values: np.ndarray, is_line: bool) -> int:
+        """As text, since JSON has neither NaN nor infinity."""
+        if (key := values.tobytes()) not in self._array_places:
+            self._array_places[key] = len(self.arrays)
+            pattern = f"%.{_digits(values) if is_line else _DIGITS_OF_DOTS}g"
+            self.arrays.append(",".join(map(pattern.__mod__, values.tolist())))
+        return self._array_places[key]
 
+    def _trial(self, label: str, name: str) -> int:
+        if (label, name) not in self._trial_places:
+            self._trial_places[label, name] = len(self.trials)
+            self.trials.append({"id": name, "lines": _about_trial(self._entries[label], self._runs[name])})
+        return self._trial_places[label, name]
 
-def _band(found: Band, most: int) -> Json:
-    lines = {"low": found.low, "middle": found.middle, "high": found.high}
-    kept = thinned(list(lines.values()), most)
-    return {"costs": _costs(found.costs, kept)} | {name: _series(values, kept) for name, values in lines.items()}
+    def _thinned(self, trace: Trace) -> np.ndarray:
+        if (key := trace.y.tobytes()) not in self._kept:
+            turn = len(trace.y) // 2 - np.arange(2 * (trace.mark == "band"))  # Where an outline comes back.
+            self._kept[key] = np.union1d(thinned([trace.y], self._most[trace.mark]), turn)
+        return self._kept[key]
 
+    def _trace(self, trace: Trace, has_rows: bool) -> Json:
+        is_line = trace.mark in self._most and not (has_rows or trace.notes)
+        kept = self._thinned(trace) if is_line and len(trace.y) > self._most[trace.mark] else slice(None)
+        own: Json = {"who": self._who[trace.label], "mark": trace.mark}
+        own |= {"x": self._array(trace.x[kept], is_line), "y": self._array(trace.y[kept], is_line)}
+        words = {"trials": [self._trial(trace.label, name) for name in trace.trials], "notes": trace.notes}
+        return own | {name: each for name, each in (words | {"remark": trace.remark}).items() if each}
 
-def _seed(entry: ScoredEntry, curve: Curve, most: int) -> Json:
-    kept = thinned(list(curve.metrics.values()), most) if curve.metrics else np.arange(0)
-    return _trial(curve.run) | {
-        "setting": settings_text({name: curve.run.trial.setting(name) for name in entry.tuned}),
-        "costs": _costs(curve.costs, kept),
-        "metrics": [[name, _series(values, kept)] for name, values in curve.metrics.items()],
-    }
-
-
-def _tuning(entry: ScoredEntry) -> Json:
-    searches = [runs for runs in entry.by_search() if runs]
-    tried = [
-        {
-            "search": search,
-            "values": [value if is_number(value) else str(value) for value in each.values.values()],
-            "setting": settings_text(each.values),
-            "is_chosen": each.values == entry.setting,
-            "trials": list(map(_trial, each.runs)),
-            "scores": _numbers([each.score, *(run.outcome.rank_score(entry.maximize) for run in each.runs)], 9),
-        }
-        for search, runs in enumerate(searches)
-        for each in tried_settings(entry, runs)
-    ]
-    progress = [
-        {"spent": spent, "best": _numbers(best, 9)} for spent, best in (best_so_far(entry, r) for r in searches)
-    ]
-    return {"tuned": entry.tuned, "rate": searched_rate(entry.tuned), "tried": tried, "progress": progress}
-
-
-def _scaling(contents: Contents, problem: str, places: dict[str, int]) -> Json | None:
-    faster = contents.speedups[problem]
-    if not (curve := scaling(contents.study, problem, faster)):
-        return None
-    rivals = [
-        {
-            "who": places[entry.label],
-            "steps": [entry.steps, entry.steps * found.clamped],
-            "score": _numbers([curve.rivals[entry.label]] * 2),
-            "end": "line-ns-open" if found.is_measured else "triangle-right" if found.value else "triangle-left",
-            "words": speedup_text(found),
-        }
-        for entry in contents.shown.ranked(problem)
-        if (found := faster.get(entry.label))
-    ]
-    lines = {"low": _numbers(curve.low), "middle": _numbers(curve.middle), "high": _numbers(curve.high)}
-    lines |= {"between": _numbers(curve.joined[0]), "joined": _numbers(curve.joined[1])}
-    label = curve.reference.label
-    reference = {
-        "label": label,
-        "who": places.get(label),
-        **for_page(styles_for(contents.shown.study.contestants).line[label]),
-    }
-    return {"reference": reference, "steps": curve.steps, "rivals": rivals} | lines
-
-
-def of_problem(contents: Contents, problem: str) -> Json:
-    study, entries, seeds = contents.study, contents.shown.ranked(problem), contents.curves(problem)
-    places = {label: place for place, label in enumerate(contents.shown.labels)}
-    every = [curve for curves in seeds.values() for curve in curves]
-    names = list(dict.fromkeys([study.metric(problem), *metric_names(every)]))
-    rising, share = {name: rises(study, problem, name) for name in names}, len(contents.problems)
-    of_seed = _SEEDS.points(share * len(every) * (len(names) + len(COSTS)))
-    of_band = _BANDS.points(share * len(entries) * len(names) * (3 + len(COSTS)))
-
-    def of_entry(entry: ScoredEntry) -> Json:
-        curves = seeds[entry.label]
-        ends = [[curve.end(name, rising[name]) for curve in curves] for name in names]
+    def drawing(self, drawing: Drawing, stem: str) -> Json:
         return {
-            "who": places[entry.label],
-            "command": around_trial_id(study, problem, entry.label),
-            "has_score": math.isfinite(entry.median),
-            # These three have an item for each metric.
-            "bands": [(found := band(curves, name, rising[name])) and _band(found, of_band) for name in names],
-            "ends": list(map(_numbers, ends)),
-            "medians": _numbers(map(statistics.median, ends)),
-            "seeds": [_seed(entry, curve, of_seed) for curve in curves],
-        } | _tuning(entry)
-
-    return {
-        "metrics": [{"name": name, "title": metric_label(name, rising[name]), "rises": rising[name]} for name in names],
-        "target": contents.target(problem),
-        "entries": list(map(of_entry, entries)),
-        "scaling": _scaling(contents, problem, places),
-    }
+            "command": plot_command(drawing.kind, drawing.options, f"{stem}.pdf"),
+            "file": stem,
+            "x": asdict(drawing.x),
+            "y": asdict(drawing.y),
+            "traces": [self._trace(trace, bool(drawing.y.names)) for trace in drawing.traces],
+            "key": list(drawing.key.items()),
+            "rows": [self._who[label] for label in drawing.row_labels],
+            "shown_with": {self._who[own]: [self._who[x] for x in some] for own, some in drawing.shown_with.items()},
+        } | {name: getattr(drawing, name) for name in ("title", "remark", "level", "target")}
 
 
-def of_drawings(contents: Contents, drawings: list[Drawing]) -> str | None:
-    """Packed. A trace has its own style, as an ablation may be drawn without being among the contestants shown."""
-    shown = contents.shown
-    places = {label: place for place, label in enumerate(shown.labels)}
-
-    def of_trace(trace: Trace) -> Json:
-        lines = {name: [getattr(each, name) for each in trace.estimates] for name in ("value", "low", "high")}
-        own: Json = {
-            "who": places.get(trace.label),
-            "style": for_page(styles_for(shown.study.contestants).line[trace.label]),
-        }
-        own |= {"places": trace.places, "beyond": [each.beyond for each in trace.estimates]}
-        own["arrows"] = [(i, *arrow) for i, each in enumerate(trace.estimates) for arrow in each.arrows]
-        return own | {name: _numbers(values, _LEAST_DIGITS) for name, values in lines.items()}
-
-    each = [vars(drawing) | {"traces": list(map(of_trace, drawing.traces))} for drawing in drawings]
-    return packed({"drawings": each}) if each else None
+def _stem(drawing: Drawing) -> str:
+    problem = drawing.options.get("problem")
+    return f"{file_stem(problem)}-{drawing.kind}" if problem else drawing.kind
 
 
-def of_page(contents: Contents) -> Json:
-    shown = contents.shown
-    places = {label: place for place, label in enumerate(shown.labels)}
-    profiles = {
-        axis: [{"who": places[each.label], "steps": each.steps()} for each in found if each.label in shown]
-        for axis, found in contents.profiles.items()
-    }
-    contestants = [
-        {"label": label, **for_page(styles_for(shown.study.contestants).line[label])} for label in shown.labels
+def of_menu(contents: Contents, menu: Menu) -> str:
+    """Packed."""
+    study, packer = contents.study, _Packer(contents, menu)
+    choices = [
+        {"name": name, "by_cost": {cost: packer.drawing(each, _stem(each)) for cost, each in by_cost.items()}}
+        for name, by_cost in menu.choices.items()
     ]
-    return {"contestants": contestants, "profiles": profiles}
+    commands = [around_trial_id(study, menu.problem, label) for label in study.contestants] if menu.problem else []
+    own = {"name": menu.name, "question": menu.question, "choices": choices, "commands": commands}
+    return packed(own | {"arrays": packer.arrays, "trials": packer.trials})
+
+
+def of_page(contents: Contents) -> str:
+    """Packed. It has all contestants, as a reference or an ablation may be drawn without being among those shown."""
+    labels = contents.study.contestants
+    styles = styles_for(labels).line
+    contestants = [
+        {"label": label, "is_shown": label in contents.shown, "only": option("only", label), **for_page(styles[label])}
+        for label in labels
+    ]
+    symbols = {name: for_plotly for name, (_, for_plotly) in SYMBOLS.items()}
+    rules = {"most_bands": MOST_BANDS, "log_from": scales.LOG_FROM, "pad": scales.PAD}
+    rules |= {"inset": scales.INSET, "zero_gap": scales.ZERO_GAP, "farthest": scales.FARTHEST}
+    looks = {mark: asdict(look) for mark, look in MARKS.items()}
+    return packed({"contestants": contestants, "looks": looks, "symbols": symbols, "rules": rules})

@@ -1,164 +1,137 @@
-"""What a figure is drawn on: a titled sheet that grows with its contestants, or one of a given size for a paper."""
+"""A titled sheet of drawings, which grows with its contestants.
 
-import io
-import itertools
+It is laid out from the sizes of its text, since matplotlib's own layout would take longer than the drawing.
+"""
+
 from collections.abc import Sequence
-from typing import Any, Protocol
+from dataclasses import dataclass, field
+from functools import cached_property
 
 from matplotlib.figure import Figure
-from matplotlib.legend import Legend
-from matplotlib.lines import Line2D
 
-from psgd_bench.results.report.canvas import house_style, label_inches, text
+from psgd_bench.results.report.canvas import text, text_inches
+from psgd_bench.results.report.drawings.model import Drawing, Trace
+from psgd_bench.results.report.painting import Scales, legend, marks_of, paint, slanted_inches
+from psgd_bench.results.report.scales import fitted
 from psgd_bench.results.report.styles import Styles
 
-Inches = tuple[float, float]
-# The contestants of each panel, and its row of axes.
-Panels = list[tuple[list[str], Any]]
-
-_PANEL = (2.9, 2.35)  # inches
-_MAX_ROWS = 8
-# For a paper: small, but no smaller than most journals allow.
-PAPER_LOOK: dict[str, Any] = {
-    "font.size": 8,
-    "xtick.labelsize": 7,
-    "ytick.labelsize": 7,
-    "legend.fontsize": 7,
-    "legend.handlelength": 2.4,
-    "legend.handletextpad": 0.5,
-    "legend.columnspacing": 1.0,
-    "legend.labelspacing": 0.25,
-    "legend.borderpad": 0.1,
-    "legend.borderaxespad": 0,
-    "lines.linewidth": 1.1,
-    "lines.markersize": 3,
-    "savefig.dpi": 300,
-}
-_FOOTNOTE_POINTS = 6.5
-_CHARACTERS_AN_INCH = 18  # of a footnote or a legend, with room to spare
-_EDGE = 0.04  # inches
-_DEFAULT_WIDTH, _DEFAULT_HEIGHT_OF_AXES = 5.5, 2.9
+_MOST_PANELS = 8
+# In inches. The sizes of axes are by the number side by side.
+_WIDTHS, _HEIGHT, _SMALL = {1: 4.2, 2: 3.2, 3: 2.8, 4: 2.2}, 2.1, 1.6
+_LINE, _ROW, _LEGEND_ROW, _LEGEND_KEY, _GAP = 0.16, 0.2, 0.19, 0.75, 0.25
+_NUMBERS = 0.62  # of the ticks beside an axis
+_CHARACTERS_AN_INCH = 12.5
 
 
-class Sheet(Protocol):
-    """`remarks` are a problem's note and the key to the marks, which a figure must not be without."""
+@dataclass
+class Cell:
+    drawing: Drawing
+    traces: list[Trace]
+    scales: Scales
+    heading: str = ""
+    background: list[Trace] = field(default_factory=list)
 
-    def plain(self, title: str, remarks: Sequence[str], natural: Inches) -> Figure: ...
-
-    def panels(
-        self,
-        title: str,
-        remarks: Sequence[str],
-        labels: Sequence[str],
-        styles: Styles,
-        columns: int = 1,
-        height: float | None = None,
-    ) -> tuple[Figure, Panels]: ...
+    @classmethod
+    def of(cls, drawing: Drawing, heading: str = "") -> "Cell":
+        traces = drawing.drawn(drawing.labels)
+        return cls(drawing, traces, fitted(drawing, traces), heading)
 
 
-def legend(owner: Any, labels: Sequence[str], styles: Styles, width: int, **options: Any) -> Legend:
-    box = owner.legend([Line2D([], [], **styles.line[label]) for label in labels], ["x"] * len(labels), **options)
-    for entry, label in zip(box.get_texts(), labels):  # Set late: a leading underscore would hide the entry.
-        entry.set_text(text(label, width))
-    return box
+def lines_in(names: Sequence[str]) -> int:
+    return sum(text(name).count("\n") + 1 for name in names)
 
 
-def _joined(sentences: Sequence[str | None]) -> str:
-    return " ".join(each if each.endswith(".") else f"{each}." for each in sentences if each)
+@dataclass
+class _Row:
+    """Cells side by side, with one legend. The sizes are in inches."""
+
+    cells: list[Cell]
+    width: float
+
+    @cached_property
+    def labels(self) -> list[str]:
+        traces = [trace for cell in self.cells if not cell.drawing.row_labels for trace in cell.traces]
+        return list(dict.fromkeys(trace.label for trace in traces))
+
+    @cached_property
+    def height(self) -> float:
+        rows = lines_in(self.cells[0].drawing.y.names)
+        own = _ROW * max(rows, 2) if rows else _HEIGHT if self.width > _SMALL else _SMALL
+        return max(own, _LEGEND_ROW * lines_in(self.labels) - 0.3)
+
+    @cached_property
+    def above(self) -> float:
+        return 0.1 + 1.5 * _LINE * any(cell.heading for cell in self.cells)
+
+    @cached_property
+    def below(self) -> float:
+        axes = [cell.drawing.x for cell in self.cells]
+        return 0.33 + max(_LINE * lines_in([axis.title]) + slanted_inches(axis, self.width) for axis in axes)
+
+    def shares_y(self, column: int) -> bool:
+        before, cell = self.cells[column - 1], self.cells[column]
+        return column > 0 and (before.drawing.y, before.scales[1]) == (cell.drawing.y, cell.scales[1])
+
+    def left_of(self, column: int) -> float:
+        if column >= len(self.cells) or self.shares_y(column):
+            return _GAP
+        axis = self.cells[column].drawing.y
+        names = max((text_inches(text(name)) for name in axis.names), default=_NUMBERS)
+        return _GAP + names + _LINE * len(text(axis.title, 30).splitlines())
 
 
-class Titled:
-    def __init__(self, share_y: bool = True) -> None:
-        self._share_y = share_y
-
-    def plain(self, title: str, remarks: Sequence[str], natural: Inches) -> Figure:
-        heading = text(_joined([title, *remarks]), int(natural[0] * 13))
-        figure = Figure((natural[0], natural[1] + 0.17 * len(heading.splitlines())), layout="constrained")
-        figure.suptitle(heading, x=0.008, ha="left", fontsize=9.5)
-        return figure
-
-    def panels(
-        self,
-        title: str,
-        remarks: Sequence[str],
-        labels: Sequence[str],
-        styles: Styles,
-        columns: int = 1,
-        height: float | None = None,
-    ) -> tuple[Figure, Panels]:
-        """A row of axes and a legend for each panel of contestants. Past eight, only the leading ones are drawn."""
-        places = {label: place for place, label in enumerate(labels)}
-        panels = [
-            members for panel in styles.panels if (members := sorted(places.keys() & panel, key=places.__getitem__))
-        ]
-        if len(panels) > _MAX_ROWS:
-            title += f" (the {_MAX_ROWS} leading sets of {len(panels)})"
-            panels = sorted(panels, key=lambda members: places[members[0]])[:_MAX_ROWS]
-        width = max(_PANEL[0] * columns, 4.2) + 0.7 + label_inches(labels)
-        figure = self.plain(title, remarks, (width, (height or _PANEL[1]) * len(panels) + 0.4))
-        rows = figure.subplots(len(panels), columns, sharex="col", sharey=self._share_y, squeeze=False)
-        for members, row in zip(panels, rows):
-            legend(row[-1], members, styles, 44, loc="center left", bbox_to_anchor=(1.02, 0.5))
-        return figure, list(zip(panels, rows))
+def _paint_row(figure: Figure, row: _Row, lefts: list[float], bottom: float, styles: Styles) -> None:
+    width, height = figure.get_size_inches()
+    for column, (cell, left) in enumerate(zip(row.cells, lefts)):
+        axes = figure.add_axes((left / width, bottom / height, row.width / width, row.height / height))
+        paint(axes, cell.drawing, cell.traces, cell.scales, styles, cell.background)
+        axes.set_title(text(cell.heading, 30), y=1)  # A given place saves measuring the axes.
+        if row.shares_y(column):
+            axes.set_ylabel("")
+            axes.tick_params(labelleft=False)
+    if row.labels:
+        place = (lefts[len(row.cells) - 1] + row.width + 0.1) / width, (bottom + row.height) / height
+        legend(figure, row.labels, styles, 44, loc="upper left", bbox_to_anchor=place, borderaxespad=0, borderpad=0)
 
 
-class PaperFigure(Figure):
-    """matplotlib reads its settings for size and fonts when a figure is saved, so this one brings its own."""
+def sheet(title: str, cells: list[list[Cell]], styles: Styles, caption: str | None = None) -> Figure:
+    """Without a `caption`, it has that of its first drawing."""
+    columns, every = max(map(len, cells)), [cell for row in cells for cell in row]
+    is_small = columns > 4 or (columns > 1 and len(cells) > 4)
+    rows = [_Row(row, _SMALL if is_small else _WIDTHS[columns]) for row in cells]
+    lefts, right = [], 0.0
+    for column in range(columns):
+        lefts.append(right + max(row.left_of(column) for row in rows))
+        right = lefts[-1] + rows[0].width
+    width = right + max((_LEGEND_KEY + text_inches(text(label)) for row in rows for label in row.labels), default=0.35)
+    marks = {mark for cell in every for mark in marks_of(cell.drawing, cell.traces, cell.scales)}
+    heading = text(f"{title}. {caption or every[0].drawing.caption(marks)}", int(width * _CHARACTERS_AN_INCH))
+    width = max(width, text_inches(heading) + 0.2)
+    top = sum(row.above + row.height + row.below for row in rows)
+    figure = Figure((width, top + _LINE * len(heading.splitlines()) + 0.15))
+    figure.text(0.08, top + 0.05, heading, va="bottom", transform=figure.dpi_scale_trans)
+    for row in rows:
+        top -= row.above + row.height
+        _paint_row(figure, row, lefts, top, styles)
+        top -= row.below
+    return figure
 
-    # Those that the report gives beside the same results.
-    warnings: list[str]
 
-    def savefig(self, *arguments: Any, **options: Any) -> None:
-        with house_style(**PAPER_LOOK):
-            super().savefig(*arguments, **options)
+def in_panels(drawings: Sequence[Drawing], styles: Styles) -> Figure:
+    """Drawings side by side, with a row for each set of contestants that can be told apart. Those lead that are in."""
+    first = drawings[0]
+    labels, title, wholes = first.labels, first.title, [Cell.of(drawing) for drawing in drawings]
+    always = [label for label, owners in first.shown_with.items() if not owners]
+    panels = [members for panel in styles.panels if (members := [x for x in labels if x in panel and x not in always])]
+    if first.row_labels or len(panels) < 2:
+        return sheet(title, [wholes], styles)
+    if len(panels) > _MOST_PANELS:
+        title += f" (the {_MOST_PANELS} leading sets of {len(panels)})"
+        panels = sorted(panels, key=lambda members: labels.index(members[0]))[:_MOST_PANELS]
 
-    def _repr_png_(self) -> bytes:
-        self.savefig(image := io.BytesIO(), format="png", dpi=150)
-        return image.getvalue()
+    def cells(drawing: Drawing, whole: Cell) -> list[Cell]:
+        parts = [drawing.drawn(members + always) for members in panels]
+        scales = fitted(drawing, [trace for part in parts for trace in part])
+        return [Cell(drawing, part, scales, background=whole.traces) for part in parts]
 
-
-class Paper:
-    """One panel with its legend below, and no title, which a caption replaces. Without a size, it fits its content."""
-
-    def __init__(self, size: Inches | None) -> None:
-        self._size = size
-        # The height of the legend and the footnote.
-        self.foot = 0.0
-
-    def _figure(self, remarks: Sequence[str], labels: Sequence[str], styles: Styles | None, height: float) -> Figure:
-        width = self._size[0] if self._size else _DEFAULT_WIDTH
-        figure, wrap = PaperFigure((width, height)), int(_CHARACTERS_AN_INCH * width)
-        self.foot, inches = _EDGE, figure.dpi_scale_trans
-        if words := _joined(remarks):
-            note = figure.text(_EDGE, _EDGE, text(words, wrap), size=_FOOTNOTE_POINTS, va="bottom", transform=inches)
-            note.set(color="#444444", in_layout=False)
-            self.foot += note.get_window_extent().height / figure.dpi + _EDGE
-        if styles:
-            place = {"loc": "lower center", "bbox_to_anchor": (width / 2, self.foot), "bbox_transform": inches}
-            for rows in itertools.count(1):
-                box = legend(figure, labels, styles, wrap - 8, ncols=-(-len(labels) // rows), **place)
-                extent = box.get_window_extent()
-                if extent.width / figure.dpi <= width - 2 * _EDGE or rows == len(labels):
-                    break
-                box.remove()
-            self.foot += extent.height / figure.dpi
-        height = self._size[1] if self._size else height + self.foot
-        figure.set_size_inches(width, height)
-        below = min(self.foot / height, 0.9)
-        figure.set_layout_engine("constrained", rect=(0, below, 1, 1 - below))
-        return figure
-
-    def plain(self, title: str, remarks: Sequence[str], natural: Inches) -> Figure:
-        return self._figure(remarks, [], None, natural[1])
-
-    def panels(
-        self,
-        title: str,
-        remarks: Sequence[str],
-        labels: Sequence[str],
-        styles: Styles,
-        columns: int = 1,
-        height: float | None = None,
-    ) -> tuple[Figure, Panels]:
-        figure = self._figure(remarks, labels, styles, height or _DEFAULT_HEIGHT_OF_AXES)
-        return figure, [(list(labels), figure.subplots(1, columns, sharey=True, squeeze=False)[0])]
+    return sheet(title, list(map(list, zip(*map(cells, drawings, wholes)))), styles)

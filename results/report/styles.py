@@ -8,7 +8,7 @@ from psgd_bench.common.names import family
 
 # Okabe and Ito's palette for colour-blind readers, with grey for their yellow, which is too faint for lines.
 _COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#888888"]
-_SYMBOLS = {
+_OWN_SYMBOLS = {
     "o": "circle",
     "s": "square",
     "D": "diamond",
@@ -18,7 +18,10 @@ _SYMBOLS = {
     "h": "hexagon",  # A cross on its side stands for a divergence.
     "*": "star",
 }
-_MARKERS = list(_SYMBOLS)
+_MARKERS = list(_OWN_SYMBOLS)
+# Those of the other marks, in matplotlib's words and in Plotly's.
+SYMBOLS = {"x": ("x", "x-thin"), "|": ("|", "line-ns"), "ring": ("o", "circle-open")}
+SYMBOLS |= {side: (marker, f"triangle-{side}") for marker, side in zip("^v<>", ("up", "down", "left", "right"))}
 _LINES: list[Any] = ["-", (0, (4, 1.5)), (0, (1, 1)), (0, (5, 1.2, 1, 1.2)), (0, (8, 2)), (0, (4, 1, 1, 1, 1, 1))]
 _ONE_PANEL = 10
 
@@ -50,4 +53,4 @@ def styles_for(labels: list[str]) -> Styles:
 def for_page(style: dict[str, Any]) -> dict[str, Any]:
     """The same style in Plotly's words. `dashes` are in pixels."""
     dashes = () if style["linestyle"] == "-" else style["linestyle"][1]
-    return {"colour": style["color"], "dashes": [2 * x for x in dashes], "symbol": _SYMBOLS[style["marker"]]}
+    return {"colour": style["color"], "dashes": [2 * x for x in dashes], "symbol": _OWN_SYMBOLS[style["marker"]]}

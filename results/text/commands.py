@@ -9,17 +9,23 @@ from psgd_bench.results.analysis.study import Study
 
 
 def _typed(path: Path) -> str:
-    """Relative, if it is under the working directory. A name that starts with a dash would be read as an option."""
+    """Relative, if it is under the working directory."""
     path, here = path.resolve(), Path.cwd()
-    text = str(path.relative_to(here) if path.is_relative_to(here) else path)
-    return f"./{text}" if text.startswith("-") else text
+    return _argument(path.relative_to(here) if path.is_relative_to(here) else path)
 
 
-def suite_argument(study: Study) -> str:
-    manifest = study.manifest
-    if manifest.is_shipped:
-        return Path(manifest.file).stem
-    return _typed(study.store.folder / manifest.folder / manifest.file) if manifest.folder else manifest.file
+def _argument(path: Path) -> str:
+    """A name that starts with a dash would be read as an option."""
+    return f"./{path}" if str(path).startswith("-") else str(path)
+
+
+def option(name: str, value: str) -> str:
+    return f"--{name}={shlex.quote(value)}"
+
+
+def plot_command(kind: str, options: dict[str, str], file: str) -> str:
+    """For the folder of the results."""
+    return " ".join(["psgd-bench plot .", kind, *(option(*each) for each in (options | {"to": file}).items())])
 
 
 def _around_options(suite: str, problem: str, label: str) -> tuple[str, str]:
@@ -31,9 +37,11 @@ def _around_options(suite: str, problem: str, label: str) -> tuple[str, str]:
 
 
 def around_trial_id(study: Study, problem: str, label: str) -> tuple[str, str]:
-    """The text before and after a trial's id, in the command that replays it."""
-    before, after = _around_options(suite_argument(study), problem, label)
-    return f"{before}--out {shlex.quote(_typed(study.store.folder))} --id ", after
+    """The text before and after a trial's id, in the command that replays it from the folder of the results."""
+    manifest = study.manifest
+    suite = Path(manifest.file).stem if manifest.is_shipped else _argument(Path(manifest.folder or "", manifest.file))
+    before, after = _around_options(suite, problem, label)
+    return f"{before}--out . --id ", after
 
 
 def trial_with(suite: Path | str, problem: str, label: str, seed: int, settings: dict[str, Any]) -> str:

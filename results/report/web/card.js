@@ -8,25 +8,20 @@ function closeCard() {
   card.classList.remove("pinned");
 }
 
-async function copyCommand({ target }) {
-  getSelection().selectAllChildren(card.querySelector("code"));
-  try {
-    await navigator.clipboard.writeText(card.querySelector("code").textContent);
-    target.textContent = "Copied";
-  } catch {
-    target.textContent = "Selected: now copy it";
-  }
+function described({ who, lines, command }, pin) {
+  const parts = lines.map((line) => element("p", {}, line));
+  if (who !== undefined) parts.unshift(element("b", {}, ...named(who)));
+  if (command && pin) parts.push(copyable(command));
+  return element("div", { className: "point" }, ...parts);
 }
 
-// `about` has `lines`, and may have `who` and `command`. The place is in the window's pixels.
-function showCard(about, x, y, pin = false) {
+// Each of the points that lie there has `lines`, and may have `who` and `command`. The place is in the window's pixels.
+function showCard(points, x, y, pin = false) {
   if (isPinned() && !pin) return;
-  const parts = about.lines.filter(Boolean).map((line) => element("p", {}, line));
-  if (about.who !== undefined) parts.unshift(element("b", {}, swatch(about.who), contestants[about.who].label));
-  if (about.command) parts.push(element("code", {}, about.command));
-  if (about.command && pin) parts.push(element("button", { onclick: copyCommand }, "Copy"), " ");
-  if (about.command && !pin) parts.push(element("p", { className: "aside" }, "Click to keep this open."));
+  const parts = (pin ? points : points.slice(0, 1)).map((point) => described(point, pin));
+  const offer = points.length > 1 ? `all ${points.length} that lie here` : points[0].command && "the command that replays it";
   if (pin) parts.push(element("button", { onclick: closeCard }, "Close"));
+  else if (offer) parts.push(element("p", { className: "aside" }, `Click for ${offer}.`));
   card.replaceChildren(...parts);
   card.classList.toggle("pinned", pin);
   card.hidden = false;
@@ -37,17 +32,10 @@ function showCard(about, x, y, pin = false) {
   card.style.top = `${scrollY + Math.max(edge, top)}px`;
 }
 
-function aboutTrial(entry, trial, setting, ...lines) {
-  const ending = trial.status === "ok" ? "" : `, ${trial.status}`;
-  const settings = setting || "Nothing was tuned.";
-  const command = entry.command.join(trial.id);
-  return { who: entry.who, command, lines: [...lines, `Seed ${trial.seed}${ending}`, trial.error, settings] };
-}
-
 addEventListener("keydown", ({ key }) => key === "Escape" && closeCard());
 addEventListener("pointerdown", ({ target }) => card.contains(target) || closeCard(), true);
 // A phone can't point at a title.
 addEventListener("click", ({ target, clientX, clientY }) => {
-  if (target.matches(".matrix td[title]")) showCard({ lines: [target.title] }, clientX, clientY, true);
+  if (target.matches(".matrix td[title]")) showCard([{ lines: [target.title] }], clientX, clientY, true);
 });
 new IntersectionObserver(([{ intersectionRatio }]) => intersectionRatio < 0.5 && isPinned() && closeCard(), { threshold: 0.5 }).observe(card);

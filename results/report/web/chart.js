@@ -1,159 +1,110 @@
-// One Plotly chart, with its scales, zoom and card. A figure is a function from a Chart to what it should draw.
+// One figure on the page, with its menu, zoom and cards.
 
 const IS_TOUCH = matchMedia("(pointer: coarse)").matches;
-const CONFIG = { displayModeBar: false, doubleClick: false, showTips: false, typesetMath: false };
-const AXIS = { gridcolor: "#ececec", zeroline: false, showline: true, linecolor: "#888", automargin: true, exponentformat: "e" };
-const HEIGHT = 380;
-
-// Plotly reads a few HTML tags in its text.
-function literal(text) {
-  return String(text).replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
-}
-
-function styled({ colour, dashes, symbol }, width = 2) {
-  const dash = dashes.length ? dashes.map((length) => `${length}px`).join(",") : "solid";
-  return { line: { color: colour, width, dash }, marker: { color: colour, symbol, size: 7 } };
-}
-
-function extent(values) {
-  let low = Infinity, high = -Infinity;
-  for (const value of values.filter(Number.isFinite)) [low, high] = [Math.min(low, value), Math.max(high, value)];
-  return [low, high];
-}
-
-// An axis for scores. Those past `limit`, on the bad side, would flatten the rest, and are left off it.
-class Scale {
-  constructor(values, rises, limit) {
-    let [low, high] = extent(values);
-    if (low > high) [low, high] = [1, 1];
-    const [positive] = extent(values.filter((value) => value > 0)), canLog = low >= 0 && high > 0;
-    this.leavesOut = rises ? low < limit && limit < high : high > limit && limit > low;
-    if (this.leavesOut) [low, high] = rises ? [limit, high] : [low, limit];
-    const wantsLog = view.scale === "automatic" ? !rises && high > 4 * positive : view.scale !== "linear";
-    this.isLog = wantsLog && canLog;
-    this.remark = view.scale.startsWith("log") && !canLog ? " The scale is linear, as some values are not positive." : "";
-    if (this.isLog && low === 0) this.remark = " Zero is drawn at the least positive value.";
-    this.floor = positive;
-    const ends = this.isLog ? [Math.max(low, positive), Math.max(high, positive)].map(Math.log10) : [low, high];
-    const pad = 0.04 * (ends[1] - ends[0]) || 0.05 * Math.abs(ends[1]) || 1;
-    this.range = [ends[0] - pad, ends[1] + pad];
-    [this.low, this.high] = this.isLog ? this.range.map((end) => 10 ** end) : this.range;
-    this.rises = rises;
-  }
-
-  // Where a line passes. A log scale has its zeros at the least positive value.
-  place(value) {
-    return !Number.isFinite(value) ? null : this.isLog ? Math.max(value, this.floor) : value;
-  }
-
-  isOff(value) {
-    return !Number.isFinite(value) || (this.rises ? value < this.low : value > this.high);
-  }
-
-  // Where a dot goes: on the bad edge, if it is off the chart.
-  clamp(value) {
-    return this.isOff(value) ? (this.rises ? this.low : this.high) : this.place(value);
-  }
-
-  axis(title) {
-    return { type: this.isLog ? "log" : "linear", range: this.range, title: { text: literal(title) } };
-  }
-}
-
-// A log axis gets whole numbers at its ticks, where Plotly would write the digit alone.
-function finished(axis, zoomed) {
-  return { ...AXIS, minorloglabels: "complete", ...axis, ...(zoomed && { range: [...zoomed], autorange: false }) };
-}
+const CONFIG = { displayModeBar: false, doubleClick: false, showTips: false, typesetMath: false, showAxisDragHandles: false };
+const SAME_PLACE = 5; // pixels
 
 class Chart {
-  constructor(node, figure, problem) {
-    Object.assign(this, { node, figure, problem, zoom: {}, isWhole: false, canDrag: !IS_TOUCH, isStale: true });
-    this.plot = element("div");
-    this.legend = element("div", { className: "legend" });
-    this.caption = element("figcaption");
-    this.choices = element("span");
-    const button = (words, change) => element("button", { onclick: () => (change(), this.draw()) }, words);
+  constructor(node, menu) {
+    Object.assign(this, { node, menu, canDrag: !IS_TOUCH, isStale: true });
+    const button = (words, onclick) => element("button", { onclick }, words);
+    const options = menu.choices.map(({ name }) => element("option", {}, name));
+    this.select = element("select", { onchange: () => this.change({ choice: this.select.selectedIndex, zoom: {}, isWhole: false }) }, ...options);
     this.buttons = {
-      drag: button("Zoom", () => (this.canDrag = true)),
-      whole: button("Include outliers", () => (this.isWhole = true)),
+      drag: button("Zoom", () => ((this.canDrag = true), this.draw())),
+      whole: button("Include outliers", () => this.change({ isWhole: true, zoom: {} })),
       reset: button("Reset the view", () => this.reset()),
     };
-    node.append(element("div", { className: "tools" }, this.choices, ...Object.values(this.buttons)));
-    node.append(this.plot, this.legend, this.caption);
+    this.parts = { plot: element("div"), legend: element("div", { className: "legend" }), caption: element("figcaption") };
+    this.command = element("div");
+    const question = element("label", { hidden: options.length < 2 }, `${menu.question} `, this.select);
+    const saves = ["png", "svg"].map((format) => button(`Save ${format.toUpperCase()}`, () => save(this.figureAt(SAVED_WIDTH), format)));
+    const forPaper = element("details", {}, element("summary", {}, "For a paper"), this.command);
+    node.append(...Object.values(this.parts), element("div", { className: "tools" }, ...saves, forPaper));
+    node.prepend(element("div", { className: "tools" }, question, ...Object.values(this.buttons)));
+  }
+
+  get state() {
+    return view.figures.get(this.menu.name);
+  }
+
+  change(changes) {
+    Object.assign(this.state, changes);
+    view.at = this.node.id;
+    writeAddress();
+    closeCard();
+    this.draw();
   }
 
   reset() {
-    Object.assign(this, { zoom: {}, isWhole: false, canDrag: !IS_TOUCH });
+    this.canDrag = !IS_TOUCH;
+    this.change({ zoom: {}, isWhole: false });
   }
 
-  // The index that is chosen in this chart's menu, which the first call makes.
-  chosen(title, options, initial = 0) {
-    if (!this.menu) {
-      this.menu = element("select", { onchange: () => this.draw() }, ...options.map((text) => element("option", {}, text)));
-      this.menu.selectedIndex = initial;
-      this.choices.append(element("label", {}, `${title} `, this.menu));
-    }
-    return this.menu.selectedIndex;
+  figureAt(width) {
+    const { by_cost } = this.menu.choices[this.state.choice], drawing = by_cost[view.across] ?? by_cost.steps ?? by_cost[""];
+    const figure = figureOf(this.menu, drawing, this.state, width);
+    if (by_cost.steps && !by_cost[view.across]) figure.caption += " These trials were not timed, so this is by steps.";
+    return figure;
   }
 
-  // The limit is a multiple of a falling score's start, or twice as far below a rising one's as its best is above.
-  scale(values, starts, rises, multiple = 3) {
-    const [least, most] = extent(starts), [lowest, best] = extent(values);
-    const limit = rises ? least - 2 * Math.abs(best - least) : lowest >= 0 && most > 0 ? multiple * most : NaN;
-    this.scores = new Scale(values, rises, this.isWhole ? NaN : limit);
-    return this.scores;
-  }
-
-  // `about(index)` describes a point of the trace. A trace without it doesn't answer to the pointer.
-  add(who, trace, about) {
-    if (who !== undefined) this.drawn.add(who);
-    this.abouts.push(about);
-    this.traces.push({ uid: `w${who}x${this.traces.length}`, hoverinfo: about ? "none" : "skip", mode: "lines", ...trace });
-  }
-
-  // A zoom holds for as long as the axes mean the same.
-  showing(...subject) {
-    const key = JSON.stringify([...subject, view.scale]);
-    if (key !== this.subject) this.reset();
-    this.subject = key;
-  }
-
-  draw() {
-    Object.assign(this, { traces: [], abouts: [], drawn: new Set(), scores: null, isStale: false });
-    const { caption, xaxis, yaxis, ...layout } = this.figure(this, this.problem);
-    const hint = this.canDrag ? " Drag to zoom." : "";
-    this.caption.textContent = this.traces.length ? caption + (this.scores?.remark ?? "") + hint : "No contestant that is shown has this.";
-    const keys = layout.hasLabels ? [] : [...this.drawn].sort((a, b) => a - b);
-    this.legend.replaceChildren(...keys.map((who) => element("span", {}, swatch(who), contestants[who].label)));
+  draw(width = this.node.clientWidth) {
+    const { plot, legend, caption } = this.parts, { choice, zoom, isWhole } = this.state, figure = this.figureAt(width);
+    Object.assign(this, { figure, isStale: false });
+    this.select.selectedIndex = choice;
+    caption.textContent = figure.caption;
+    legend.replaceChildren(...figure.legend.map((who) => element("span", {}, ...named(who))));
+    this.command.replaceChildren(...(figure.traces.length ? [copyable(plotCommand(figure))] : []));
     this.buttons.drag.hidden = this.canDrag;
-    this.buttons.whole.hidden = !this.scores?.leavesOut;
-    this.buttons.reset.hidden = !(this.zoom.x || this.zoom.y || this.isWhole || (IS_TOUCH && this.canDrag));
-    const isNew = !this.node.dataset.drawn;
-    Plotly.react(this.plot, this.traces, {
-      width: this.node.clientWidth, height: HEIGHT, margin: { l: 50, r: 12, t: 10, b: 45 }, showlegend: false,
-      font: { family: "system-ui, sans-serif", size: 12, color: "#333" }, hovermode: "closest", hoverdistance: 30,
-      dragmode: this.canDrag && "zoom", xaxis: finished(xaxis, this.zoom.x), yaxis: finished(yaxis, this.zoom.y), ...layout,
-    }, CONFIG);
+    this.buttons.whole.hidden = !(figure.scales.x.leavesOut || figure.scales.y.leavesOut);
+    this.buttons.reset.hidden = !(zoom.x || zoom.y || isWhole || (IS_TOUCH && this.canDrag));
+    const pointing = { hovermode: "closest", hoverdistance: 30, dragmode: this.canDrag && "zoom", showlegend: false };
+    Plotly.react(plot, figure.data, { ...figure.layout, ...pointing }, CONFIG);
+    if (!this.node.dataset.drawn) this.listen();
     this.node.dataset.drawn = Number(this.node.dataset.drawn ?? 0) + 1;
-    if (isNew) this.listen();
+  }
+
+  coordinates(trace, i) {
+    const { x, y } = this.figure.drawing;
+    return [[y, trace.y[i]], [x, trace.x[i]]]
+      .filter(([axis, value]) => axis.title && Number.isFinite(value))
+      .map(([axis, value]) => `${axis.title.replace("; higher is better", "")}: ${axis.names[value] ?? inWords(value)}`);
+  }
+
+  about(trace, i) {
+    const trial = this.menu.trials[trace.trials?.[i] ?? trace.trials?.[0]];
+    const lines = [...(trace.notes ? [trace.notes[i]] : this.coordinates(trace, i)), trace.remark ?? "", ...(trial?.lines ?? [])];
+    const command = trial && this.menu.commands[trace.who].join(trial.id);
+    return { who: trace.who, lines: lines.flatMap((line) => line.split("\n")).filter(Boolean), command };
+  }
+
+  // Dots and crosses can hide each other, and lie on lines. All those at the point answer, or else the point itself.
+  pointsAt({ curveNumber, pointNumber, xaxis, yaxis, x, y }) {
+    const { traces, data } = this.figure, distance = (a, b) => Math.hypot(xaxis.l2p(a) - xaxis.l2p(x), yaxis.l2p(b) - yaxis.l2p(y));
+    const found = traces.flatMap((trace, n) => {
+      const isDots = looks[trace.mark].is_kept && looks[trace.mark].answers;
+      return isDots ? data[n].x.map((own, i) => ({ trace, i, far: distance(own, data[n].y[i]) })) : [];
+    });
+    const near = found.filter(({ far }) => far < SAME_PLACE).sort((a, b) => a.far - b.far);
+    return (near.length ? near : [{ trace: traces[curveNumber], i: pointNumber }]).map(({ trace, i }) => this.about(trace, i));
   }
 
   listen() {
+    const { plot } = this.parts;
     const describe = (pin) => ({ points: [point] }) => {
-      const about = this.abouts[point.curveNumber]?.(point.pointNumber), { left, top } = this.plot.getBoundingClientRect();
-      if (about) showCard(about, left + point.bbox.x0 - this.plot.offsetLeft, top + point.bbox.y0 - this.plot.offsetTop, pin);
+      const { left, top } = plot.getBoundingClientRect(), { l, t } = this.figure.layout.margin;
+      showCard(this.pointsAt(point), left + l + point.xaxis.l2p(point.x), top + t + point.yaxis.l2p(point.y), pin);
     };
-    this.plot.on("plotly_hover", describe(false));
-    this.plot.on("plotly_click", describe(true));
-    this.plot.on("plotly_unhover", () => isPinned() || closeCard());
-    this.plot.on("plotly_doubleclick", () => (closeCard(), this.reset(), this.draw()));
-    this.plot.on("plotly_relayout", (changes) => {
-      for (const axis of ["x", "y"]) {
-        if (`${axis}axis.range[0]` in changes || `${axis}axis.range[1]` in changes) {
-          this.zoom[axis] = [...this.plot.layout[`${axis}axis`].range];
-        }
+    plot.on("plotly_hover", describe(false));
+    plot.on("plotly_click", describe(true));
+    plot.on("plotly_unhover", () => isPinned() || closeCard());
+    plot.on("plotly_doubleclick", () => this.reset());
+    plot.on("plotly_relayout", (changes) => {
+      const zoom = { ...this.state.zoom };
+      for (const axis of ["x", "y"].filter((each) => `${each}axis.range[0]` in changes)) {
+        zoom[axis] = plot.layout[`${axis}axis`].range.map((end) => this.figure.scales[axis].value(end));
       }
-      this.draw();
+      this.change({ zoom });
     });
   }
 }

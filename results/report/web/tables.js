@@ -2,30 +2,35 @@
 
 const UNITS = { kB: 1e3, MB: 1e6, GB: 1e9 };
 const collator = new Intl.Collator("en", { numeric: true });
+// As they were written, which ties keep.
+const rowsOf = new Map(sortable.map((table) => [table, [...table.tBodies[0].rows]]));
 
 function numberIn(cell) {
-  const found = cell.textContent.replaceAll(",", "").match(/^(?:over |under |\w+=)?(-?\d[\d.]*(?:e-?\d+)?) ?([kMG]B)?/);
-  return found ? Number(found[1]) * (UNITS[found[2]] ?? 1) : NaN;
+  const found = cell.textContent.replaceAll(",", "").match(/^(?:over |under |\w+=)?([-+]?\d[\d.]*(?:e-?\d+)?) ?([kMG]B)?/);
+  return found && cell.tagName !== "TH" ? Number(found[1]) * (UNITS[found[2]] ?? 1) : NaN;
 }
 
-function sortBy(header, rows) {
-  const way = header.getAttribute("aria-sort") === "ascending" ? -1 : 1;
-  for (const other of header.parentNode.cells) other.removeAttribute("aria-sort");
-  header.setAttribute("aria-sort", way > 0 ? "ascending" : "descending");
-  const cells = rows.map((row) => row.cells[header.cellIndex]);
-  const numbers = new Map(cells.map((cell) => [cell, cell.tagName === "TH" ? NaN : numberIn(cell)]));
-  cells.sort((a, b) => {
-    const x = numbers.get(a), y = numbers.get(b);
-    if (Number.isNaN(x) && Number.isNaN(y)) return way * collator.compare(a.textContent, b.textContent);
-    return Number.isNaN(x) - Number.isNaN(y) || way * (x - y);
-  });
-  header.closest("table").tBodies[0].append(...cells.map((cell) => cell.parentNode));
+function compareCells(a, b, sign) {
+  const x = numberIn(a), y = numberIn(b);
+  if (Number.isNaN(x) && Number.isNaN(y)) return sign * collator.compare(a.textContent, b.textContent);
+  return Number.isNaN(x) - Number.isNaN(y) || sign * (x - y);
 }
 
-for (const table of document.querySelectorAll("table.sortable")) {
-  const rows = [...table.tBodies[0].rows]; // Ties keep this order.
+function sortTable(table) {
+  const { header, way } = view.sorts.get(table) ?? {}, rows = [...rowsOf.get(table)];
+  for (const cell of table.tHead.rows[0].cells) cell.ariaSort = cell === header ? way : null;
+  if (header) rows.sort((a, b) => compareCells(a.cells[header.cellIndex], b.cells[header.cellIndex], way === "ascending" ? 1 : -1));
+  table.tBodies[0].append(...rows);
+}
+
+for (const table of sortable) {
   for (const header of table.tHead.rows[0].cells) {
+    header.dataset.name = header.textContent;
     header.append(element("button", {}, ...header.childNodes)); // For the keyboard.
-    header.onclick = () => sortBy(header, rows);
+    header.onclick = () => {
+      view.sorts.set(table, { header, way: header.ariaSort === "ascending" ? "descending" : "ascending" });
+      sortTable(table);
+      writeAddress();
+    };
   }
 }
