@@ -117,11 +117,12 @@ def _say_errors(study: "Study") -> int:
     failed = [(entry, run) for entry, run in study.runs() if not run.outcome.finished]
     errors = {(run.outcome.error or "").strip().rpartition("\n")[2]: (entry, run) for entry, run in failed}
     for entry, run in list(errors.values())[:3]:
-        error = f"\n{entry.label} on {entry.problem}, seed {run.trial.seed}: {run.outcome.error}"
-        _say("\n".join(map(harmless, error.split("\n"))))
+        _say("\n" + wrapped(f"{entry.label} on {entry.problem}, seed {run.trial.seed}:"))
+        _say("\n".join(map(harmless, (run.outcome.error or "").splitlines())))
     if failed:
         command = f"psgd-bench export {_typed(study.store.folder)} --table trials"
-        _say(wrapped(f"{len(failed)} trials failed or timed out; `{command}` has every error."))
+        trials = f"{len(failed)} trial{'s' * (len(failed) > 1)}"
+        _say(wrapped(f"{trials} failed or timed out; `{command}` has every error."))
     return len(failed)
 
 

@@ -49,7 +49,7 @@ def test_smoke_in_a_folder_with_clashing_files(tmp_path):
     assert output.stderr.endswith("\nreport: runs/smoke/report.html\n") and output.stderr.count("report: ") == 1
     assert cli("show", "runs/smoke", cwd=tmp_path).stdout == output.stdout
     again = cli("run", "smoke", "--no-report", "--details", cwd=tmp_path)
-    assert "report.html" not in again.stdout + again.stderr and "lr=" in again.stdout
+    assert "report.html" not in again.stdout + again.stderr and "to target" in again.stdout
 
 
 def test_init_and_list(tmp_path):

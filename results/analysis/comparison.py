@@ -4,9 +4,9 @@ import itertools
 import math
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from weakref import WeakKeyDictionary
 
 from psgd_bench.common.names import family
+from psgd_bench.results.analysis.once import once_per_problem
 from psgd_bench.results.analysis.sequential import sequential_verdicts
 from psgd_bench.results.analysis.statistics import Paired, Verdict, rounding_floor
 from psgd_bench.results.analysis.study import ScoredEntry, Study, in_leagues
@@ -178,17 +178,10 @@ def _front_runners(study: Study, problem: str) -> set[str]:
     return found
 
 
-# The answer, the ranking and the tally all ask for them, and they take seconds in a large study.
-_known: WeakKeyDictionary[Study, dict[str, dict[Labels, Verdict]]] = WeakKeyDictionary()
-
-
+@once_per_problem
 def known_verdicts(study: Study, problem: str) -> dict[Labels, Verdict]:
     """For every ordered pair, or on a crowded problem, for those with a front runner."""
-    found = _known.setdefault(study, {})
-    if problem not in found:
-        of = _front_runners(study, problem) if is_crowded(study, problem) else ()
-        found[problem] = Field.of(study, problem).all_verdicts(of)
-    return found[problem]
+    return Field.of(study, problem).all_verdicts(_front_runners(study, problem) if is_crowded(study, problem) else ())
 
 
 def on_one_scale(study: Study, problems: list[str]) -> tuple[bool, dict[str, dict[Labels, Verdict]]]:

@@ -17,9 +17,9 @@ def _row(worth: Worth) -> list[str]:
     return [
         entry.label,
         entry.problem,
-        *(number(each.median) if math.isfinite(each.median) else "none" for each in (worth.standard, entry)),
         estimate_text(Estimate.of_loss(verdict, entry.maximize), verdict.scale != "difference"),
         verdict.verdict,
+        *(number(each.median) if math.isfinite(each.median) else "none" for each in (worth.standard, entry)),
         str(verdict.seeds),
         number(rate_of(entry), 3),
     ]
@@ -38,7 +38,7 @@ def ablation_tables(study: Study) -> Iterator[Ranking]:
     )
     if any(worth.ablation.standard != worth.ablation.full for worth in found):
         caption += " Its rate is tuned again, and so is that of the full optimizer, under the label [retuned]."
-    header = ["#", "optimizer", "problem", "full", "ablated", "worth", "verdict", "seeds", "rate"]
+    header = ["#", "optimizer", "problem", "worth", "verdict", "full", "ablated", "seeds", "rate"]
     rows = [[str(place), *_row(worth)] for place, worth in enumerate(found, 1)]
     warnings = warnings_across(study, study.manifest.targets, labels)
-    yield Ranking("Ablations", warnings, caption, header, rows, text_columns=(1, 2), repeats_warnings=True)
+    yield Ranking("Ablations", warnings, caption, header, rows, text_columns=(1, 2, 4), repeats_warnings=True)

@@ -110,7 +110,9 @@ def _parts(columns: list[_Column], names: int, room: int) -> Iterator[tuple[list
     for part in parts:
         own = {index: widths[index] for index in part}
         for index in part:
-            own[index] = min(columns[index].natural, own[index] + room - _span(own.values()))
+            widest = min(columns[index].natural, own[index] + room - _span(own.values()))
+            if index >= names or len(parts) == 1 or widest == columns[index].natural:  # A name folds alike in all.
+                own[index] = widest
         yield [columns[index] for index in part], list(own.values())
 
 

@@ -25,6 +25,12 @@ LABELS = [
 ]
 
 
+@pytest.fixture(autouse=True)
+def few_resamples(monkeypatch):
+    """A speed-up's bootstrap would take most of these tests' time."""
+    monkeypatch.setattr("psgd_bench.results.analysis.speedups._RESAMPLES", 40)
+
+
 def printed(*arguments, columns=80):
     done = CliRunner().invoke(app, list(map(str, arguments)), env={"COLUMNS": str(columns)}, catch_exceptions=False)
     assert done.exit_code == 0, done.output

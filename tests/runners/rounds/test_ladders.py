@@ -203,7 +203,7 @@ def test_an_ablation_keeps_the_winners_settings_and_its_worth_is_not_the_gain_of
     assert len(full.tune) == 16 and eps.setting == full.setting | {"lr": pytest.approx(0.3, rel=0.15)}
     assert plain.params["betas"] == [0, full.setting["betas.1"]] and plain.params["weight_decay"] == 0
     (table,) = overviews(study)
-    assert [row[6] for row in table.rows] == ["worse", "equivalent", "equivalent"] and table.rows[1][5] == "0 (0 to 0)"
+    assert [row[4] for row in table.rows] == ["worse", "equivalent", "equivalent"] and table.rows[1][3] == "0 (0 to 0)"
     assert any(line.startswith("adamw[amsgrad=True] on Net: it gives the very numbers") for line in table.warnings)
     assert "very numbers" in str(summary.loc["adamw[amsgrad=True]"].warnings)
     row = summary.loc[eps.label]
