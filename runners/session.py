@@ -20,7 +20,7 @@ from psgd_bench.results.wandb.runs import study_uploads
 from psgd_bench.runners.folders import default_folder, locked, stores_to_reuse
 from psgd_bench.runners.optimizers.registry import OPTIMIZERS
 from psgd_bench.runners.planning.plan import PlannedEntry, Question, StackBudget
-from psgd_bench.runners.progress import say
+from psgd_bench.runners.progress import displaying, say
 from psgd_bench.runners.provenance.names import BEHAVIOUR, script_look
 from psgd_bench.runners.rounds import proposals
 from psgd_bench.runners.rounds.contest import Contest, Wanted
@@ -290,6 +290,7 @@ def run_suite(
             store.set_manifest(manifest)
             return manifest
 
+        held.enter_context(displaying(status.glance))  # Until now, a download may have shown a bar of its own.
         for round_ in contest.rounds(dispatcher.outcomes):
             manifest = record()
             status.begin_round(round_, contest.entries, dispatcher.outcomes)
@@ -299,10 +300,10 @@ def run_suite(
         pool.close()
         study = Study(store)
         if report:
+            status.begin_wrapping_up("writing the report")
             from psgd_bench.results.report.page import write_report
 
-            status.begin_wrapping_up("writing the report")
-            say(f"report: {write_report(study)}")
+            write_report(study)
         status.begin_wrapping_up("uploading to W&B" if mirror.enabled else "ending")
         mirror.finish(study_uploads(study, mirror.sent | mirror.handed, with_report=report))
     return Results(folder)

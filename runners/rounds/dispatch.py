@@ -5,17 +5,18 @@ import queue
 import time
 from collections import Counter, deque
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 
 from psgd_bench.results.storage.folder import CHECKPOINTS, TRIALS
 from psgd_bench.results.storage.records import Outcome, Point, Result, Trial
 from psgd_bench.results.storage.store import Store
 from psgd_bench.runners.planning.plan import Plan, PlannedEntry, PlannedProblem, StackBudget
-from psgd_bench.runners.progress import Bar, say
+from psgd_bench.runners.progress import RoundProgress, can_redraw, displaying, say
 from psgd_bench.runners.provenance.names import agree
 from psgd_bench.runners.rounds.contest import Wanted
 from psgd_bench.runners.rounds.live import LiveStatus
-from psgd_bench.runners.rounds.reuse import Reuse, changed_inputs, describe
+from psgd_bench.runners.rounds.reuse import Decision, Reuse, changed_inputs, describe, reasons_to_repeat
 from psgd_bench.runners.rounds.stacking import partition, share_of
 from psgd_bench.runners.training import jobs
 from psgd_bench.runners.training.jobs import Event, Job, ScriptJob
@@ -65,6 +66,7 @@ class Dispatcher:
     # For scripts: by problem, length and seed, how a trial began; and a time after their checks.
     _starts: dict[tuple[str, int, int], str] = field(default_factory=dict)
     _made_at: int = field(default_factory=time.time_ns)
+    _announced: set[str] = field(default_factory=set)
 
     def complete(self, title: str, wanted: Wanted, timed: bool, ahead: Callable[[], Wanted] = list) -> None:
         """Afterwards, `outcomes` has all the wanted trials, by key. Timed ones run alone.
@@ -74,12 +76,22 @@ class Dispatcher:
         decisions = self.reuse.decide(t for _, t in wanted if t.key not in self.outcomes or t.key in self._early)
         self.outcomes.update((key, decision.outcome) for key, decision in decisions.items() if decision.outcome)
         self._ids.update((key, decision.id) for key, decision in decisions.items())
-        say("\n".join([describe(title, decisions.values()), *changed_inputs(decisions.values())]))
+        self._announce(title, list(decisions.values()))
         waiting = [*self._spare, *self._jobs(wanted, timed)]
         self._spare.clear()
         self._early.clear()
         if waiting or self._running:
             self._run(title, waiting, ahead)
+
+    def _announce(self, title: str, decisions: list[Decision]) -> None:
+        """Beside the display of a whole run, only why stored trials run again is news, and only once."""
+        if not (self.status and can_redraw()):
+            say("\n".join([describe(title, decisions), *changed_inputs(decisions)]))
+            return
+        for line in [*reasons_to_repeat(decisions), *changed_inputs(decisions)]:
+            if line not in self._announced:
+                self._announced.add(line)
+                say(line)
 
     def _jobs(self, wanted: Wanted, timed: bool) -> list[_RunningJob]:
         """For the trials that are neither stored nor begun."""
@@ -134,35 +146,33 @@ class Dispatcher:
         while self._spare and self._has_room(self._spare[0].job.ranks):
             self._submit(replace(self._spare.popleft(), is_early=True))
 
-    def _bar(self, title: str, items: list[_RunningJob]) -> Bar:
+    def _progress(self, title: str, items: list[_RunningJob]) -> RoundProgress:
         work: Counter[str] = Counter()
         for item in items:
             work[item.entry.problem.label] += (item.entry.steps - item.steps_done) * len(item.job.trials)
-        bar = Bar(title, work, sum(len(item.job.trials) for item in items))
+        progress = RoundProgress(title, work, sum(len(item.job.trials) for item in items))
         if self.status:
-            self.status.bar = bar
-        return bar
+            self.status.progress = progress
+        return progress
 
     def _run(self, title: str, waiting: list[_RunningJob], ahead: Callable[[], Wanted]) -> None:
         for item in self._running.values():
             item.is_early = False
-        bar, left = self._bar(title, [*self._running.values(), *waiting]), len(self._running) + len(waiting)
-        try:
+        progress, left = self._progress(title, [*self._running.values(), *waiting]), len(self._running) + len(waiting)
+        with nullcontext() if self.status else displaying(progress.glance):  # A status displays the whole run.
             for item in waiting:
                 self._submit(item)
             while left:
                 self._fill_idle_workers(ahead)
-                item, returned = self._next_to_finish(bar)
+                item, returned = self._next_to_finish(progress)
                 if item.is_early:
                     self._spare.extendleft(returned)
                     continue
                 left += len(returned) - 1
                 for alone in returned:
                     self._submit(alone)
-        finally:
-            bar.close()
 
-    def _next_to_finish(self, bar: Bar) -> tuple[_RunningJob, list[_RunningJob]]:
+    def _next_to_finish(self, progress: RoundProgress) -> tuple[_RunningJob, list[_RunningJob]]:
         """A job, and the trials that it has handed back."""
         while True:
             try:
@@ -174,10 +184,10 @@ class Dispatcher:
             if self.status:
                 self.status.hear(item.entry, item.job, event)
             if isinstance(event, jobs.Finished):
-                return item, self._finish(self._running.pop(key), event.results, bar)
-            self._hear(item, event, bar)
+                return item, self._finish(self._running.pop(key), event.results, progress)
+            self._hear(item, event, progress)
 
-    def _hear(self, item: _RunningJob, event: Event, bar: Bar) -> None:
+    def _hear(self, item: _RunningJob, event: Event, progress: RoundProgress) -> None:
         match event:
             case jobs.Aborted(error):
                 raise error
@@ -194,7 +204,7 @@ class Dispatcher:
                 say(f"{item.entry} runs {len(item.job.trials)} trials alone, as their stack failed: {cause}")
             case jobs.Stepped(steps):
                 if not item.is_early:
-                    bar.advance(item.entry.problem.label, (steps - item.steps_done) * len(item.job.trials))
+                    progress.advance(item.entry.problem.label, (steps - item.steps_done) * len(item.job.trials))
                 item.steps_done = steps
 
     def _refuse_unpaired(self, item: _RunningJob, stamp: str) -> None:
@@ -205,7 +215,7 @@ class Dispatcher:
                 'another\'s files. Keep its checkpoints in `trial.folder("out")`, and seed it only by `trial.seed`'
             )
 
-    def _finish(self, item: _RunningJob, answers: list[Result | None], bar: Bar) -> list[_RunningJob]:
+    def _finish(self, item: _RunningJob, answers: list[Result | None], progress: RoundProgress) -> list[_RunningJob]:
         """Returns the trials that a stack has handed back, to be run alone."""
         job, problem = item.job, item.entry.problem
         results = [(self._ids[result.trial.key], result) for result in answers if result]
@@ -220,6 +230,6 @@ class Dispatcher:
             self.on_progress(trial_id, result.trial, result.outcome, result.curve)
         if not item.is_early:
             steps = item.entry.steps * len(results) - item.steps_done * len(job.trials)
-            bar.advance(problem.label, steps, len(results))
+            progress.advance(problem.label, steps, len(results))
         returned = [trial for trial, result in zip(job.trials, answers) if result is None]
         return [_RunningJob(item.entry, replace(job, trials=[trial])) for trial in returned]

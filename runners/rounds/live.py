@@ -4,7 +4,7 @@ import contextlib
 import statistics
 import threading
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
@@ -13,7 +13,7 @@ from psgd_bench.results.storage.folder import STATUS
 from psgd_bench.results.storage.records import Trial
 from psgd_bench.results.storage.status import Owner, Running, Status, read_status, write_status
 from psgd_bench.runners.planning.plan import PlannedEntry
-from psgd_bench.runners.progress import Bar
+from psgd_bench.runners.progress import Glance, RoundProgress
 from psgd_bench.runners.rounds.contest import Outcomes, Round
 from psgd_bench.runners.rounds.entries import RunningEntry
 from psgd_bench.runners.training import jobs
@@ -62,7 +62,11 @@ class LiveStatus:
         self._width = 1
         self._lock, self._ended = threading.Lock(), threading.Event()
         self._thread = threading.Thread(target=self._keep_writing, daemon=True)
-        self.bar: Bar | None = None
+        self.progress: RoundProgress | None = None
+        # For the display: when the rounds began, the latest estimate of their earliest and latest end, and its bar.
+        self._first_round_at: float | None = None
+        self._ends: tuple[float, float] | None = None
+        self._share_done = 0.0
 
     def __enter__(self) -> Self:
         self._earlier, self._owner = read_status(self._folder), Owner.this_process()
@@ -88,7 +92,8 @@ class LiveStatus:
         to_come = {_names(entry.planned): [entry.steps_to_come(end) for end in (0, 1)] for entry in entries}
         with self._lock:
             self._phase, self._round = round_.title, [trial for _, trial in round_.wanted]
-            self._outcomes, self.bar = outcomes, None
+            self._outcomes, self.progress = outcomes, None
+            self._first_round_at = self._first_round_at or time.monotonic()
             self._to_come = None if any(entry.planned.unmeasured for entry in entries) else to_come
             for entry, trial in round_.wanted:
                 if trial.phase != "pilot":
@@ -96,7 +101,19 @@ class LiveStatus:
 
     def begin_wrapping_up(self, phase: str) -> None:
         with self._lock:
-            self._phase, self._round, self.bar = phase, [], None
+            self._phase, self._round, self.progress = phase, [], None
+            self._ends, self._share_done = None, 1.0
+
+    def glance(self) -> Glance:
+        """An estimate counts down until there is a new one, and the bar never goes back."""
+        with self._lock:
+            now, left = time.monotonic(), None
+            if self._ends and self._first_round_at:
+                left = max(0.0, self._ends[0] - now), max(0.0, self._ends[1] - now)
+                spent = now - self._first_round_at
+                self._share_done = max(self._share_done, spent / (spent + statistics.fmean(left) + 1))
+            trials = self.progress.glance() if self.progress else Glance(self._phase, 0, 0, 0.0, None)
+            return replace(trials, share_done=self._share_done, seconds_left=left)
 
     def hear(self, entry: PlannedEntry, job: jobs.Job, event: jobs.Event) -> None:
         key = job.key
@@ -143,10 +160,11 @@ class LiveStatus:
                 len(self._round),
                 sum(t.key in outcomes for t in self._round),
             )
-            left, later = self.bar.seconds_left if self.bar else None, self._later_seconds()
+            left, later = self.progress.seconds_left if self.progress else None, self._later_seconds()
+            if left is not None and later:
+                status.seconds_left, status.seconds_left_high = left + later[0], left + later[1]
+                self._ends = time.monotonic() + status.seconds_left, time.monotonic() + status.seconds_left_high
         status.phase_seconds_left = left
-        if left is not None and later:
-            status.seconds_left, status.seconds_left_high = left + later[0], left + later[1]
         standings = [
             Standing(
                 *_names(e), e.criterion, e.problem.maximize, [(t, outcomes[t.key]) for t in trials if t.key in outcomes]

@@ -43,6 +43,11 @@ def describe(title: str, decisions: Iterable[Decision]) -> str:
     return line + f" ({borrowed:,} from --reuse)" * bool(borrowed)
 
 
+def reasons_to_repeat(decisions: Iterable[Decision]) -> list[str]:
+    reasons = dict.fromkeys(decision.reason for decision in decisions if decision.outcome is None)
+    return [f"stored trials run again: {reason}" for reason in reasons if reason != NEW]
+
+
 def changed_inputs(decisions: Iterable[Decision], in_full: bool = False) -> list[str]:
     """A line that names what changed, if anything did."""
     changed = list(dict.fromkeys(names.in_words(name) for decision in decisions for name in decision.changed))

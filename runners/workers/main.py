@@ -5,6 +5,7 @@ import warnings
 from functools import cache
 
 from psgd_bench.results.storage.errors import StoreError, WriteError
+from psgd_bench.runners.progress import print_over_display
 from psgd_bench.runners.training.jobs import TrialFailed
 from psgd_bench.runners.workers import calls
 from psgd_bench.runners.workers.process import Parent
@@ -22,6 +23,7 @@ def _start_up() -> None:
 def main() -> None:
     parent = Parent(dies_at_once=True)
     calls.emit = parent.send
+    print_over_display()
     scrub_output()
     while True:
         try:
