@@ -3,17 +3,11 @@
 import hashlib
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
-_LATEX = {
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "–": "--",
-    "|": r"\textbar{}",
-}
-_LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", "]": "{]}"} | {c: "\\" + c for c in "&%$#_{}"}
+# A table's row and column, not counting the header.
+Cell = tuple[int, int]
 
 
 def number(value: Any, digits: int = 4) -> str:
@@ -58,13 +52,13 @@ def markdown(text: str) -> str:
     return escaped.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;").replace("\n", " ")
 
 
-def markdown_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    lines = [map(markdown, header), ["---"] * len(header), *(map(markdown, row) for row in rows)]
+def markdown_table(header: Sequence[str], rows: Iterable[Sequence[str]], bold: Container[Cell] = ()) -> str:
+    body = (
+        [f"**{markdown(text)}**" if (row, column) in bold else markdown(text) for column, text in enumerate(cells)]
+        for row, cells in enumerate(rows)
+    )
+    lines = [map(markdown, header), ["---"] * len(header), *body]
     return "\n".join("| " + " | ".join(line) + " |" for line in lines)
-
-
-def latex(text: str) -> str:
-    return "".join(_LATEX.get(character, character) for character in text)
 
 
 def spreadsheet(text: str) -> str:

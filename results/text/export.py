@@ -2,14 +2,17 @@
 
 import csv
 import json
+from collections.abc import Collection
 from typing import Any, TextIO
 
 from psgd_bench.results.analysis.study import Study
 from psgd_bench.results.analysis.tables import COLUMNS, ROWS
-from psgd_bench.results.formatting import latex, markdown, markdown_table, spreadsheet
+from psgd_bench.results.formatting import Cell, markdown, markdown_table, spreadsheet
 from psgd_bench.results.storage.errors import StoreError
+from psgd_bench.results.text.latex_tables import write_latex
 from psgd_bench.results.text.overviews import overviews
-from psgd_bench.results.text.ranking import rankings
+from psgd_bench.results.text.pivot import pivot_table
+from psgd_bench.results.text.ranking import Ranking, rankings
 
 
 def _csv_cell(value: Any) -> Any:
@@ -33,28 +36,25 @@ def _write_json(study: Study, table: str, out: TextIO) -> None:
     out.write("\n]\n")
 
 
-def _write_markdown(study: Study, out: TextIO) -> None:
-    for table in rankings(study) + overviews(study):
+def _write_markdown(tables: list[Ranking], out: TextIO, bold: Collection[Cell]) -> None:
+    for table in tables:
         out.write(f"### {markdown(table.problem)}\n\n{markdown(table.caption)}\n\n")
-        out.write(markdown_table(table.header, table.rows) + "\n\n")
+        out.write(markdown_table(table.header, table.rows, bold) + "\n\n")
         out.write("".join(f"- Warning: {markdown(line)}\n" for line in table.warnings) + "\n" * bool(table.warnings))
 
 
-def _write_latex(study: Study, out: TextIO) -> None:
-    out.write("% Needs \\usepackage{booktabs}\n")
-    for table in rankings(study) + overviews(study):
-        alignment = "".join("l" if i in table.text_columns else "r" for i in range(len(table.header)))
-        header, *rows = (" & ".join(map(latex, row)) + r" \\" for row in [table.header, *table.rows])
-        caption = " ".join([f"{table.problem}. {table.caption}", *(f"Warning: {line}." for line in table.warnings)])
-        lines = [r"\begin{table}", r"\centering\footnotesize", rf"\caption{{{latex(caption)}}}"]
-        lines += [rf"\begin{{tabular}}{{{alignment}}}", r"\toprule", header, r"\midrule", *rows, r"\bottomrule"]
-        out.write("\n".join([*lines, r"\end{tabular}", r"\end{table}", "", ""]))
-
-
 def export(study: Study, table: str, format: str, out: TextIO, pivot: bool = False) -> None:
-    if format in ("csv", "json"):
+    is_data, write = format in ("csv", "json"), _write_markdown if format == "markdown" else write_latex
+    if pivot and (is_data or table != "summary"):
+        raise StoreError(
+            "--pivot makes a table for a paper; use it with --table summary and --format latex or markdown"
+        )
+    if is_data:
         (_write_csv if format == "csv" else _write_json)(study, table, out)
-    elif table == "summary":
-        (_write_markdown if format == "markdown" else _write_latex)(study, out)
-    else:
+    elif table != "summary":
         raise StoreError(f"only the summary exports as {format}; use csv or json for {table}")
+    elif pivot:
+        scores, bold = pivot_table(study)
+        write([scores], out, bold)
+    else:
+        write(rankings(study) + overviews(study), out, ())
