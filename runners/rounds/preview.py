@@ -28,7 +28,7 @@ def _particulars(entry: RunningEntry) -> Iterator[str]:
         search, (problem, label) = entry.tuners[0].search, planned.source
         again = f"tunes {listed(list(search.axes))} again in {_between(*search.trials())} trials"
         yield f"  starts from the winner of {label} on {problem}, and {again if search.axes else 'tunes nothing'}"
-    elif tuning.budget and planned.axes:
+    elif tuning.budget and any(axis.size > 1 for axis in planned.axes.values()):
         repeats = f", {tuning.repeats} times" * (tuning.repeats > 1)
         yield f"  tunes {', '.join(planned.axes)} in {tuning.budget} trials{repeats}"
         yield from (f"    {name}: {axis}" for name, axis in planned.axes.items())
@@ -58,6 +58,8 @@ def preview(contest: Contest, reuse: Reuse) -> list[str]:
     lines = []
     for entry in contest.entries:
         line = describe(str(entry.planned), (decisions[trial.key] for trial in entry.trials))
+        if not (entry.trials or entry.has_failed):  # Its trials are still unknown, which is not to say none.
+            line = f"{entry.planned}: waits for {'a winner' if entry.awaits_source else 'its measurement'}"
         lines.append(line if entry.final else f"{line}, then {_between(*_finals_to_come(entry))} final")
         lines += _particulars(entry)
     later = [sum(ends) for ends in zip(*map(_finals_to_come, contest.entries))]
@@ -66,7 +68,7 @@ def preview(contest: Contest, reuse: Reuse) -> list[str]:
         if any(e.planned.problem.tuning.budget for e in contest.entries)
         else "any grid extensions"
     )
-    tail = f", then {_between(*later)} final trials and {more}" if later[0] else ""
+    tail = f", then {_between(*later)} final trial{'s' * (later[1] != 1)} and {more}" if later[0] else ""
     return [
         *lines,
         cost_line(contest.entries),

@@ -3,6 +3,7 @@
 import json
 import math
 import random
+import re
 from collections import Counter
 
 import pytest
@@ -231,6 +232,19 @@ def test_a_dry_run_gives_the_least_and_the_most(contest):
     assert f"at least {least} and at most {most} trials" in "\n".join(preview(running, reuse))
     _, reuse, running = contest("seeds: 4\noptimizers: [{name: sgd, lr: 1}]")
     assert "costs 4 trials" in "\n".join(preview(running, reuse))
+
+
+def test_a_dry_run_counts_what_is_planned_and_not_the_nothing_that_has_run(contest):
+    _, reuse, running = contest("""
+        tuning: {budget: 6}
+        optimizers:
+          - {name: adamw, ablate: {weight_decay: 0}}
+          - {name: 'torch.optim:SGD', momentum: 0, weight_decay: 0, tune: {lr: [0.1]}}
+    """)
+    text = "\n".join(preview(running, reuse))
+    assert "warning: 4 settings are few" in text and not re.search(r"\b0 (settings|to run)", text)
+    assert "adamw[retuned] on logistic_regression: waits for a winner, then 5 to 20 final" in text
+    assert "tunes lr in 6 trials" not in text
 
 
 @pytest.mark.parametrize(
