@@ -342,6 +342,8 @@ class AskedPowerLaw:
 
     option: str
     published: dict[str, float] = field(default_factory=dict)
+    # By schedule, the shares of it that have one, two and three quarters of its summed learning rate.
+    marks: dict[str, list[float]] = field(default_factory=dict)
 
 
 @dataclass

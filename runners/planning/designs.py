@@ -1,16 +1,12 @@
 """How a problem's contestants are tuned and compared, from its own keys and the suite's."""
 
-import math
-
-from pydantic import FiniteFloat
-
 from psgd_bench.common.names import match, unknown
 from psgd_bench.results.analysis.sequential import looks_between
-from psgd_bench.results.storage.records import AskedPowerLaw, Design
-from psgd_bench.runners.planning.plan import PlannedEntry, PlannedProblem
+from psgd_bench.results.storage.records import Design
+from psgd_bench.runners.planning.plan import PlannedEntry
 from psgd_bench.suites.errors import Place
 from psgd_bench.suites.format.document import Node
-from psgd_bench.suites.format.options import read, read_block
+from psgd_bench.suites.format.options import read_block
 from psgd_bench.suites.format.schema import MAX_STEPS, Suite, Tuning, YieldingProblemSettings, seed_range
 
 # Its own defaults, and two more.
@@ -78,23 +74,3 @@ def resolve_reference(design: Design, entries: list[PlannedEntry], places: dict[
         steps = round(multiple * entry.steps)
         if not 1 <= steps <= MAX_STEPS:
             raise places["speedup"].error(f"{multiple:g} times {entry.steps:,} steps can't be run")
-
-
-def read_power_law(node: Node, problems: list[PlannedProblem], labels: list[str]) -> AskedPowerLaw:
-    keys = node.mapping(["option", "published"])
-    if "option" not in keys:
-        raise node.error("say which option of the problems it is in, as in {option: condition}")
-    written, shared = keys["option"], [name for name in problems[0].options if all(name in p.options for p in problems)]
-    if not (option := match(written.text(), shared)):
-        raise written.error(unknown("option of every problem", written.text(), shared))
-    values = [problem.options[option] for problem in problems]
-    if not all(type(value) in (int, float) and 0 < value < math.inf for value in values):
-        raise written.error(f"{option} must be a positive number on every problem")
-    if not 2 <= len(set(values)) == len(values):
-        raise written.error(f"a power law needs two or more problems, each with a value of {option} of its own")
-    published = {}
-    for name, exponent in keys["published"].mapping().items() if "published" in keys else []:
-        if not (label := match(name, labels)):
-            raise exponent.error(unknown("label", name, labels))
-        published[label] = read(exponent, FiniteFloat)
-    return AskedPowerLaw(option, published)

@@ -10,16 +10,18 @@ from psgd_bench.common.names import match, unknown
 from psgd_bench.results.storage.records import Ladder, ScriptFacts
 from psgd_bench.runners.optimizers.precision import has_bfloat16
 from psgd_bench.runners.planning.contestants import OptimizerItem
-from psgd_bench.runners.planning.designs import read_power_law, resolve_reference
+from psgd_bench.runners.planning.designs import resolve_reference
 from psgd_bench.runners.planning.devices import choose_device
 from psgd_bench.runners.planning.ladders import Measured, Transfer
 from psgd_bench.runners.planning.membership import Membership
 from psgd_bench.runners.planning.plan import Plan, PlannedEntry, PlannedProblem
+from psgd_bench.runners.planning.power_laws import read_power_law
 from psgd_bench.runners.planning.problems import MAX_PROBLEMS
 from psgd_bench.runners.planning.recipes import read_recipe
 from psgd_bench.runners.planning.scripts import problem_item
 from psgd_bench.runners.planning.sources import Sources
 from psgd_bench.runners.provenance import machine
+from psgd_bench.runners.training.schedules import load_schedule
 from psgd_bench.suites.data.downloads import WouldDownload
 from psgd_bench.suites.errors import Place
 from psgd_bench.suites.format.schema import MAX_TRIALS, Suite, seed_range
@@ -116,5 +118,7 @@ def _plan(suite: Suite, sources: Sources, device: str, remote: bool) -> Plan:
     )
     plan.ladders, plan.has_idle_gpu = ladders, device == "cpu" and torch.cuda.is_available()
     if suite.power_law:
-        plan.power_law = read_power_law(suite.power_law, problems, [label for _, label, _ in contestants])
+        names = dict.fromkeys(entry.schedule for entry in entries if not entry.problem.is_script)
+        schedules = {name: load_schedule(name, sources.folder) for name in names}
+        plan.power_law = read_power_law(suite.power_law, problems, [label for _, label, _ in contestants], schedules)
     return plan

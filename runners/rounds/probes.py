@@ -12,6 +12,7 @@ from psgd_bench.results.storage.records import MADE_ANEW, Probe, Result, ScriptF
 from psgd_bench.results.storage.store import Store
 from psgd_bench.runners.optimizers.registry import OPTIMIZERS
 from psgd_bench.runners.planning.plan import Plan, PlannedEntry, PlannedProblem
+from psgd_bench.runners.planning.power_laws import refuse_unfit_score
 from psgd_bench.runners.progress import say
 from psgd_bench.runners.training.jobs import Examined, Job
 from psgd_bench.runners.workers import calls
@@ -97,6 +98,8 @@ class Probes:
     def _adopt(self, problem: PlannedProblem, probe: Probe, is_preview: bool) -> None:
         self.found[problem.label] = self._adopted[problem.label] = probe
         adopt(problem, probe, is_preview)
+        if self._plan.power_law:
+            refuse_unfit_score(problem)
         for warning in probe.warnings:
             say(f"warning: {problem.label}: {warning}")
 
