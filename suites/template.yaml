@@ -1,25 +1,25 @@
 # Run this with `psgd-bench run`. `psgd-bench list problems NAME` and `list optimizers NAME` show options.
-steps: 200        # for each trial; a problem may set its own
+steps: 100        # for each trial; a problem may set its own
 schedule: cosine  # constant, cosine, linear or wsd
 warmup: 5%
 # recipe: {clip: 1.0, groups: [{params: [bias], weight_decay: 0}]}
 
 problems:
-  - rosenbrock
-  - {name: logistic_regression, dataset: digits, batch_size: 64, target: 0.2}
+  - tensor_decomposition
+  - {name: delayed_xor, length: 4, hidden: 16, target: 0.1}
   # Paths are relative to this file.
   # - {name: cifar_resnet, dataset: ./images, depth: 8, steps: 400}
   # - {name: gpt, dataset: ./input.txt, layers: 2, width: 64}
   # - {name: ./mine.py:MyProblem, score: val_hits, maximize: true}
 
 optimizers:
-  - name: kron_whiten
+  - name: kron                       # the PSGD optimizer to start with
     momentum: 0.9                    # a plain option is passed as it is
-    sweep: {dQ: [Q0.5EQ1.5, QEQ]}    # each value is a contestant; `all` gives the seven geometries
+    sweep: {dQ: [QUAD, QEQ]}         # each value is a contestant; `all` gives the seven geometries
+  - muon
   - name: adamw
     label: AdamW
     tune: {lr: {log: [1e-3, 1]}}     # a range of your own for this setting
-  - sgd
   # - ./mine.py:MyOptimizer
 
 tuning: {budget: 16}                 # trials for each contestant on each problem, over all its main settings

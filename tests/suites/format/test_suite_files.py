@@ -270,3 +270,7 @@ def test_any_text_gives_a_plan_or_a_located_error(plan, content):
         assert plan(content).entries
     except SuiteError as error:
         assert "s.yml:" in str(error)
+
+
+def test_the_template_shows_the_optimizers_to_start_with():
+    assert {"kron", "muon", "adamw"} <= {item.name for item in load_suite(TEMPLATE).optimizers}
