@@ -44,7 +44,11 @@ def suite(tmp_path, monkeypatch):
 
 def test_its_store_opens_whole_with_the_same_verdicts(tmp_path):
     assert_opens_whole_and_is_left_alone(tmp_path, V2, "Descent")
-    assert_compares_as_then(tmp_path, V2, "kron", "adamw", (V2 / "compare.json").read_text("utf-8"))
+    # The one change: the speed-up by seconds has gained its interval.
+    released = (
+        (V2 / "compare.json").read_text("utf-8").replace(" by seconds.", " (under 0.14 to over 0.54) by seconds.")
+    )
+    assert_compares_as_then(tmp_path, V2, "kron", "adamw", released)
 
 
 def test_a_rerun_loses_nothing_and_a_fixed_setting_scores_the_same(tmp_path, suite):
