@@ -336,7 +336,8 @@ def plot(
         str,
         typer.Argument(
             metavar="KIND",
-            help="curves, finals, sensitivity, tuning, scaling, profiles, power_law, ladder, ablation or diagnostics.",
+            help="curves, finals, wins, sensitivity, tuning, scaling, profiles, power_law, ladder, ablation or "
+            "diagnostics.",
         ),
     ],
     to: Annotated[Path, typer.Option(metavar="FILE", dir_okay=False, help="A .pdf, .svg or .png.")],
@@ -344,11 +345,14 @@ def plot(
     only: OnlyOption = None,
     metric: Annotated[
         str | None,
-        typer.Option(metavar="NAME", help="For curves, finals, ladder and diagnostics. By default, the score."),
+        typer.Option(metavar="NAME", help="For curves, finals, ladder, ablation and diagnostics."),
     ] = None,
     x: Annotated[
-        str | None, typer.Option("--x", metavar="AXIS", help="steps, evaluations or seconds. By default, steps.")
+        str | None,
+        typer.Option("--x", metavar="AXIS", help="steps, evaluations or seconds. For sensitivity, a tuned setting."),
     ] = None,
+    scale: Annotated[str | None, typer.Option(metavar="NAME", help="automatic, linear, log or log-log.")] = None,
+    seeds: Annotated[bool, typer.Option("--seeds", help="For curves: each seed in place of their range.")] = False,
     size: Annotated[str | None, typer.Option(metavar="WxH", help="In inches, such as 3.25x2.4.")] = None,
 ) -> None:
     """Write one figure for a paper, at exactly the size asked for."""
@@ -356,7 +360,8 @@ def plot(
     from psgd_bench.results.report.plot import cautions, parsed_size, write_figure
 
     inches = None if size is None else parsed_size(size)
-    figure = load_results(folder).plot(kind, problem=problem, only=only, metric=metric, x=x, size=inches)
+    results = load_results(folder)
+    figure = results.plot(kind, problem=problem, only=only, metric=metric, x=x, size=inches, scale=scale, seeds=seeds)
     write_figure(figure, to)
     _say("\n".join([*(f"warning: {line}" for line in cautions(figure)), f"Wrote {to}"]))
 

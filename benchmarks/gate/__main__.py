@@ -62,7 +62,7 @@ class Gated:
             ran = subprocess.run(arguments, cwd=self.folder, env=environment, capture_output=True, text=True)
             if ran.returncode not in (0, 1) or "egression in" not in ran.stdout:
                 raise SystemExit(ran.stderr)
-            lines = [line for line in ran.stdout.splitlines() if " on " in line and ": " in line]
+            lines = [line for line in ran.stdout.replace("\n  ", " ").splitlines() if " on " in line and ": " in line]
             self._keep(key, {"failed": bool(ran.returncode), "lines": lines, "seconds": time.monotonic() - start})
         return self.known[key]["lines"] if self.known[key]["failed"] else []
 

@@ -8,6 +8,7 @@ import numpy as np
 from scipy import special
 
 from psgd_bench.results.analysis.direction import sign
+from psgd_bench.results.analysis.once import once_per_problem
 from psgd_bench.results.analysis.statistics import ALPHA, rounding_floor, t_quantile
 from psgd_bench.results.analysis.study import ScoredEntry, Study
 from psgd_bench.results.storage.store import StoredTrial
@@ -216,6 +217,7 @@ def scaling(study: Study, problem: str, faster: dict[str, Speedup]) -> Scaling |
     return Scaling(reference, list(curve), low, means[: len(curve)], high, of_rivals, joined)
 
 
+@once_per_problem
 def speedups(study: Study, problem: str) -> dict[str, Speedup]:
     """By label, for the reference's rivals."""
     reference = study.reference(problem)

@@ -60,10 +60,15 @@ def importances(entry: ScoredEntry) -> dict[str, float]:
     if len(entry.tuned) < 2 or len(tried) < _POINTS_FOR_A_DIMENSION * len(entry.tuned):
         return {}
     from scipy.stats import rankdata
-    from sklearn.ensemble import ExtraTreesRegressor
+    from sklearn import config_context
+    from sklearn.tree import ExtraTreeRegressor
 
     columns = [[setting.values[name] for setting in tried] for name in entry.tuned]
     ranks = [rankdata(column if all(map(is_number, column)) else list(map(repr, column))) for column in columns]
-    forest = ExtraTreesRegressor(n_estimators=200, min_samples_leaf=2, random_state=0)
-    shares = forest.fit(np.transpose(ranks), rankdata([setting.score for setting in tried])).feature_importances_
+    x, y = np.transpose(ranks).astype(np.float32), rankdata([setting.score for setting in tried])
+    # Tree by tree, since on so few points the checks of sklearn's forest take ten times as long as the fits.
+    tree = ExtraTreeRegressor(min_samples_leaf=2, random_state=np.random.RandomState(0))
+    with config_context(skip_parameter_validation=True):
+        shares = np.sum([tree.fit(x, y, check_input=False).tree_.compute_feature_importances() for _ in range(200)], 0)
+    shares /= shares.sum() or 1
     return dict(sorted(zip(entry.tuned, shares.tolist()), key=lambda item: -item[1])) if shares.any() else {}

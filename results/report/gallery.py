@@ -1,9 +1,11 @@
 """The folder figures/: every figure of a report, as PNG and PDF."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import joblib
 from matplotlib.figure import Figure
 
 from psgd_bench.results.analysis.contents import Contents
@@ -19,7 +21,9 @@ from psgd_bench.results.report.styles import Styles, styles_for
 
 _MADE = ".made-by-report"
 _MOST_ROWS = 40
-_DOTS_AN_INCH = 130
+_DOTS_AN_INCH = 160
+# Starting a process takes as long as a few figures.
+_MOST_PROCESSES, _FIGURES_FOR_A_PROCESS = 8, 8
 # A figure's name, and what makes it.
 _Job = tuple[str, Callable[[], Figure]]
 
@@ -34,7 +38,9 @@ def save(name: str, make: Callable[[], Figure], folder: Path) -> str:
 
 
 def _side_by_side(name: str, styles: Styles, *drawings: Drawing | None) -> Iterator[_Job]:
-    if found := [drawing for drawing in drawings if drawing]:
+    """Without single seeds, which no sheet draws, so that the jobs stay small."""
+    found = [replace(each, traces=[t for t in each.traces if t.mark != "seed"]) for each in drawings if each]
+    if found:
         yield name, partial(in_panels, found, styles)
 
 
@@ -73,7 +79,7 @@ def _jobs(contents: Contents) -> Iterator[_Job]:
     for problem in contents.problems:
         yield from ((f"{file_stem(problem)}-{name}", make) for name, make in _of_problem(contents, problem, styles))
     yield from ((matrix.name, partial(heat_map, matrix, notes)) for matrix in matrices(contents.shown))
-    yield from _side_by_side("ranks", styles, across.ranks(contents, _MOST_ROWS))
+    yield from _side_by_side("wins", styles, across.wins(contents, _MOST_ROWS))
     yield from _side_by_side("power-law", styles, across.power_law(contents))
     for found in contents.ladders:
         name = f"ladder-{file_stem(found.ladder.name)}" + ("-speedup" if found.measure == SPEEDUP else "")
@@ -86,7 +92,10 @@ def _jobs(contents: Contents) -> Iterator[_Job]:
 def write_gallery(contents: Contents, folder: Path) -> None:
     """It also removes the figures of an earlier report that this one doesn't have."""
     folder.mkdir(exist_ok=True)
-    names, record = [save(name, make, folder) for name, make in _jobs(contents)], folder / _MADE
+    jobs, record = list(_jobs(contents)), folder / _MADE
+    processes = max(1, min(joblib.cpu_count(), _MOST_PROCESSES, len(jobs) // _FIGURES_FOR_A_PROCESS))
+    in_parallel = joblib.Parallel(processes, backend="loky", batch_size=1, max_nbytes=None, idle_worker_timeout=2)
+    names = in_parallel(joblib.delayed(save)(name, make, folder.absolute()) for name, make in jobs)
     for name in set(record.read_text().split() if record.is_file() else []) - set(names):
         for suffix in (".png", ".pdf"):
             (folder / Path(name + suffix).name).unlink(missing_ok=True)

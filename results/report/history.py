@@ -18,6 +18,8 @@ from psgd_bench.results.report.styles import styles_for
 from psgd_bench.results.text.check_output import MEASURES
 
 Check = dict[str, Any]
+# By label, its row in each check that has one, by the place of the check.
+_Series = dict[str, dict[int, dict[str, Any]]]
 HEADER = ["optimizer", "commit", "subject", "result", "score", "evaluations", "state", "step time"]
 CAPTION = "Medians, in the order of the commits. Step time is in plain gradients; + marks uncommitted changes."
 _SUBJECT_LENGTH = 40
@@ -45,8 +47,8 @@ def _cells(row: dict[str, Any]) -> list[str]:
     return [number(row["score"]), number(row["evaluations"]), size(row["state_bytes"]), number(row["relative_time"], 3)]
 
 
-def _by_problem(checks: list[Check]) -> dict[str, dict[str, dict[int, dict[str, Any]]]]:
-    series: dict[str, dict[str, dict[int, dict[str, Any]]]] = {}
+def _by_problem(checks: list[Check]) -> dict[str, _Series]:
+    series: dict[str, _Series] = {}
     for index, check in enumerate(checks):
         for row, baseline in zip_longest(check["rows"], check.get("baseline", [])):
             series.setdefault(row["problem"], {}).setdefault(row["optimizer"], {})[index] = row | {"baseline": baseline}
@@ -67,9 +69,7 @@ def history_tables(checks: list[Check]) -> Iterator[tuple[str, list[list[str]]]]
         yield problem, rows
 
 
-def _drawing(
-    problem: str, series: dict[str, dict[int, Check]], measure: str, title: str, commits: list[str]
-) -> Drawing:
+def _drawing(problem: str, series: _Series, measure: str, title: str, commits: list[str]) -> Drawing:
     traces = []
     for label, entries in series.items():
         x, is_bad = np.array(list(entries)), np.array([each["regressed"] for each in entries.values()])

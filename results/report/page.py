@@ -109,7 +109,7 @@ def _rendered(contents: Contents) -> str:
         overall=answer.overall(contents),
         sweep_sentences=tally.sweep_sentences(contents),
         tally=tally.tally_table(contents),
-        ranks=_figure(contents, Menu.of("ranks", "", "", {"": across.ranks(contents, MOST_ROWS)})),
+        wins=_figure(contents, Menu.of("wins", "", "", {"": across.wins(contents, MOST_ROWS)})),
         trials=sum(1 for _ in study.runs()),
         sections=sections,
         warnings=_shared_warnings(sections),

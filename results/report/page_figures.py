@@ -44,8 +44,8 @@ def _of_finals(contents: Contents, problem: str) -> Iterator[Menu]:
     curves = {metric: finals.curves(contents, problem, seeds, metric) for metric in metrics}
     curves = {metric: found for metric, found in curves.items() if found and (metric == score or _moves(found))}
     yield Menu(f"curves:{problem}", "Training", "Metric", curves, problem)
-    seeds = diagnostics.distinct(seeds)
-    watched = itertools.chain(*diagnostics.of_roles(problem, seeds), diagnostics.of_layers(problem, seeds))
+    own = diagnostics.distinct(seeds)
+    watched = itertools.chain(*diagnostics.of_roles(problem, own), diagnostics.of_layers(problem, own))
     yield Menu.of(f"diagnostics:{problem}", "Diagnostics", "Show", {each.title: each for each in watched})
 
 

@@ -46,7 +46,7 @@ def _paint_trace(axes: Axes, trace: Trace, scales: Scales, style: dict[str, Any]
     look = MARKS[trace.mark]
     x, y = scales[0].placed(trace.x, look.is_kept), scales[1].placed(trace.y, look.is_kept)
     # The leaders come first, and lie on top.
-    common = {"color": look.colour or style["color"], "alpha": look.opacity, "zorder": 3 - order / 1e4}
+    common: dict[str, Any] = {"color": look.colour or style["color"], "alpha": look.opacity, "zorder": 3 - order / 1e4}
     if look.is_filled:
         axes.add_artist(Polygon(np.transpose([x, y]), linewidth=0, **common | {"zorder": 1.5}))
         return
@@ -63,7 +63,7 @@ def _paint_trace(axes: Axes, trace: Trace, scales: Scales, style: dict[str, Any]
         "clip_on": not look.is_kept,
     }
     if (is_off := _is_off(trace, scales)).any():
-        cross = {"marker": "x", "markeredgewidth": 1.1, "markersize": 1.5 * _MARKER_POINTS, "alpha": 1}
+        cross: dict[str, Any] = {"marker": "x", "markeredgewidth": 1.1, "markersize": 1.5 * _MARKER_POINTS, "alpha": 1}
         axes.add_artist(Line2D(x[is_off], y[is_off], **common | options | cross))
     if not is_off.all():
         axes.add_artist(Line2D(x[~is_off], y[~is_off], **common | options))
@@ -74,7 +74,7 @@ def _paint_background(axes: Axes, traces: Sequence[Trace], scales: Scales) -> No
     lines = [trace for trace in traces if trace.mark in ("line", "steps", "path")]
     if lines:
         x, y = (np.concatenate([[*getattr(trace, name), math.nan] for trace in lines]) for name in "xy")
-        shape = "steps-post" if MARKS[lines[0].mark].is_stepped else "default"
+        shape: Any = "steps-post" if MARKS[lines[0].mark].is_stepped else "default"
         axes.add_artist(Line2D(scales[0].placed(x, False), scales[1].placed(y, False), drawstyle=shape, **_BACKGROUND))
 
 
@@ -92,8 +92,8 @@ def _set_axis(axes: Axes, name: str, axis: Axis, scale: Scale) -> None:
         line.set_major_locator(locator := LogTicks(None if scale.zero is None else float(scale.value(scale.zero))))
         line.set(major_formatter=ticker.FuncFormatter(locator.text), minor_locator=ticker.NullLocator())
     else:
-        most = min(6, max(3, int(inches / 0.55))) if name == "x" else "auto"
-        is_count = axis.role == "cost" and ends[1] > 2
+        most: Any = min(6, max(3, int(inches / 0.55))) if name == "x" else "auto"
+        is_count = axis.role in ("cost", "count") and ends[1] > 2
         line.set_major_locator(ticker.MaxNLocator(most, steps=[1, 2, 5, 10], integer=is_count))
         line.set_major_formatter(ticker.FuncFormatter(lambda value, _: tick_text(value)))
     if axis.ticks:

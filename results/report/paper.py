@@ -109,7 +109,7 @@ def on_paper(drawing: Drawing, styles: Styles, size: Inches | None, scale: str, 
     """Without a size, it fits its content."""
     traces, rows = drawing.drawn(drawing.labels, seeds), lines_in(drawing.y.names)
     scales = fitted(drawing, traces, scale)
-    width, height = size or (_DEFAULT_WIDTH, 0.8 + _DEFAULT_ROW * rows if rows else _DEFAULT_HEIGHT_OF_AXES)
+    width, height = size or (_DEFAULT_WIDTH, 0.8 + _DEFAULT_ROW * max(rows, 4) if rows else _DEFAULT_HEIGHT_OF_AXES)
     with house_style(**_PAPER_LOOK):
         figure, caption = PaperFigure((width, height)), drawing.caption(marks_of(drawing, traces, scales))
         if scale.startswith("log") and not (scales[0] if rows else scales[1]).is_log:

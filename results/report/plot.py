@@ -37,7 +37,7 @@ _TIMED = "timed trials, if it is by seconds"
 KINDS = {
     "curves": _Kind(("problem", "metric", "x", "scale", "seeds"), f"final trials with that metric, and {_TIMED}"),
     "finals": _Kind(("problem", "metric", "scale"), "final trials"),
-    "ranks": _Kind((), "final trials on several problems"),
+    "wins": _Kind((), "several problems, and several contestants with final trials"),
     "sensitivity": _Kind(("problem", "x", "scale"), "a tuned learning rate, or another tuned setting as --x"),
     "tuning": _Kind(("problem", "scale"), "tuning trials"),
     "scaling": _Kind(("problem", "scale"), "a suite with `reference` and `speedup`"),
@@ -140,8 +140,8 @@ def _of_problem(contents: Contents, kind: str, problem: str, metric: str | None,
 
 
 def _drawing(contents: Contents, kind: str, problem: str | None, metric: str | None, x: str | None) -> Drawing | None:
-    if kind in ("power_law", "ranks"):
-        return across.ranks(contents) if kind == "ranks" else across.power_law(contents)
+    if kind in ("power_law", "wins"):
+        return across.wins(contents) if kind == "wins" else across.power_law(contents)
     if kind in ("ladder", "ablation"):
         return (_ladder if kind == "ladder" else _ablation)(contents, problem, metric)
     if kind == "profiles":

@@ -76,9 +76,10 @@ def _fitted(axis: Axis, lines: list[np.ndarray], choice: str) -> Scale:
     low, high = float(positions.min()), float(positions.max())
     if is_log and values.min() == 0:
         low = zero = low - (ZERO_GAP * (high - low) or 1)
-    low = 0 if axis.role == "cost" and not is_log else low
+    is_from_zero = axis.role in ("cost", "count")
+    low = 0 if is_from_zero and not is_log else low
     pad = PAD * (high - low) or 0.05 * abs(high) or 1.0
-    return Scale(is_log, low - pad / (3 if axis.role == "cost" else 1), high + pad, axis.rises, zero)
+    return Scale(is_log, low - pad / (3 if is_from_zero else 1), high + pad, axis.rises, zero)
 
 
 def fitted(drawing: Drawing, traces: list[Trace], choice: str = "automatic") -> tuple[Scale, Scale]:

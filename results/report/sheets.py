@@ -56,7 +56,7 @@ class _Row:
     @cached_property
     def height(self) -> float:
         rows = lines_in(self.cells[0].drawing.y.names)
-        own = _ROW * max(rows, 2) if rows else _HEIGHT if self.width > _SMALL else _SMALL
+        own = _ROW * (rows + 2) if rows else _HEIGHT if self.width > _SMALL else _SMALL
         return max(own, _LEGEND_ROW * lines_in(self.labels) - 0.3)
 
     @cached_property

@@ -19,7 +19,8 @@ def log_ticks(low: float, high: float, most: int) -> list[float]:
         ticks = [x for decade in decades for each in multiples if low <= (x := float(f"{each}e{decade}")) <= high]
         if multiples == _MULTIPLES[0] and len(ticks) < _FEWEST:
             even = ticker.MaxNLocator(most - 1, steps=[1, 2, 5, 10]).tick_values(low, high)
-            return [float(x) for x in even if low <= x <= high]
+            ticks = [float(x) for x in even if low <= x <= high]
+            return ticks[:: math.ceil(len(ticks) / most)]
         if len(ticks) <= most:
             return ticks
     stride = math.ceil(len(ticks) / most)

@@ -12,10 +12,9 @@ from psgd_bench.results.analysis.contents import Contents
 from psgd_bench.results.analysis.ladders import SPEEDUP, Leads
 from psgd_bench.results.analysis.power_laws import power_laws
 from psgd_bench.results.analysis.profiles import Profile
-from psgd_bench.results.analysis.study import standing
+from psgd_bench.results.analysis.tallies import counts_every_pair, records
 from psgd_bench.results.formatting import listed, number
 from psgd_bench.results.report.drawings.estimates import with_intervals
-from psgd_bench.results.report.drawings.finals import row_of
 from psgd_bench.results.report.drawings.model import Axis, Drawing, Trace, spread
 from psgd_bench.results.text.ladders import lead_name
 from psgd_bench.results.text.ranking import metric_name
@@ -23,35 +22,33 @@ from psgd_bench.results.text.verdicts import estimate_text
 
 # The share of a ladder's length over which the marks of one size are spread.
 _SPREAD = 0.06
-_MOST_PLACE_TICKS = 6
+_BAR = 0.36  # half its thickness, in rows
 
 
 def _notes(contents: Contents) -> str:
     return " ".join(f"{problem}: {words}" for problem, words in contents.study.manifest.notes.items())
 
 
-def ranks(contents: Contents, most: int | None = None) -> Drawing | None:
-    """Each contestant's place on each problem, for the `most` that lead."""
-    study = contents.study
-    places: dict[str, dict[str, float]] = {}
-    for league in (league for problem in study.ranked for league in study.leagues(problem)):
-        for entry in (entry for entry in league if entry.label in contents.shown):
-            place = 1 + sum(standing(other) < standing(entry) for other in league)
-            places.setdefault(entry.label, {})[entry.problem] = place if math.isfinite(entry.median) else math.inf
-    if len(study.ranked) < 2 or not places:
+def wins(contents: Contents, most: int | None = None) -> Drawing | None:
+    """A bar of verdicts for each contestant, or for the `most` that lead."""
+    found = [record for record in records(contents.study) if record.label in contents.shown]
+    if len(contents.study.ranked) < 2 or not found:
         return None
-    typical = {label: (np.median(list(own.values())), sum(own.values()) / len(own)) for label, own in places.items()}
-    labels, traces = sorted(places, key=typical.__getitem__)[:most], list[Trace]()
-    for row, label in enumerate(labels):
-        notes = [f"{problem}: {f'place {x}' if x < math.inf else 'no score'}" for problem, x in places[label].items()]
-        traces += row_of(row, label, list(places[label].values()), [], notes)
-    last = max(map(len, study.ranked.values()))
-    ticks = list(range(1, last + 1, math.ceil(last / _MOST_PLACE_TICKS)))
-    x = Axis("place, by median score", includes=[1, last], ticks=[*ticks])
-    key = {"": "A dot for each problem, and a bar at their median; further left is better", "off": "×: no score"}
-    remark = "Neighbouring places may be within the noise. "
-    remark += f"These are the leading {len(labels)}. " * (len(labels) < len(places)) + _notes(contents)
-    return Drawing("ranks", {}, "Places", x, Axis("", names=labels), traces, key, remark, row_labels=labels)
+    traces, labels = [], [record.label for record in found[:most]]
+    for row, record in enumerate(found[:most]):
+        start = 0
+        for word in ("better", "equivalent", "inconclusive", "worse"):
+            if count := record.verdicts[word]:
+                sides = [start, start + count, start + count, start]
+                traces.append(Trace(record.label, word, sides, row + _BAR * np.array([-1, -1, 1, 1])))
+                start += count
+    rivals = "each rival" if counts_every_pair(contents.study) else "the reference or leader"
+    x = Axis("verdicts", "count")
+    key = {"": f"Against {rivals} on each problem, with the best record at the top", "better": "blue: wins", "equivalent": "dark grey: ties"}
+    key |= {"inconclusive": "pale grey: the seeds can't tell", "worse": "orange: losses"}
+    remark = f"These are the leading {len(labels)}. " * (len(labels) < len(found)) + _notes(contents)
+    title, y = "Wins, ties and losses", Axis("", names=labels)
+    return Drawing("wins", {}, title, x, y, traces, key, remark, row_labels=labels)
 
 
 def _profile(profile: Profile, cost: str, offset: float) -> Trace:
@@ -93,17 +90,17 @@ def _gap_axis(title: str, is_ratio: bool) -> Axis:
 def ladder(contents: Contents, found: Leads) -> Drawing | None:
     sizes, option = [rung.size for rung in found.ladder.rungs], found.ladder.option
     is_ratio, name, traces = found.measure != "difference", lead_name(contents.study, found), list[Trace]()
-    for order, lead in enumerate(found.leads):
-        known = {size: each for size, each in zip(sizes, lead.at) if each}
-        if known and lead.label in contents.shown:
-            shift = (sizes[-1] / sizes[0]) ** spread(len(found.leads), order, _SPREAD)
+    leads = [lead for lead in found.leads if lead.label in contents.shown]
+    for order, lead in enumerate(leads):
+        if known := {size: each for size, each in zip(sizes, lead.at) if each}:
+            shift = (sizes[-1] / sizes[0]) ** spread(len(leads), order, _SPREAD)
             notes = [f"{option} {number(size)}\n{name}: {estimate_text(x, is_ratio)}" for size, x in known.items()]
             traces += with_intervals(lead.label, "line", [x * shift for x in known], [*known.values()], notes, False)
     if not traces:
         return None
     key = {"": f"95% intervals over seeds; above the line is ahead of {found.standard}"}
     key |= {side: f"{arrow}: past the reference's measured lengths" for side, arrow in (("up", "▲"), ("down", "▼"))}
-    trends = [f"{lead.label} {lead.trend}" for lead in found.leads if lead.label in contents.shown]
+    trends = [f"{lead.label} {lead.trend}" for lead in leads]
     remark = f"Trend{'s' * (len(trends) > 1)}: {'; '.join(trends)}."
     title = f"Ladder of {found.ladder.name}" + (", by speed-up" if found.measure == SPEEDUP else "")
     options = {"problem": found.ladder.name, "metric": "speedup" if found.measure == SPEEDUP else "gap"}

@@ -20,7 +20,7 @@ def _measured(curve: Curve, name: str) -> dict[float, float]:
 def _over_seeds(label: str, seeds_at: dict[float, list[float]], is_across: bool) -> Iterator[Trace]:
     """The range and the median at each place."""
     if places := list(seeds_at):
-        low, middle, high = (list(map(pick, seeds_at.values())) for pick in (min, statistics.median, max))
+        low, middle, high = np.transpose([(min(x), statistics.median(x), max(x)) for x in seeds_at.values()])
         yield outline(label, places, low, high, is_across)
         yield Trace(label, "line", *((middle, places) if is_across else (places, middle)))
 

@@ -35,7 +35,8 @@ def _seed(label: str, curve: Curve, metric: str, cost: str, worst: float) -> Ite
     if len(finite):
         yield Trace(label, "seed", x[is_measured], with_gaps(y[is_measured]), trials)
     if curve.run.outcome.status != "ok":
-        yield Trace(label, "cross", *((x[finite[-1:]], y[finite[-1:]]) if len(finite) else ([0], [worst])), trials)
+        end, value = (x[finite[-1]], y[finite[-1]]) if len(finite) else (0, worst)
+        yield Trace(label, "cross", [end], [value], trials)
 
 
 def _median(entry: ScoredEntry, found: Band, cost: str) -> Iterator[Trace]:
@@ -62,9 +63,8 @@ def curves(contents: Contents, problem: str, seeds: Curves, metric: str) -> dict
         traces: list[Trace] = []
         for entry in entries:
             traces += _median(entry, bands[entry.label], cost) if entry.label in bands else ()
-            traces += (
-                trace for curve in seeds[entry.label] for trace in _seed(entry.label, curve, metric, cost, worst)
-            )
+            for curve in seeds[entry.label]:
+                traces += _seed(entry.label, curve, metric, cost, worst)
         options = {"problem": problem} | ({} if is_score else {"metric": metric}) | {"x": cost}
         x, target = Axis(_COST_TITLES.get(cost, cost), "cost"), contents.target(problem) if is_score else None
         return Drawing("curves", options, problem, x, y, traces, key, note(contents, problem), target=target)
@@ -72,11 +72,10 @@ def curves(contents: Contents, problem: str, seeds: Curves, metric: str) -> dict
     return {cost: by(cost) for cost in COSTS if all(cost in each.costs for each in bands.values())}
 
 
-def row_of(row: int, label: str, values: list[float], trials: list[str], notes: list[str]) -> Iterator[Trace]:
-    """A dot for each value, and a bar at their median."""
-    places = [row + spread(len(values), order, 0.5) for order in range(len(values))]
-    yield Trace(label, "trials", values, places, trials, notes)
-    yield Trace(label, "median", with_gaps([np.median(values)]), [row])
+def _row(row: int, label: str, ends: list[float], curves: list[Curve]) -> Iterator[Trace]:
+    places = [row + spread(len(ends), order, 0.5) for order in range(len(ends))]
+    yield Trace(label, "trials", ends, places, [curve.run.id for curve in curves])
+    yield Trace(label, "median", with_gaps([np.median(ends)]), [row])
 
 
 def finals(contents: Contents, problem: str, seeds: Curves, metric: str, most: int | None = None) -> Drawing:
@@ -84,11 +83,7 @@ def finals(contents: Contents, problem: str, seeds: Curves, metric: str, most: i
     study, maximize = contents.study, rises(contents.study, problem, metric)
     labels = [entry.label for league in contents.shown.leagues(problem) for entry in league[:most]]
     ends = {label: [curve.end(metric, maximize) for curve in seeds[label]] for label in labels}
-    traces = [
-        trace
-        for row, label in enumerate(labels)
-        for trace in row_of(row, label, ends[label], [curve.run.id for curve in seeds[label]], [])
-    ]
+    traces = [trace for row, label in enumerate(labels) for trace in _row(row, label, ends[label], seeds[label])]
     values = [value for each in ends.values() for value in each]
     x = score_axis(METRIC_NAMES.get(metric, metric), maximize, values, _starts(seeds, metric))
     words = "A dot for each seed, and a bar at their median"

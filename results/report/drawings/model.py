@@ -44,6 +44,10 @@ MARKS = {
     "ring": Look(symbol="ring", size=2.6, is_kept=True),
     "median": Look(symbol="|", size=2.5, colour="#000000"),
     "end": Look(symbol="|", size=2),
+    "better": Look(colour="#0072B2", is_filled=True),
+    "equivalent": Look(colour="#8c8c8c", is_filled=True),
+    "inconclusive": Look(colour="#e2e2e2", is_filled=True),
+    "worse": Look(colour="#E69F00", is_filled=True),
     **{side: Look(symbol=side, size=1.7) for side in ("up", "down", "left", "right")},
 }
 
@@ -52,11 +56,12 @@ MARKS = {
 class Axis:
     """`scales.fitted` gives it its range.
 
-    A "value" axis follows the reader's choice of scale. A "cost" axis starts at 0, and is a log scale with log-log.
+    A "value" axis follows the reader's choice of scale. A "cost" and a "count" start at 0, and with log-log, a cost
+    has a log scale.
     """
 
     title: str
-    role: Literal["value", "cost", "fixed"] = "fixed"
+    role: Literal["value", "cost", "count", "fixed"] = "fixed"
     scale: Literal["linear", "log", "automatic"] = "linear"
     # Whether higher is better. Values on the bad side of `limit` would flatten the rest, and are off the chart.
     rises: bool = False

@@ -15,6 +15,7 @@ from psgd_bench.results.storage.records import searched_rate
 from psgd_bench.results.text.ranking import metric_name
 
 _MOST_SETTINGS = 6
+_LEAST_SHARE = 0.25
 # An entry, the setting that is drawn, and by search, what it tried.
 _Search = tuple[ScoredEntry, str, list[list[TriedSetting]]]
 
@@ -27,21 +28,19 @@ def _score_axis(contents: Contents, entries: list[ScoredEntry], scores: list[lis
     return score_axis(title, entries[0].maximize, (x for each in scores for x in each), starts, 1.1)
 
 
-def _suits_log(values: list[float]) -> bool:
-    """Whether they span a factor of 10, and their median lies nearer the middle of a log scale than a linear one's."""
-    positive = sorted({value for value in values if value > 0})
-    if min(values) < 0 or not positive or positive[-1] < 10 * positive[0]:
-        return False
-    low, middle, high = positive[0], statistics.median_low(positive), positive[-1]
-    return abs(math.log(middle / low, high / low) - 0.5) <= abs((middle - low) / (high - low) - 0.5)
+def _suits_log(names: set[str], values: list[float]) -> bool:
+    """Rates and decays act as factors. Other settings must span a factor of 10, and not be shares, as momenta are."""
+    positive = [value for value in values if value > 0] or [1]
+    is_share = max(positive) < 1 and statistics.median(positive) > _LEAST_SHARE
+    is_factor = all(searched_rate([name]) or name.startswith(("lr_scale", "weight_decay")) for name in names)
+    return is_factor or (max(positive) >= 10 * min(positive) and not is_share)
 
 
 def _setting_axis(names: set[str], values: list[Any]) -> tuple[Axis, Callable[[Any], float]]:
     """With the function that places a value on it."""
     title = " or ".join(sorted(names))
     if all(map(is_number, values)):
-        is_rate = all(searched_rate([name]) for name in names) and min(values) >= 0
-        return Axis(title, scale="log" if is_rate or _suits_log(values) else "linear"), float
+        return Axis(title, scale="log" if _suits_log(names, values) else "linear"), float
     texts = sorted(set(map(str, values)))
     return Axis(title, names=texts), lambda value: texts.index(str(value))
 

@@ -83,7 +83,7 @@ function axisOf(scale, ticks, title) {
 function layoutOf(part, scales, width) {
   const rows = part.y.names.map((name, position) => ({ position, lines: wrapped(name, 0.42 * width) }));
   const tallest = (ticks) => Math.max(1, ...ticks.map((tick) => tick.lines.length));
-  const height = rows.length ? Math.max(rows.length, 2) * (ROW_PIXELS + LINE_PIXELS * (tallest(rows) - 1)) + 10 : PLOT_HEIGHT;
+  const height = rows.length ? Math.max(rows.length, 2) * (ROW_PIXELS + LINE_PIXELS * (tallest(rows) - 1)) + 50 : PLOT_HEIGHT;
   const yTicks = rows.length ? rows : ticksOf(scales.y, height, () => 2 * LINE_PIXELS), yTitle = part.y.title ? wrapped(part.y.title, height) : [];
   const left = widthOf(yTicks.flatMap((tick) => tick.lines)) + 12 + 20 * yTitle.length, right = 24;
   const xTicks = ticksOf(scales.x, width - left - right, (tick) => widthOf(tick.lines) + 14), xTitle = wrapped(part.x.title, width - left - right);

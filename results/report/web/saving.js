@@ -29,7 +29,7 @@ async function save(figure, format) {
 function plotCommand({ drawing, traces, scales }) {
   const chosen = contestants.filter((_, who) => isChosen(who));
   const only = chosen.length < contestants.length ? chosen.map((each) => each.only) : [];
-  const hasScale = view.scale !== "automatic" && Object.values(scales).some((scale) => scale.axis.role !== "fixed");
+  const hasScale = view.scale !== "automatic" && Object.values(scales).some((scale) => scale.axis.role === "value");
   const options = [hasScale && `--scale=${view.scale}`, traces.some((trace) => trace.mark === "seed") && "--seeds"];
   return [drawing.command, ...options.filter(Boolean), ...only].join(" ");
 }

@@ -20,6 +20,7 @@ class Scale {
   // `isWhole` keeps the values past the axis's limit on the chart.
   constructor(axis, lines, isWhole) {
     Object.assign(this, { axis, isLog: false, low: -0.6, high: axis.names.length - 0.4, zero: null, leavesOut: false });
+    this.isFromZero = ["cost", "count"].includes(axis.role);
     if (axis.names.length) return;
     let values = [...lines, axis.includes, axis.ticks].flat().filter(Number.isFinite);
     const within = values.filter((value) => axis.limit === null || (axis.rises ? value >= axis.limit : value <= axis.limit));
@@ -27,10 +28,10 @@ class Scale {
     values = this.leavesOut ? within : values.length ? values : [1];
     const [least, most] = extent(values), [positive] = extent(values.filter((value) => value > 0));
     this.isLog = wantsLog(axis, least, positive, most);
-    let [low, high] = this.isLog ? [Math.log10(positive), Math.log10(most)] : [axis.role === "cost" ? 0 : least, most];
+    let [low, high] = this.isLog ? [Math.log10(positive), Math.log10(most)] : [this.isFromZero ? 0 : least, most];
     if (this.isLog && least === 0) low = this.zero = low - (rules.zero_gap * (high - low) || 1);
     const pad = rules.pad * (high - low) || 0.05 * Math.abs(high) || 1;
-    [this.low, this.high] = [low - pad / (axis.role === "cost" ? 3 : 1), high + pad];
+    [this.low, this.high] = [low - pad / (this.isFromZero ? 3 : 1), high + pad];
   }
 
   // The ends are values. Those that this scale can't have leave it as it is.

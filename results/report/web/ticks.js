@@ -30,7 +30,7 @@ function* candidates(scale) {
     yield* [[1, 2, 5], [1, 3]].map(times);
     for (let stride = 1; stride <= decades.length; stride++) yield times([1]).filter((value) => Math.round(Math.log10(value)) % stride === 0);
   } else {
-    const unit = 10 ** Math.floor(Math.log10(high / 10 - low / 10)), isCount = scale.axis.role === "cost" && high - low > 2;
+    const unit = 10 ** Math.floor(Math.log10(high / 10 - low / 10)), isCount = scale.isFromZero && high - low > 2;
     for (const step of [1, 2, 5, 10, 20, 50, 100].map((each) => each * unit)) if (step >= 1 || !isCount) yield multiplesOf(step, low, high);
   }
 }

@@ -134,7 +134,8 @@ def test_a_maximised_score_mirrors_its_minimised_negative(tmp_path):
         assert {run["problem"] for run in runs if run["score_maximize"]} == {"up", "named"}
         (axes,) = results.plot("finals", problem="up").axes
         crosses = [x for line in axes.lines if line.get_marker() == "x" for x in line.get_xdata()]
-        assert crosses == [axes.get_xlim()[0]] * 6
+        low, high = axes.get_xlim()
+        assert len(crosses) == 6 and all(low < x < low + 0.02 * (high - low) for x in crosses)
 
 
 @pytest.mark.slow

@@ -4,6 +4,7 @@ from harness_tools import cli, invent_store
 
 from psgd_bench.results import load_results
 from psgd_bench.results.analysis.study import Study
+from psgd_bench.results.report import page as page_module
 from psgd_bench.results.report.styles import styles_for
 from psgd_bench.results.storage.store import Store
 from psgd_bench.results.text.export import export
@@ -22,10 +23,18 @@ def test_a_note_goes_wherever_its_problem_is_scored(tmp_path, monkeypatch):
     monkeypatch.setattr(Figure, "savefig", spying)
     scores = {"p": {"a": [1.0, 2.0], "b": [3.0, None]}}
     results = load_results(invent_store(tmp_path, scores, tuning={"a": 1}, notes={"p": "JPEG"}))
-    assert "JPEG" in results.report().read_text("utf-8").partition("<h2>Warnings")[0]
+    assert "JPEG" in results.report().read_text("utf-8").partition("</section>")[0]
     assert noted["scores"] and noted["p-finals"] and noted["p-curves"]
     assert set(results.summary().note) == {"JPEG"}
     assert "JPEG" in cli("compare", ".", "a", "b", cwd=tmp_path).stdout
+
+
+def test_one_problem_has_its_answer_and_its_warnings_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(page_module, "write_gallery", lambda *_: None)
+    scores = {"p": {"a": [1.0, 1.1, 1.2], "b": [3.0, 3.1, None]}}
+    page = load_results(invent_store(tmp_path, scores)).report().read_text("utf-8").partition("</main>")[0]
+    assert page.count("a ranks first") == page.count("b: 1 of 3 seeds diverged") == page.count("figure-finals") == 1
+    assert page.index("a ranks first") < page.index("figure-finals") < page.index("<table")
 
 
 HOSTILE = ["../../up", "<script>alert(1)</script>", "$\\x$", "_hidden", "=1+1", "a|b", "優化器"]

@@ -21,7 +21,9 @@ WITH_TESTS_OF_THEIR_OWN = ("power_law", "ladder", "ablation", "diagnostics")
 
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if kind not in WITH_TESTS_OF_THEIR_OWN])
 def test_each_kind_fits_a_column(invented, kind):
-    figure = load_results(invented).plot(kind, problem=None if kind == "profiles" else "problem_0", size=(3.25, 2.4))
+    figure = load_results(invented).plot(
+        kind, problem=None if kind in ("profiles", "wins") else "problem_0", size=(3.25, 2.4)
+    )
     box = figure.get_tightbbox()
     assert tuple(figure.get_size_inches()) == (3.25, 2.4)
     assert box.x0 >= 0 and box.y0 >= 0 and box.x1 <= 3.25 and box.y1 <= 2.4
@@ -78,6 +80,9 @@ def test_showing_fewer_changes_no_statistic_and_no_style(tmp_path, monkeypatch):
         ("curves", {"x": "second"}, "Did you mean 'seconds'"),
         ("curves", {"size": (0, 2)}, "1 to 30 inches"),
         ("curves", {"size": (1.5, 1)}, "try --size"),
+        ("curves", {"scale": "logs"}, "Did you mean 'log'"),
+        ("finals", {"seeds": True}, "takes no --seeds"),
+        ("sensitivity", {"x": "momentm"}, "Did you mean 'momentum'"),
         ("tuning", {"x": "seconds"}, "takes no --x"),
         ("scaling", {"problem": "problem_1"}, "needs a suite with `reference` and `speedup`"),
     ],
@@ -104,7 +109,7 @@ def test_thinning_keeps_the_ends_and_the_spikes(length, seed):
 
 def test_the_mark_of_a_speed_up_lies_on_the_curve_that_is_drawn(invented):
     results = load_results(invented)
-    curve, *rest = results.plot("scaling", problem="problem_0", only="optimizer_1").axes[0].lines
+    *rest, curve, _ = results.plot("scaling", problem="problem_0", only="optimizer_1").axes[0].lines
     row = results.summary().set_index(["problem", "optimizer"]).loc["problem_0", "optimizer_1"]
     ((x, y),) = rest[-1].get_xydata()
     assert rest[-1].get_marker() == "|" and x == pytest.approx(1000 * row.speedup)
