@@ -1,14 +1,12 @@
 """Drawings as the page's data. The scripts in web/ draw them, and work out no statistic of their own."""
 
-import base64
-import gzip
-import json
 import math
 from collections import Counter
 from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
+from jinja2.utils import htmlsafe_json_dumps
 
 from psgd_bench.results.analysis.contents import Contents
 from psgd_bench.results.analysis.curves import thinned
@@ -45,10 +43,9 @@ _ALLOWANCES = {
 }
 
 
-def packed(value: Json) -> str:
-    """Base64 has no character that could end the element that holds it."""
-    text = json.dumps(value, separators=(",", ":"), allow_nan=False)
-    return base64.b64encode(gzip.compress(text.encode(), 6, mtime=0)).decode()
+def _packed(value: Json) -> str:
+    """Without a character that could end the element that holds it."""
+    return htmlsafe_json_dumps(value, separators=(",", ":"), allow_nan=False)
 
 
 def _digits(line: np.ndarray) -> int:
@@ -101,9 +98,13 @@ class _Packer:
         return self._trial_places[label, name]
 
     def _thinned(self, trace: Trace) -> np.ndarray:
-        if (key := trace.y.tobytes()) not in self._kept:
-            turn = len(trace.y) // 2 - np.arange(2 * (trace.mark == "band"))  # Where an outline comes back.
-            self._kept[key] = np.union1d(thinned([trace.y], self._most[trace.mark]), turn)
+        """A log scale of costs stretches the start, and an outline has to turn at its end and come back."""
+        if (key := trace.y.tobytes() + trace.mark.encode()) not in self._kept:
+            count = len(trace.y)
+            length = count // 2 if trace.mark == "band" else count
+            fixed = np.append(2 ** np.arange(int(math.log2(length))), length - 1)
+            fixed = np.append(fixed, count - 1 - fixed) if trace.mark == "band" else fixed
+            self._kept[key] = np.union1d(thinned([trace.y], self._most[trace.mark]), fixed)
         return self._kept[key]
 
     def _trace(self, trace: Trace, has_rows: bool) -> Json:
@@ -133,7 +134,6 @@ def _stem(drawing: Drawing) -> str:
 
 
 def of_menu(contents: Contents, menu: Menu) -> str:
-    """Packed."""
     study, packer = contents.study, _Packer(contents, menu)
     choices = [
         {"name": name, "by_cost": {cost: packer.drawing(each, _stem(each)) for cost, each in by_cost.items()}}
@@ -141,11 +141,11 @@ def of_menu(contents: Contents, menu: Menu) -> str:
     ]
     commands = [around_trial_id(study, menu.problem, label) for label in study.contestants] if menu.problem else []
     own = {"name": menu.name, "question": menu.question, "choices": choices, "commands": commands}
-    return packed(own | {"arrays": packer.arrays, "trials": packer.trials})
+    return _packed(own | {"arrays": packer.arrays, "trials": packer.trials})
 
 
 def of_page(contents: Contents) -> str:
-    """Packed. It has all contestants, as a reference or an ablation may be drawn without being among those shown."""
+    """It has all contestants, as a reference or an ablation may be drawn without being among those shown."""
     labels = contents.study.contestants
     styles = styles_for(labels).line
     contestants = [
@@ -156,4 +156,4 @@ def of_page(contents: Contents) -> str:
     rules = {"most_bands": MOST_BANDS, "log_from": scales.LOG_FROM, "pad": scales.PAD}
     rules |= {"inset": scales.INSET, "zero_gap": scales.ZERO_GAP, "farthest": scales.FARTHEST}
     looks = {mark: asdict(look) for mark, look in MARKS.items()}
-    return packed({"contestants": contestants, "looks": looks, "symbols": symbols, "rules": rules})
+    return _packed({"contestants": contestants, "looks": looks, "symbols": symbols, "rules": rules})

@@ -155,27 +155,28 @@ def _no_results(contents: Contents) -> str:
     return f"There are no results for this problem{' among those shown' * contents.shown.is_narrowed}."
 
 
-def _in_full(contents: Contents, problem: str, lead: _Lead) -> Iterator[str]:
+def _in_full(contents: Contents, problem: str, heading: str, lead: _Lead) -> list[str]:
+    """Who leads and how surely, and in a paragraph of its own, how that compares with the reference."""
     study, reference = contents.study, contents.study.reference(problem)
     if math.isinf(lead.best.median):
-        yield _no_score(contents)
-        return
-    better = " (higher is better)" * study.maximize[problem]
-    yield f"{lead.place}, with a median {metric_name(study, problem)} of {number(lead.best.median)}{better}."
+        return [heading + _no_score(contents)]
+    score = number(lead.best.median) + " (higher is better)" * study.maximize[problem]
+    paragraphs = [[f"{heading}{lead.place}, with a median {metric_name(study, problem)} of {score}."]]
     if lead.closest:
-        yield _against_closest(study, lead, lead.closest)
-    if reference:
-        yield from _against_reference(contents, lead, reference)
+        paragraphs[0].append(_against_closest(study, lead, lead.closest))
+    if reference and (sentences := list(_against_reference(contents, lead, reference))):
+        paragraphs.append(sentences)
     others = [label for label in lead.verdicts if label not in (lead.closest, study.design(problem).reference)]
     if others and not lead.beaten:
-        yield _against_others(lead, others)
+        paragraphs[-1].append(_against_others(lead, others))
+    return list(map(" ".join, paragraphs))
 
 
 def of_problem(contents: Contents, problem: str) -> list[str]:
-    """A paragraph for each league. The last has the problem's note."""
+    """Paragraphs, league by league. The last has the problem's note."""
     if problem not in contents.problems:
         return [_no_results(contents)]
-    *others, last = (head + " ".join(_in_full(contents, problem, lead)) for head, lead in _leads(contents, problem))
+    *others, last = (each for led in _leads(contents, problem) for each in _in_full(contents, problem, *led))
     return [*others, f"{last} {contents.study.manifest.notes.get(problem, '')}".strip()]
 
 

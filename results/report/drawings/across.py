@@ -44,7 +44,11 @@ def wins(contents: Contents, most: int | None = None) -> Drawing | None:
                 start += count
     rivals = "each rival" if counts_every_pair(contents.study) else "the reference or leader"
     x = Axis("verdicts", "count")
-    key = {"": f"Against {rivals} on each problem, with the best record at the top", "better": "blue: wins", "equivalent": "dark grey: ties"}
+    key = {
+        "": f"Against {rivals} on each problem, with the best record at the top",
+        "better": "blue: wins",
+        "equivalent": "dark grey: ties",
+    }
     key |= {"inconclusive": "pale grey: the seeds can't tell", "worse": "orange: losses"}
     remark = f"These are the leading {len(labels)}. " * (len(labels) < len(found)) + _notes(contents)
     title, y = "Wins, ties and losses", Axis("", names=labels)

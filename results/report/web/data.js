@@ -1,17 +1,10 @@
-// The page's numbers. All are unpacked at the start, since printing can't wait for them.
+// The page's numbers. Nothing here waits, since a browser may print the page as soon as it has loaded.
 
 const SPECIAL = { inf: Infinity, "-inf": -Infinity };
-
-async function unpacked(script) {
-  const text = atob(script.textContent), bytes = new Uint8Array(text.length);
-  for (let i = 0; i < text.length; i++) bytes[i] = text.charCodeAt(i);
-  return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).json();
-}
-
+const { contestants, looks, symbols, rules } = JSON.parse(document.getElementById("data").textContent);
 const figureNodes = [...document.querySelectorAll("figure")];
-const scripts = [document.getElementById("data"), ...figureNodes.map((node) => node.querySelector("script"))];
 // A menu is one figure's drawings, as page_data.py writes them.
-const [{ contestants, looks, symbols, rules }, ...menus] = await Promise.all(scripts.map(unpacked));
+const menus = figureNodes.map((node) => JSON.parse(node.querySelector("script").textContent));
 
 // One of a menu's arrays, which is text until it is first drawn.
 function numbers({ arrays }, index) {

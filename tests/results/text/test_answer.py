@@ -59,7 +59,7 @@ def test_the_answer_claims_what_the_seeds_show(contents_of, rivals, in_full, in_
 
 def test_an_open_verdict_says_how_many_seeds_it_needs_and_the_reference_is_named_once(contents_of):
     contents = contents_of({"p": {"a": near(1), "b": near(1.05, 0.3), "usual": near(2)}}, reference="usual")
-    (paragraph,) = answer.of_problem(contents, "p")
+    paragraph = " ".join(answer.of_problem(contents, "p"))
     assert f"about {contents.verdicts['p']['a', 'b'].seeds_needed} would settle it" in paragraph
     assert "better than the reference, usual (difference -1, interval" in paragraph and paragraph.count("usual") == 1
 
