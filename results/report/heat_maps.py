@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 
 from psgd_bench.results.report.canvas import text, text_inches
 from psgd_bench.results.report.matrices import Matrix
@@ -18,7 +19,7 @@ def heat_map(matrix: Matrix, notes: Mapping[str, str]) -> Figure:
     width = 1.5 + max(text_inches(text(label)) for label in labels) + max(0.7, 0.072 * longest) * len(headers)
     footer = "\n".join(text(f"{problem}: {words}", int(15 * max(width, 5))) for problem, words in notes.items())
     height = 0.8 + 0.23 * len(labels) + 0.14 * (max(h.count("\n") for h in headers) + len(footer.splitlines()))
-    figure = Figure((max(width, 5), max(height, 1.6)), layout="constrained")
+    figure = Figure((max(width, 5), max(height, 1.6)), layout=(engine := ConstrainedLayoutEngine()))
     figure.suptitle(text(matrix.title, 100), x=0.008, ha="left", fontsize=9.5)
     if footer:
         figure.supxlabel(footer, x=0.008, ha="left", fontsize=8)
@@ -44,4 +45,7 @@ def heat_map(matrix: Matrix, notes: Mapping[str, str]) -> Figure:
     bar = figure.colorbar(mesh, ticks=[0, 1], aspect=30, shrink=0.7, pad=0.01, fraction=0.03)
     bar.ax.set_yticklabels(["best\nin column", "worst"])
     bar.ax.invert_yaxis()
+    # Laid out once: with an engine, each file would be drawn twice.
+    engine.execute(figure)
+    figure.set_layout_engine(None)
     return figure

@@ -8,18 +8,19 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
 from psgd_bench.results.report.canvas import text, text_inches
 from psgd_bench.results.report.drawings.model import Drawing, Trace
 from psgd_bench.results.report.painting import Scales, legend, marks_of, paint, slanted_inches
 from psgd_bench.results.report.scales import fitted
 from psgd_bench.results.report.styles import Styles
+from psgd_bench.results.report.ticks import log_ticks, tick_text
 
 _MOST_PANELS = 8
 # In inches. The sizes of axes are by the number side by side.
 _WIDTHS, _HEIGHT, _SMALL = {1: 4.2, 2: 3.2, 3: 2.8, 4: 2.2}, 2.1, 1.6
 _LINE, _ROW, _LEGEND_ROW, _LEGEND_KEY, _GAP = 0.16, 0.2, 0.19, 0.75, 0.25
-_NUMBERS = 0.62  # of the ticks beside an axis
 _CHARACTERS_AN_INCH = 12.5
 
 
@@ -35,6 +36,15 @@ class Cell:
     def of(cls, drawing: Drawing, heading: str = "") -> "Cell":
         traces = drawing.drawn(drawing.labels)
         return cls(drawing, traces, fitted(drawing, traces), heading)
+
+    @cached_property
+    def ticks_inches(self) -> float:
+        """The most that the ticks down its side can need."""
+        scale = self.scales[1]
+        low, high = map(float, map(scale.value, (scale.low, scale.high)))
+        values = log_ticks(low, high, 8) if scale.is_log else MaxNLocator(9).tick_values(low, high)
+        names = self.drawing.y.names or [max(map(tick_text, values), key=len, default="") + "0"]
+        return 0.1 + max(text_inches(text(name)) for name in names)
 
 
 def lines_in(names: Sequence[str]) -> int:
@@ -75,9 +85,8 @@ class _Row:
     def left_of(self, column: int) -> float:
         if column >= len(self.cells) or self.shares_y(column):
             return _GAP
-        axis = self.cells[column].drawing.y
-        names = max((text_inches(text(name)) for name in axis.names), default=_NUMBERS)
-        return _GAP + names + _LINE * len(text(axis.title, 30).splitlines())
+        cell = self.cells[column]
+        return _GAP + cell.ticks_inches + _LINE * len(text(cell.drawing.y.title, 30).splitlines())
 
 
 def _paint_row(figure: Figure, row: _Row, lefts: list[float], bottom: float, styles: Styles) -> None:
@@ -85,7 +94,10 @@ def _paint_row(figure: Figure, row: _Row, lefts: list[float], bottom: float, sty
     for column, (cell, left) in enumerate(zip(row.cells, lefts)):
         axes = figure.add_axes((left / width, bottom / height, row.width / width, row.height / height))
         paint(axes, cell.drawing, cell.traces, cell.scales, styles, cell.background)
-        axes.set_title(text(cell.heading, 30), y=1)  # A given place saves measuring the axes.
+        # Given places save measuring the axes.
+        axes.set_title(text(cell.heading, 30), y=1)
+        axes.xaxis.set_label_coords(0.5, -(_GAP + slanted_inches(cell.drawing.x, row.width)) / row.height)
+        axes.yaxis.set_label_coords(-cell.ticks_inches / row.width, 0.5)
         if row.shares_y(column):
             axes.set_ylabel("")
             axes.tick_params(labelleft=False)
@@ -118,7 +130,7 @@ def sheet(title: str, cells: list[list[Cell]], styles: Styles, caption: str | No
 
 
 def in_panels(drawings: Sequence[Drawing], styles: Styles) -> Figure:
-    """Drawings side by side, with a row for each set of contestants that can be told apart. Those lead that are in."""
+    """Drawings side by side, with a row for each set of contestants that can be told apart."""
     first = drawings[0]
     labels, title, wholes = first.labels, first.title, [Cell.of(drawing) for drawing in drawings]
     always = [label for label, owners in first.shown_with.items() if not owners]

@@ -45,7 +45,7 @@ def wins(contents: Contents, most: int | None = None) -> Drawing | None:
     rivals = "each rival" if counts_every_pair(contents.study) else "the reference or leader"
     x = Axis("verdicts", "count")
     key = {
-        "": f"Against {rivals} on each problem, with the best record at the top",
+        "": f"Verdicts against {rivals} on each problem",
         "better": "blue: wins",
         "equivalent": "dark grey: ties",
     }

@@ -15,7 +15,7 @@ class Chart {
       whole: button("Include outliers", () => this.change({ isWhole: true, zoom: {} })),
       reset: button("Reset the view", () => this.reset()),
     };
-    this.parts = { plot: element("div"), legend: element("div", { className: "legend" }), caption: element("figcaption") };
+    this.parts = { caption: element("figcaption"), plot: element("div"), legend: element("div", { className: "legend" }) };
     this.command = element("div");
     const question = element("label", { hidden: options.length < 2 }, `${menu.question} `, this.select);
     const saves = ["png", "svg"].map((format) => button(`Save ${format.toUpperCase()}`, () => save(this.figureAt(SAVED_WIDTH), format)));

@@ -83,6 +83,7 @@ def test_no_text_of_a_sheet_is_cut_off_or_overprinted(invented, tmp_path, monkey
             for axis in (axis for axes in figure.axes for axis in (axes.xaxis, axes.yaxis)):
                 boxes = [tick.label1.get_window_extent() for tick in axis._update_ticks() if tick.label1.get_visible()]
                 assert not any(a.overlaps(b) for a, b in itertools.pairwise(boxes)), path.name
+                assert not axis.get_label_text() or not axis.label.get_window_extent().count_overlaps(boxes), path.name
             checked.append(path.stem)
 
     monkeypatch.setattr(Figure, "savefig", check)
