@@ -34,6 +34,7 @@ from psgd_bench.results.storage.records import (
     searched_rate,
 )
 from psgd_bench.results.storage.store import Store
+from psgd_bench.results.text.endings import cause_text
 from psgd_bench.runners.optimizers.axes import Setting
 from psgd_bench.runners.optimizers.spaces import ROLE_RATES
 from psgd_bench.runners.planning.devices import choose_device
@@ -286,10 +287,13 @@ def _conclusion(outcome: Outcome, stored: Outcome | None, best_step: int | None,
         text = f"ok: {outcome.metric} {outcome.score!r} after {outcome.steps:,} steps"
     else:
         text = f"{outcome.status} at step {outcome.steps:,}"
+        text += f": {cause_text(outcome.divergence, outcome, outcome.metric or 'score')}" * bool(outcome.divergence)
     if stored is None:
         return text
     if (stored.status, stored.score) == (outcome.status, outcome.score):
         return f"{text}, as stored"
+    if stored.status == outcome.status == "diverged":
+        return f"{text}. The stored trial diverged too, at step {stored.steps:,}"
     earlier = f"had {stored.score!r}" if stored.status == "ok" else f"is {stored.status}"
     if stored.seconds is None:
         cause = "it ran in a stack, which rounds differently"

@@ -3,11 +3,11 @@
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from psgd_bench.common.names import family
-from psgd_bench.results.analysis.comparison import contenders, is_crowded, known_verdicts
+from psgd_bench.results.analysis.comparison import Labels, contenders, is_crowded, known_verdicts
 from psgd_bench.results.analysis.study import Study
 
 _SWEPT_OPTION = re.compile(r"(?:\[|, )([\w@.]+)=")
@@ -61,6 +61,19 @@ class Sweep:
     unsettled: list[str] = field(default_factory=list)
     # By label, wins less losses.
     net_wins: Counter[str] = field(default_factory=Counter)
+    # By problem, each winner and loser.
+    wins: dict[str, list[Labels]] = field(default_factory=dict)
+
+    def at(self, end: Callable[[Iterable[int]], int]) -> list[str]:
+        """The members with the `max` or `min` of net wins."""
+        nets = [self.net_wins[label] for label in self.members]
+        return [label for label, net in zip(self.members, nets) if net == end(nets)]
+
+    @property
+    def reversals(self) -> list[str]:
+        """The problems on which a member that is ahead overall loses, or one that is behind wins."""
+        ahead, behind = self.at(max), self.at(min)
+        return [problem for problem, pairs in self.wins.items() if any(b in ahead or a in behind for a, b in pairs)]
 
 
 def _members(study: Study) -> dict[str, list[str]]:
@@ -78,10 +91,11 @@ def sweeps(study: Study) -> Iterator[Sweep]:
     for sweep in itertools.starmap(Sweep, _members(study).items()):
         for problem, entries in study.ranked.items():
             verdicts, present = known_verdicts(study, problem), [e.label for e in entries if e.label in sweep.members]
-            pairs = list(itertools.permutations(present, 2))
+            pairs = [(a, b) for a in present for b in present if a != b]
             words = {pair: verdicts[pair].verdict for pair in pairs if pair in verdicts}
             if wins := [pair for pair, word in words.items() if word == "better"]:
                 sweep.differing.append(problem)
+                sweep.wins[problem] = wins
                 sweep.net_wins.update(winner for winner, _ in wins)
                 sweep.net_wins.subtract(loser for _, loser in wins)
             elif words:

@@ -10,6 +10,7 @@ from psgd_bench.results.analysis.selection import Selection
 from psgd_bench.results.analysis.speedups import seconds_a_step
 from psgd_bench.results.analysis.study import ScoredEntry
 from psgd_bench.results.formatting import number, size
+from psgd_bench.results.report.scales import ZERO_GAP
 
 
 @dataclass
@@ -31,7 +32,9 @@ def _short_number(x: float) -> str:
 
 def _shades(values: np.ndarray) -> np.ndarray:
     if values.min() >= 0 and values.max() > 0:
-        values = np.log(values.clip(values[values > 0].min()))
+        logs = np.log(values[values > 0])
+        of_zero = logs.min() - max(math.log(2), ZERO_GAP * np.ptp(logs))
+        values = np.log(values, out=np.full_like(values, of_zero), where=values > 0)
     return (values - values.min()) / (np.ptp(values) or 1)
 
 

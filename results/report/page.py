@@ -26,6 +26,8 @@ from psgd_bench.results.storage.errors import write_error
 from psgd_bench.results.storage.folder import FIGURES, REPORT
 from psgd_bench.results.text import answer, tally
 from psgd_bench.results.text.ablations import ablation_tables
+from psgd_bench.results.text.commands import around_trial_id
+from psgd_bench.results.text.endings import ending
 from psgd_bench.results.text.ladders import ladder_tables
 from psgd_bench.results.text.power_laws import exponent_tables
 from psgd_bench.results.text.ranking import Ranking, rankings
@@ -51,6 +53,8 @@ class _Section:
     answer: list[str]
     entries: list[ScoredEntry]
     figures: list[_Figure]
+    # By label, how its first trial that failed did so, and the command that replays it.
+    failures: dict[str, tuple[str, str]]
 
 
 def _figure(contents: Contents, menu: Menu) -> _Figure | None:
@@ -71,11 +75,22 @@ def _overviews(contents: Contents) -> Iterator[tuple[Ranking, _Figure | None]]:
         yield table, _figure(contents, Menu.of("power_law", "", "", {"": across.power_law(contents)}))
 
 
+def _failures(contents: Contents, problem: str) -> dict[str, tuple[str, str]]:
+    found = {}
+    for entry, run in contents.study.runs():
+        is_news = entry.problem == problem and entry.label in contents.shown and entry.label not in found
+        if is_news and not run.outcome.finished:
+            command = run.id.join(around_trial_id(contents.study, problem, entry.label))
+            found[entry.label] = " ".join(ending(run)), command
+    return found
+
+
 def _section(contents: Contents, ranking: Ranking) -> _Section:
     problem = ranking.problem
     figures = [figure for menu in page_figures.of_problem(contents, problem) if (figure := _figure(contents, menu))]
     words = answer.briefly(contents, problem), answer.of_problem(contents, problem)
-    return _Section(ranking, f"problem-{file_stem(problem)}", *words, contents.shown.ranked(problem), figures)
+    entries, failures = contents.shown.ranked(problem), _failures(contents, problem)
+    return _Section(ranking, f"problem-{file_stem(problem)}", *words, entries, figures, failures)
 
 
 def _shared_warnings(sections: list[_Section]) -> dict[str, list[str]]:

@@ -64,7 +64,7 @@ def _about_trial(entry: ScoredEntry, run: StoredTrial) -> list[str]:
     """Where nothing was tuned, the options that it ran with tell why it ended so."""
     tuned, endings = {name: run.trial.setting(name) for name in entry.tuned}, ending(run)
     settings = settings_text(tuned or (run.trial.options if endings else {})) or "Nothing was tuned."
-    is_chosen = run.trial.phase == "tune" and tuned == entry.setting
+    is_chosen = run.trial.phase == "tune" and tuned == entry.setting and not endings
     return [f"Seed {run.trial.seed}", *endings, settings + " (chosen)" * is_chosen]
 
 
@@ -73,7 +73,7 @@ class _Packer:
 
     def __init__(self, contents: Contents, menu: Menu) -> None:
         self._who = {label: place for place, label in enumerate(contents.study.contestants)}
-        self._entries = {entry.label: entry for entry in contents.study.ranked.get(menu.problem or "", [])}
+        self._entries = {entry.label: entry for entry in contents.study.entries if entry.problem == menu.problem}
         self._runs = {run.id: run for entry in self._entries.values() for run in entry.tune + entry.final}
         marks = Counter(t.mark for found in menu.choices.values() for each in found.values() for t in each.traces)
         self._most = {mark: each.each(len(contents.problems) * marks[mark]) for mark, each in _ALLOWANCES.items()}

@@ -48,7 +48,8 @@ def _paint_trace(axes: Axes, trace: Trace, scales: Scales, style: dict[str, Any]
     # The leaders come first, and lie on top.
     common: dict[str, Any] = {"color": look.colour or style["color"], "alpha": look.opacity, "zorder": 3 - order / 1e4}
     if look.is_filled:
-        axes.add_artist(Polygon(np.transpose([x, y]), linewidth=0, **common | {"zorder": 1.5}))
+        common["zorder"] = 1.5
+        axes.add_artist(Polygon(np.transpose([x, y]), linewidth=0, **common))
         return
     spacing = len(x) // 5 if look.width and len(x) > _ALL_MARKED else 1
     options: dict[str, Any] = {

@@ -71,8 +71,10 @@ def _lead(contents: Contents, problem: str, whole: list[ScoredEntry]) -> _Lead:
     known = contents.verdicts[problem] or known_verdicts(contents.study, problem)
     verdicts = {entry.label: known[key] for entry in rest if (key := (best.label, entry.label)) in known}
     beaten = None
-    if rest and [verdict.verdict for verdict in verdicts.values()] == ["better"] * len(rest):
-        beaten = "all the others" + " shown" * contents.shown.is_narrowed if len(rest) > 1 else rest[0].label
+    ran = [entry for entry in rest if entry.count("ok", "diverged")]
+    if ran and [verdict.verdict for verdict in verdicts.values()] == ["better"] * len(ran):
+        others = "all the others" + " shown" * contents.shown.is_narrowed + " that didn't fail" * (len(ran) < len(rest))
+        beaten = others if len(ran) > 1 else ran[0].label
     place = _place(league, shown, tied) + " (ablations aside)" * (len(league) < len(whole))
     return _Lead(best, place, len(tied) > 1, verdicts, beaten)
 

@@ -13,7 +13,7 @@ def _evident_cause(outcome: Outcome, curve: list[Point]) -> Divergence | None:
     return "score_not_finite" if has_no_score else None
 
 
-def _cause_text(cause: Divergence | None, outcome: Outcome, metric: str) -> str:
+def cause_text(cause: Divergence | None, outcome: Outcome, metric: str) -> str:
     return {
         "loss_not_finite": "the training loss was not finite",
         "parameters_not_finite": "the parameters were no longer finite",
@@ -29,7 +29,7 @@ def _divergence(run: StoredTrial, step: str) -> list[str]:
     cause = outcome.divergence or _evident_cause(outcome, curve)
     # Parameters and scores are looked at only now and then.
     when = "at" if cause in ("loss_not_finite", "ran_away") else "by"
-    sentences = [f"Diverged {when} {step}: {_cause_text(cause, outcome, metric)}."]
+    sentences = [f"Diverged {when} {step}: {cause_text(cause, outcome, metric)}."]
     if last := next((point for point in reversed(curve) if point.get(metric) is not None), None):
         sentences.append(f"Its last finite {metric} was {number(last[metric], 3)}, at step {last['step']:,}.")
     return sentences

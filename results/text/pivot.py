@@ -69,8 +69,8 @@ def _caption(study: Study) -> Iterator[str]:
     directions = of_each(lambda problem: f"{'higher' if study.maximize[problem] else 'lower'} is better")
     yield f"{directions[0].upper()}{directions[1:]}."
     yield (
-        "Bold marks the best, and those not shown to be worse than another by over "
-        f"{margin_text(study)} (paired by seed, at 95% confidence, corrected for the number of comparisons)."
+        "Bold marks the best, and those not shown to be worse than another (paired by seed, at 95% confidence, "
+        f"corrected for the number of comparisons; a mean difference under {margin_text(study)} doesn't count)."
     )
     if counts[0] == 1:
         yield "One seed can't show any score to be worse."

@@ -97,13 +97,13 @@ def _span(counts: list[int]) -> str:
 
 
 def _tuning_remark(study: Study, problem: str) -> str:
-    entries = [entry for league in contenders(study, problem) for entry in league]
+    entries = [entry for league in contenders(study, problem) for entry in league] + study.failed(problem)
     if not (tuned := [entry for entry in entries if entry.tune]):
         return "Settings were carried over, not tuned here." if any(e.origin for e in entries) else "Nothing was tuned."
     names = [entry.origin.retuned if entry.origin else entry.tuned for entry in tuned]
     are_alike = names[0] and all(set(each) == set(names[0]) for each in names)
-    settings = listed(names[0]) if are_alike else f"{_span(list(map(len, names)))} of its settings"
-    who = "Each" if len(tuned) == len(entries) else f"Of the {len(entries)}, {len(tuned)}"
+    settings = listed(names[0]) if are_alike else f"{_span(list(map(len, names)))} settings"
+    who = "Each" if len(tuned) == len(entries) else f"{len(tuned)} of the {len(entries)}"
     again = " again" * all(entry.origin for entry in tuned)
     trials = _span([len(entry.tune) for entry in tuned])
     return f"{who if len(entries) > 1 else 'It'} had {trials} trial{'s' * (trials != '1')} to tune {settings}{again}."
@@ -178,7 +178,8 @@ def _to_target(row: Row, axes: list[str]) -> str:
 def _target_column(study: Study, problem: str, rows: list[Row], race: Race | None) -> _Column:
     meaning = target_remark(study, problem, race) if problem in study.ranked else ""
     if race:
-        usual = f"The target is {'the reference' if study.reference(problem) else 'the middle contestant'}'s score."
+        whose = "the reference" if study.reference(problem) else "the middle contestant"
+        usual = f"That is {whose}'s middle score, or the easier of two."
         median = "The cost is the median over seeds, with a miss as never"
         if "seconds" in race.times:
             median += ". Where nearly half miss, it is the slowest arrival's time, which can exceed the median seconds"
@@ -191,14 +192,18 @@ def _seeds(row: Row) -> str:
     return str(finished) if finished == row["seeds"] else f"{finished} of {row['seeds']}"
 
 
+def _seeds_column(rows: list[Row], are_uneven: bool) -> _Column:
+    uneven = " A verdict uses only those that both ran, and a median all."
+    return _Column("seeds", list(map(_seeds, rows)), "How many final seeds ended with a score." + uneven * are_uneven)
+
+
 def _further_columns(study: Study, problem: str, rows: list[Row], race: Race | None) -> list[_Column]:
     cost = study.design(problem).train_for
     lengths = ["steps", *cost.keys() & {"evaluations"}] if cost and problem in study.ranked else []
     test_metrics = dict.fromkeys(name for row in rows for name in row["metrics"] if _is_test(name))
-    chosen = "The settings that tuning chose, on other seeds." + f" {_REPEATS}" * _has_repeats(study, problem)
+    chosen = "The tuned settings that its final seeds ran with." + f" {_REPEATS}" * _has_repeats(study, problem)
     timed = "The median time that a seed trained for, without loading data, warming up and evaluating."
     return [
-        _Column("seeds", list(map(_seeds, rows)), "How many final seeds ended with a score."),
         _Column("tuned", [settings_text(row["setting"]) or "–" for row in rows], chosen, is_text=True),
         _Column("budget", [str(row["tuning_trials"]) for row in rows], "How many trials its tuning had."),
         *(
@@ -234,8 +239,10 @@ def _fill(table: Ranking, study: Study, rows: list[Row], race: Race | None) -> N
         columns += (column for column in judged if set(column.cells) != {"–"})
         table.findings = findings(study, problem, faster)
         _add_captions(table, study, race)
-    table.main_columns = len(columns)
-    columns += _further_columns(study, problem, rows, race)
+    # Medians of different seeds can be in another order than their verdicts, so that must show.
+    are_uneven = len({row["seeds"] for row in rows if row["seeds"]}) > 1
+    table.main_columns = len(columns) + are_uneven
+    columns += [_seeds_column(rows, are_uneven), *_further_columns(study, problem, rows, race)]
     table.header = [column.header for column in columns]
     table.rows = [list(cells) for cells in zip(*(column.cells for column in columns))]
     table.text_columns = tuple(index for index, column in enumerate(columns) if column.is_text)

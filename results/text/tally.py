@@ -53,13 +53,12 @@ def tally_table(contents: Contents) -> Ranking | None:
 
 
 def _standings(sweep: Sweep) -> str:
-    nets = {label[len(family(label)) + 1 : -1]: sweep.net_wins[label] for label in sweep.members}
-    if not any(nets.values()):
+    if not any(sweep.net_wins.values()):
         return "none ahead overall"
-    first, last = (listed([name for name, net in nets.items() if net == end(nets.values())]) for end in (max, min))
-    return (
-        f"{first} ahead and {last} behind" if len(nets) == 2 else f"{first} furthest ahead and {last} furthest behind"
-    )
+    first, last = (listed([label[len(family(label)) + 1 : -1] for label in sweep.at(end)]) for end in (max, min))
+    furthest = "furthest " * (len(sweep.members) > 2)
+    exception = f" overall, though not on {listed(sweep.reversals)}" if sweep.reversals else ""
+    return f"{first} {furthest}ahead and {last} {furthest}behind{exception}"
 
 
 def _sweep_sentence(sweep: Sweep, total: int) -> str:

@@ -22,6 +22,7 @@ from psgd_bench.results.text.verdicts import estimate_text
 
 # The share of a ladder's length over which the marks of one size are spread.
 _SPREAD = 0.06
+_MOST_OFFSET = 0.04  # between profiles, as a share of problems
 _BAR = 0.36  # half its thickness, in rows
 
 
@@ -55,19 +56,21 @@ def wins(contents: Contents, most: int | None = None) -> Drawing | None:
     return Drawing("wins", {}, title, x, y, traces, key, remark, row_labels=labels)
 
 
-def _profile(profile: Profile, cost: str, offset: float) -> Trace:
+def _profile(profile: Profile, cost: str, offset: float, room: float) -> Trace:
     taus, shares = profile.steps()
     notes = [f"{s:.0%} of problems within {number(t, 3)} times the {cost} of the fastest" for t, s in zip(taus, shares)]
-    return Trace(profile.label, "steps", taus, np.array(shares) - offset, notes=notes)
+    return Trace(profile.label, "steps", taus, np.array(shares) * (1 - room) + offset, notes=notes)
 
 
 def profiles(contents: Contents) -> dict[str, Drawing]:
-    """By each way of counting cost. A slight offset keeps equal profiles from hiding each other."""
+    """By each way of counting cost."""
     drawings, y = {}, Axis("share of problems", includes=[0, 1])
     key = {"": "The share of problems solved within τ times the cost of the fastest of all contestants"}
+    key["steps"] = "equal lines are set slightly apart"
     for cost, found in contents.profiles.items():
-        offsets = [spread(len(found), order, min(0.008 * len(found), 0.06)) for order in range(len(found))]
-        if traces := [_profile(each, cost, up) for each, up in zip(found, offsets) if each.label in contents.shown]:
+        room = min(0.008 * (len(found) - 1), _MOST_OFFSET)
+        placed = zip(found, np.linspace(room, 0, len(found)))
+        if traces := [_profile(each, cost, offset, room) for each, offset in placed if each.label in contents.shown]:
             x, title = Axis(f"τ, by {cost}"), "Performance profiles"
             drawings[cost] = Drawing("profiles", {"x": cost}, title, x, y, traces, key, _notes(contents))
     return drawings

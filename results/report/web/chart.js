@@ -98,7 +98,7 @@ class Chart {
     plot.on("plotly_hover", describe(false));
     plot.on("plotly_click", describe(true));
     plot.on("plotly_unhover", () => isPinned() || closeCard());
-    plot.on("plotly_doubleclick", () => this.reset());
+    plot.on("plotly_doubleclick", () => IS_TOUCH || this.reset()); // Plotly counts one tap as two clicks.
     plot.on("plotly_relayout", (changes) => {
       const zoom = { ...this.state.zoom };
       for (const axis of ["x", "y"].filter((each) => `${each}axis.range[0]` in changes)) {

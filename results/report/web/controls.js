@@ -103,14 +103,18 @@ addEventListener("resize", () => {
   width = innerWidth;
 });
 
-// Paper can't scroll, so a wide table shrinks.
+// Paper can't scroll or unfold, so a wide table shrinks, and what is folded opens.
+let unfolded = [];
 addEventListener("beforeprint", () => {
   for (const chart of charts.values()) chart.draw(PRINTED_WIDTH);
+  unfolded = [...document.querySelectorAll("section > details:not([open])")];
+  for (const details of unfolded) details.open = true;
   document.body.style.setProperty("--printed-width", `${PRINTED_WIDTH}px`);
   document.body.classList.add("printing");
   for (const table of document.querySelectorAll("table")) table.style.zoom = Math.min(1, PRINTED_WIDTH / table.offsetWidth);
 });
 addEventListener("afterprint", () => {
+  for (const details of unfolded) details.open = false;
   document.body.classList.remove("printing");
   for (const table of document.querySelectorAll("table")) table.style.zoom = "";
   redraw();

@@ -1,10 +1,13 @@
 import io
 
+import numpy as np
+import pytest
 from harness_tools import cli, invent_store
 
 from psgd_bench.results import load_results
 from psgd_bench.results.analysis.study import Study
 from psgd_bench.results.report import page as page_module
+from psgd_bench.results.report.matrices import _shades
 from psgd_bench.results.report.styles import styles_for
 from psgd_bench.results.storage.store import Store
 from psgd_bench.results.text.export import export
@@ -35,6 +38,10 @@ def test_one_problem_has_its_answer_and_its_warnings_once(tmp_path, monkeypatch)
     page = load_results(invent_store(tmp_path, scores)).report().read_text("utf-8").partition("</main>")[0]
     assert page.count("a ranks first") == page.count("b: 1 of 3 seeds diverged") == page.count("figure-finals") == 1
     assert page.index("a ranks first") < page.index("figure-finals") < page.index("<table")
+
+
+def test_only_the_best_of_a_column_has_the_best_shade():
+    assert list(_shades(np.array([0.0, 4.0, 8.0]))) == pytest.approx([0, 0.5, 1])
 
 
 HOSTILE = ["../../up", "<script>alert(1)</script>", "$\\x$", "_hidden", "=1+1", "a|b", "優化器"]

@@ -145,6 +145,8 @@ def test_a_sweep_says_where_its_members_differ(contents_of):
     )
     assert sweep_sentences(contents_of(scores, only="k[dQ=B]")) == [sentence]
     assert sweep_sentences(contents_of(scores, only="other")) == []
+    mixed = {"p": members(near(2)), "q": members(near(2)), "r": members(near(0.5))}
+    assert sweep_sentences(contents_of(mixed))[0].endswith("dQ=A ahead and dQ=B behind overall, though not on r.")
     assert sweep_sentences(contents_of({"noisy": scores["noisy"]})) == [
         "The seeds can't tell whether the 2 variants of k[dQ=…] differ."
     ]

@@ -104,7 +104,9 @@ def test_an_invalid_point_is_left_out_and_a_failed_search_has_no_setting(held):
     assert "the reference, adam, has no results" in warnings
     failed = summary.loc["adam"]
     assert (failed.seeds, failed.tuned, failed["rank"]) == (0, [], 2) and "lr" not in failed.params
-    assert "no tuned setting" in " ".join(failed.warnings) and "adam" in results.report().read_text()
+    assert "no tuned setting" in " ".join(failed.warnings)
+    errors = results.report().read_text().partition("<h3>Errors")[2].partition("</ul>")[0]
+    assert "adam: Failed" in errors and "psgd-bench trial" in errors
 
 
 def test_seeds_go_only_where_a_verdict_is_open(held):
