@@ -52,7 +52,6 @@ class Chart:
     def pin(self, x, y):
         """The card of that point."""
         self.page.keyboard.press("Escape")
-        self.page.mouse.move(0, 0)
         self.page.mouse.move(*self.place(x, y))
         expect(card := self.page.locator("#card")).to_be_visible()
         self.page.wait_for_timeout(400)  # Two clicks in less would reset the view.

@@ -100,10 +100,10 @@ def _tuning_remark(study: Study, problem: str) -> str:
     entries = [entry for league in contenders(study, problem) for entry in league] + study.failed(problem)
     if not (tuned := [entry for entry in entries if entry.tune]):
         return "Settings were carried over, not tuned here." if any(e.origin for e in entries) else "Nothing was tuned."
-    names = [entry.origin.retuned if entry.origin else entry.tuned for entry in tuned]
+    names = [entry.origin.retuned if entry.origin else entry.tuned for entry in tuned if not entry.failed] or [[]]
     are_alike = names[0] and all(set(each) == set(names[0]) for each in names)
     settings = listed(names[0]) if are_alike else f"{_span(list(map(len, names)))} settings"
-    who = "Each" if len(tuned) == len(entries) else f"{len(tuned)} of the {len(entries)}"
+    who = "Each" if len(tuned) == len(entries) else f"Of {len(entries)} contestants, {len(tuned)}"
     again = " again" * all(entry.origin for entry in tuned)
     trials = _span([len(entry.tune) for entry in tuned])
     return f"{who if len(entries) > 1 else 'It'} had {trials} trial{'s' * (trials != '1')} to tune {settings}{again}."
@@ -193,8 +193,10 @@ def _seeds(row: Row) -> str:
 
 
 def _seeds_column(rows: list[Row], are_uneven: bool) -> _Column:
-    uneven = " A verdict uses only those that both ran, and a median all."
-    return _Column("seeds", list(map(_seeds, rows)), "How many final seeds ended with a score." + uneven * are_uneven)
+    uneven = "How many have a score. A verdict uses only those that both ran."
+    return _Column(
+        "seeds", list(map(_seeds, rows)), uneven if are_uneven else "How many final seeds ended with a score."
+    )
 
 
 def _further_columns(study: Study, problem: str, rows: list[Row], race: Race | None) -> list[_Column]:
@@ -232,17 +234,17 @@ def _add_captions(table: Ranking, study: Study, race: Race | None) -> None:
 
 
 def _fill(table: Ranking, study: Study, rows: list[Row], race: Race | None) -> None:
-    problem, columns = table.problem, _score_columns(rows)
+    # Medians of different seeds can be in another order than their verdicts, so that must show.
+    are_uneven = len({row["seeds"] for row in rows if row["seeds"]}) > 1
+    problem, columns = table.problem, _score_columns(rows) + [_seeds_column(rows, True)] * are_uneven
     if problem in study.ranked:
         faster = speedups(study, problem)
         judged = _verdict_column(study, problem, rows), _speedup_column(study, problem, rows, faster)
         columns += (column for column in judged if set(column.cells) != {"–"})
         table.findings = findings(study, problem, faster)
         _add_captions(table, study, race)
-    # Medians of different seeds can be in another order than their verdicts, so that must show.
-    are_uneven = len({row["seeds"] for row in rows if row["seeds"]}) > 1
-    table.main_columns = len(columns) + are_uneven
-    columns += [_seeds_column(rows, are_uneven), *_further_columns(study, problem, rows, race)]
+    table.main_columns = len(columns)
+    columns += [_seeds_column(rows, False)] * (not are_uneven) + _further_columns(study, problem, rows, race)
     table.header = [column.header for column in columns]
     table.rows = [list(cells) for cells in zip(*(column.cells for column in columns))]
     table.text_columns = tuple(index for index, column in enumerate(columns) if column.is_text)

@@ -33,6 +33,8 @@ RUN = "from psgd_bench.runners import run_suite; run_suite('s.yaml', 'out', work
 # A report takes seconds. This one takes as long as the display needs to show it.
 REPORT = "import time, psgd_bench.results.report.page as page; page.write_report = lambda _: time.sleep(1) or {}; "
 QUIET = "import sys; sys.excepthook = lambda kind, *_: print(kind.__name__); "
+# A shell that runs the tests in the background has them ignore ^C.
+QUIET += "import signal; signal.signal(signal.SIGINT, signal.default_int_handler); "
 
 
 def watched(folder, program, interrupt_at=None):

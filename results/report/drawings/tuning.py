@@ -20,12 +20,6 @@ _LEAST_SHARE = 0.25
 _Search = tuple[ScoredEntry, str, list[list[TriedSetting]]]
 
 
-def _searched(contents: Contents, problem: str) -> list[ScoredEntry]:
-    """With those whose every tuning trial failed, which have no rank."""
-    failed = [entry for entry in contents.study.failed(problem) if entry.label in contents.shown]
-    return [entry for entry in contents.shown.ranked(problem) + failed if entry.tune]
-
-
 def _score_axis(contents: Contents, entries: list[ScoredEntry], scores: list[list[float]]) -> Axis:
     """Scores above the start would flatten the valleys, though each entry's best is always on the chart."""
     starts = [run.outcome.initial_score or 0 for entry in entries for run in entry.tune]
@@ -54,7 +48,7 @@ def _setting_axis(names: set[str], values: list[Any]) -> tuple[Axis, Callable[[A
 def _tried(search: _Search, place: Callable[[Any], float]) -> Iterator[Trace]:
     entry, name, repeats = search
     chosen = entry.setting
-    alike = [each for each in repeats[0] if each.values | {name: chosen.get(name)} == chosen]
+    alike = [each for each in repeats[0] if each.values | {name: chosen[name]} == chosen]
     alike.sort(key=lambda each: place(each.values[name]))
     yield Trace(entry.label, "path", [place(each.values[name]) for each in alike], [each.score for each in alike])
     runs = [run for tried in repeats for each in tried for run in each.runs]
@@ -66,7 +60,7 @@ def _tried(search: _Search, place: Callable[[Any], float]) -> Iterator[Trace]:
 
 def _against(contents: Contents, problem: str, names: dict[str, str], options: dict[str, str]) -> Drawing:
     """`names` has the setting of each contestant that is drawn."""
-    entries = [entry for entry in _searched(contents, problem) if entry.label in names]
+    entries = [entry for entry in contents.shown.ranked(problem) if entry.label in names]
     searches = [(e, names[e.label], [tried_settings(e, runs) for runs in e.by_search()]) for e in entries]
     values = [each.values[name] for _, name, repeats in searches for tried in repeats for each in tried]
     x, place = _setting_axis(set(names.values()), values)
@@ -80,15 +74,15 @@ def _against(contents: Contents, problem: str, names: dict[str, str], options: d
 
 
 def tuned_names(contents: Contents, problem: str) -> list[str]:
-    return list(dict.fromkeys(name for entry in _searched(contents, problem) for name in entry.tuned))
+    return list(dict.fromkeys(name for entry in contents.shown.ranked(problem) if entry.tune for name in entry.tuned))
 
 
 def sensitivity(contents: Contents, problem: str, setting: str | None = None) -> Drawing | None:
     """Scores against a setting. By default that is the learning rate, whatever each contestant calls it."""
     names = {
         entry.label: name
-        for entry in _searched(contents, problem)
-        if (name := setting or searched_rate(entry.tuned) or "") in entry.tuned
+        for entry in contents.shown.ranked(problem)
+        if entry.tune and (name := setting or searched_rate(entry.tuned) or "") in entry.tuned
     }
     return _against(contents, problem, names, {"x": setting} if setting else {}) if names else None
 

@@ -2,7 +2,7 @@
 
 const IS_TOUCH = matchMedia("(pointer: coarse)").matches;
 const CONFIG = { displayModeBar: false, doubleClick: false, showTips: false, typesetMath: false, showAxisDragHandles: false };
-const SAME_PLACE = 5; // pixels
+const SAME_PLACE = 5, REACH = 30; // pixels
 
 class Chart {
   constructor(node, menu) {
@@ -58,7 +58,7 @@ class Chart {
     this.buttons.drag.hidden = this.canDrag;
     this.buttons.whole.hidden = !(figure.scales.x.leavesOut || figure.scales.y.leavesOut);
     this.buttons.reset.hidden = !(zoom.x || zoom.y || isWhole || (IS_TOUCH && this.canDrag));
-    const pointing = { hovermode: "closest", hoverdistance: 30, dragmode: this.canDrag && "zoom", showlegend: false };
+    const pointing = { hovermode: false, dragmode: this.canDrag && "zoom", showlegend: false };
     Plotly.react(plot, figure.data, { ...figure.layout, ...pointing }, CONFIG);
     if (!this.node.dataset.drawn) this.listen();
     this.node.dataset.drawn = Number(this.node.dataset.drawn ?? 0) + 1;
@@ -78,27 +78,35 @@ class Chart {
     return { who: trace.who, lines: lines.flatMap((line) => line.split("\n")).filter(Boolean), command };
   }
 
-  // Dots and crosses can hide each other, and lie on lines. All those at the point answer, or else the point itself.
-  pointsAt({ curveNumber, pointNumber, xaxis, yaxis, x, y }) {
-    const { traces, data } = this.figure, distance = (a, b) => Math.hypot(xaxis.l2p(a) - xaxis.l2p(x), yaxis.l2p(b) - yaxis.l2p(y));
-    const found = traces.flatMap((trace, n) => {
-      const isDots = looks[trace.mark].is_kept && looks[trace.mark].answers;
-      return isDots ? data[n].x.map((own, i) => ({ trace, i, far: distance(own, data[n].y[i]) })) : [];
-    });
-    const near = found.filter(({ far }) => far < SAME_PLACE).sort((a, b) => a.far - b.far);
-    return (near.length ? near : [{ trace: traces[curveNumber], i: pointNumber }]).map(({ trace, i }) => this.about(trace, i));
+  // What lies nearest to a place in the window. Dots and crosses hide each other and lie on lines, so all those
+  // that are there answer, and before any line.
+  pointsAt(clientX, clientY) {
+    const { traces, data, layout: { width, height, margin, xaxis, yaxis } } = this.figure, box = this.parts.plot.getBoundingClientRect();
+    const share = (position, { range: [from, to] }) => (position - from) / (to - from);
+    const found = [];
+    traces.forEach((trace, n) => looks[trace.mark].answers && data[n].x.forEach((position, i) => {
+      const x = share(position, xaxis), y = 1 - share(data[n].y[i], yaxis);
+      if (position === null || data[n].y[i] === null || Math.min(x, y) < 0 || Math.max(x, y) > 1) return;
+      const left = box.left + margin.l + x * (width - margin.l - margin.r), top = box.top + margin.t + y * (height - margin.t - margin.b);
+      const far = Math.hypot(left - clientX, top - clientY), isDot = looks[trace.mark].is_kept;
+      if (far < REACH) found.push({ trace, i, left, top, isDot, far: far - SAME_PLACE * isDot });
+    }));
+    const [first] = found.sort((a, b) => a.far - b.far);
+    return found.filter((each) => each === first || (each.isDot && Math.hypot(each.left - first.left, each.top - first.top) < SAME_PLACE));
   }
 
+  // Plotly's own pointing takes a tap for a double click, and knows only the topmost point.
   listen() {
     const { plot } = this.parts;
-    const describe = (pin) => ({ points: [point] }) => {
-      const { left, top } = plot.getBoundingClientRect(), { l, t } = this.figure.layout.margin;
-      showCard(this.pointsAt(point), left + l + point.xaxis.l2p(point.x), top + t + point.yaxis.l2p(point.y), pin);
+    const describe = (pin) => ({ clientX, clientY }) => {
+      const points = this.pointsAt(clientX, clientY);
+      if (points.length) showCard(points.map(({ trace, i }) => this.about(trace, i)), points[0].left, points[0].top, pin);
+      else if (!isPinned()) closeCard();
     };
-    plot.on("plotly_hover", describe(false));
-    plot.on("plotly_click", describe(true));
-    plot.on("plotly_unhover", () => isPinned() || closeCard());
-    plot.on("plotly_doubleclick", () => IS_TOUCH || this.reset()); // Plotly counts one tap as two clicks.
+    plot.addEventListener("mousemove", describe(false));
+    plot.addEventListener("click", describe(true));
+    plot.addEventListener("mouseleave", () => isPinned() || closeCard());
+    plot.on("plotly_doubleclick", () => IS_TOUCH || setTimeout(() => this.reset())); // After the click that follows.
     plot.on("plotly_relayout", (changes) => {
       const zoom = { ...this.state.zoom };
       for (const axis of ["x", "y"].filter((each) => `${each}axis.range[0]` in changes)) {

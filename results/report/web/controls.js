@@ -24,7 +24,7 @@ function showView() {
     heading.checked = ticks.every(Boolean);
     heading.indeterminate = ticks.some(Boolean) && !heading.checked;
   }
-  hiding.textContent = [...view.hidden].map((who) => `[data-who="${who}"] { display: none; }`).join("\n");
+  hiding.textContent = [...view.hidden].map((who) => `[data-who="${who}"] { display: none !important; }`).join("\n");
   pointing.textContent = "";
   const notice = document.getElementById("hiding");
   notice.hidden = !view.hidden.size;

@@ -61,7 +61,7 @@ function plotted(trace, scales, order) {
     own.marker.line.width = crosses.map((isCross) => (isCross ? 2 : 0));
   }
   const [x, y] = ["x", "y"].map((axis) => trace[axis].map((value) => scales[axis].placed(value, look.is_kept)));
-  return { ...own, x, y, uid: `w${trace.who}x${order}`, meta: trace.mark, hoverinfo: look.answers ? "none" : "skip", showlegend: false };
+  return { ...own, x, y, uid: `w${trace.who}x${order}`, meta: trace.mark, showlegend: false };
 }
 
 // The lines across the values that are on the chart.
@@ -70,7 +70,7 @@ function* levels(part, scales) {
   for (const [meta, dash] of [["level", "solid"], ["target", "dot"]]) {
     if (part[meta] === null || !scales[own].has(part[meta])) continue;
     const ends = { [own]: Array(2).fill(scales[own].position(part[meta])), [other]: [scales[other].low, scales[other].high] };
-    yield { ...ends, uid: meta, meta, mode: "lines", line: { color: "#555", width: 1, dash }, hoverinfo: "skip", showlegend: false };
+    yield { ...ends, uid: meta, meta, mode: "lines", line: { color: "#555", width: 1, dash }, showlegend: false };
   }
 }
 

@@ -73,6 +73,10 @@ def test_axes_metrics_seeds_and_zoom(open_page, invented):
     assert curves.read("plot._fullLayout.yaxis.range[0]") > 0.3
     curves.after(curves.node.get_by_text("Reset the view").click)
     assert curves.read("plot._fullLayout.xaxis.range[0]") <= 0
+    curves.drag((8, 0.3), (10, 0.3))
+    expect(page.locator("#card.pinned")).to_have_count(0)
+    curves.after(lambda: page.mouse.dblclick(*curves.place(9, curves.read("plot.layout.yaxis.range[0]") + 0.002)))
+    assert curves.read("plot._fullLayout.xaxis.range[0]") <= 0
 
 
 def test_the_target_is_at_its_value_or_off_the_chart(open_page, invented):
@@ -208,6 +212,7 @@ def test_the_first_screen_has_the_answer_and_everything_fits(open_page, options)
     for part in (".overall", "#figure-wins .main-svg"):
         expect(page.locator(part).first).to_be_in_viewport(ratio=1)
     assert page.locator(".scroll:has(.ranking)").evaluate_all("all => all.every(x => x.scrollWidth <= x.clientWidth)")
+    assert page.locator(".ranking :is(th, td)").evaluate_all("all => all.every(x => x.scrollWidth <= x.clientWidth)")
     for chart in every_chart(page):
         assert chart.node.locator(".js-plotly-plot").evaluate(OVERLAPS) == [], chart.command()
     assert page.evaluate("document.documentElement.scrollWidth") == page.viewport_size["width"]

@@ -163,3 +163,16 @@ def test_a_ranking_is_in_reading_order_and_explains_its_columns(contents_of, ref
 def test_an_interval_claims_95_percent_only_with_enough_seeds(contents_of, seeds, meaning):
     (table,) = rankings(contents_of({"p": {"a": near(1)[:seeds]}}).study)
     assert meaning in table.glossary["interval"]
+
+
+def test_uneven_seeds_are_among_the_main_columns(contents_of):
+    (table,) = rankings(contents_of({"p": {"a": near(1)[:4], "b": near(2)}}).study)
+    assert table.header[3 : table.main_columns] == ["interval", "seeds", "verdict"]
+    assert [row[4] for row in table.rows] == ["4", "6"] and table.header.count("seeds") == 1
+
+
+def test_a_rival_that_failed_leaves_a_clear_win_clear(contents_of):
+    contents = contents_of({"p": {"a": near(1), "b": near(2), "c": near(3), "d": near(4)}})
+    for run in contents.study.ranked["p"][-1].final:
+        run.outcome.status = "failed"
+    assert answer.briefly(contents, "p") == "a ranks first, and is better than all the others that didn't fail."
