@@ -215,7 +215,8 @@ def _best_record(found: list[Record], total: int) -> str:
     if all(record.verdicts.keys() == {"equivalent"} for record in found):
         return f"The optimizers are equivalent on {everywhere}."
     if not any(record.verdicts["better"] for record in found):
-        return f"On none of the {total} problems do the seeds show one optimizer to be better than another."
+        nowhere = "neither problem" if total == 2 else f"none of the {total} problems"
+        return f"On {nowhere} do the seeds show one optimizer to be better than another."
     opening = f"No optimizer is the clear winner on {everywhere}."
     wins, losses = _counted(best.verdicts["better"], "win"), _counted(best.verdicts["worse"], "loss", "losses")
     outright = f", and beats every rival on {_counted(best.outright, 'problem')}" * bool(best.outright)

@@ -69,8 +69,8 @@ class Printout:
             self._print(table)
 
     def _print_answer_of(self, problem: str) -> None:
+        print()
         for paragraph in answer.of_problem(self._contents, problem):
-            print()
             print_prose(paragraph)
 
     def _print_warnings_of_all(self) -> None:
