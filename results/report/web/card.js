@@ -38,4 +38,7 @@ addEventListener("pointerdown", ({ target }) => card.contains(target) || closeCa
 addEventListener("click", ({ target, clientX, clientY }) => {
   if (target.matches(".matrix td[title]")) showCard([{ lines: [target.title] }], clientX, clientY, true);
 });
-new IntersectionObserver(([{ intersectionRatio }]) => intersectionRatio < 0.5 && isPinned() && closeCard(), { threshold: 0.5 }).observe(card);
+addEventListener("scroll", () => {
+  const { top, height } = card.getBoundingClientRect(), middle = top + height / 2;
+  if (isPinned() && (middle < 0 || middle > innerHeight)) closeCard();
+});
