@@ -87,7 +87,11 @@ def test_the_tally_keeps_ties_apart_from_doubts_and_hiding_changes_no_count(cont
 
 @pytest.mark.parametrize(
     ("second", "claim"),
-    [(near(2), "a is better than every rival on both"), (near(1), "are equivalent on"), (near(1, 0.3), "On none of")],
+    [
+        (near(2), "a is better than every rival on both"),
+        (near(1), "are equivalent on"),
+        (near(1, 0.3), "On neither problem"),
+    ],
 )
 def test_the_overall_answer(contents_of, second, claim):
     assert claim in answer.overall(contents_of({problem: {"a": near(1), "b": second} for problem in "pq"}))
