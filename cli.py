@@ -127,7 +127,9 @@ def _say_errors(study: "Study") -> int:
 
 
 def _typed(folder: Path) -> str:
-    return shlex.quote(f"./{folder}" if str(folder).startswith("-") else str(folder))
+    from psgd_bench.results.text.commands import path_argument
+
+    return shlex.quote(path_argument(folder))
 
 
 def _print_results(folder: Path, details: bool) -> int:

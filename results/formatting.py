@@ -3,7 +3,7 @@
 import hashlib
 import math
 import re
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Collection, Container, Iterable, Sequence
 from typing import Any
 
 # A table's row and column, not counting the header.
@@ -37,6 +37,11 @@ def listed(items: list[str]) -> str:
     if len(items) > 4:
         return f"{', '.join(items[:3])} and {len(items) - 3} more"
     return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
+
+
+def span(counts: Collection[int]) -> str:
+    """Such as "5", or "5 to 20"."""
+    return " to ".join(map(str, sorted({min(counts), max(counts)})))
 
 
 def file_stem(label: str) -> str:

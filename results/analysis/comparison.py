@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 
 from psgd_bench.common.names import family
@@ -182,6 +182,15 @@ def _front_runners(study: Study, problem: str) -> set[str]:
 def known_verdicts(study: Study, problem: str) -> dict[Labels, Verdict]:
     """For every ordered pair, or on a crowded problem, for those with a front runner."""
     return Field.of(study, problem).all_verdicts(_front_runners(study, problem) if is_crowded(study, problem) else ())
+
+
+def against_leaders(study: Study, problem: str) -> Iterator[tuple[ScoredEntry, ScoredEntry, Verdict]]:
+    """Each contender, the leader of its league, and the verdict on the first."""
+    verdicts = known_verdicts(study, problem)
+    for leader, *rest in contenders(study, problem):
+        yield from (
+            (entry, leader, verdicts[key]) for entry in rest if (key := (entry.label, leader.label)) in verdicts
+        )
 
 
 def on_one_scale(study: Study, problems: list[str]) -> tuple[bool, dict[str, dict[Labels, Verdict]]]:

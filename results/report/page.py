@@ -30,7 +30,7 @@ from psgd_bench.results.text.commands import around_trial_id
 from psgd_bench.results.text.endings import ending
 from psgd_bench.results.text.ladders import ladder_tables
 from psgd_bench.results.text.power_laws import exponent_tables
-from psgd_bench.results.text.ranking import Ranking, rankings
+from psgd_bench.results.text.ranking import Ranking, common_warnings, rankings
 from psgd_bench.results.text.verdicts import sentence, tuning_text
 
 _WEB = Path(__file__).with_name("web")
@@ -95,9 +95,9 @@ def _section(contents: Contents, ranking: Ranking) -> _Section:
 
 def _shared_warnings(sections: list[_Section]) -> dict[str, list[str]]:
     """Warnings by problem, with those that hold for every problem said once, under ""."""
-    lists = {section.ranking.problem: section.ranking.warnings for section in sections}
-    common = [w for w in sections[0].ranking.warnings if all(w in other for other in lists.values())]
-    return {"": common} | {problem: [w for w in found if w not in common] for problem, found in lists.items()}
+    tables = [section.ranking for section in sections]
+    common = common_warnings(tables)
+    return {"": common} | {table.problem: [line for line in table.warnings if line not in common] for table in tables}
 
 
 def _by_sweep(labels: list[str]) -> list[list[str]]:

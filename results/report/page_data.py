@@ -115,7 +115,9 @@ class _Packer:
         words = {"trials": [self._trial(trace.label, name) for name in trace.trials], "notes": trace.notes}
         return own | {name: each for name, each in (words | {"remark": trace.remark}).items() if each}
 
-    def drawing(self, drawing: Drawing, stem: str) -> Json:
+    def drawing(self, drawing: Drawing) -> Json:
+        problem = drawing.options.get("problem")
+        stem = f"{file_stem(problem)}-{drawing.kind}" if problem else drawing.kind
         return {
             "command": plot_command(drawing.kind, drawing.options, f"{stem}.pdf"),
             "file": stem,
@@ -128,15 +130,10 @@ class _Packer:
         } | {name: getattr(drawing, name) for name in ("title", "remark", "level", "target")}
 
 
-def _stem(drawing: Drawing) -> str:
-    problem = drawing.options.get("problem")
-    return f"{file_stem(problem)}-{drawing.kind}" if problem else drawing.kind
-
-
 def of_menu(contents: Contents, menu: Menu) -> str:
     study, packer = contents.study, _Packer(contents, menu)
     choices = [
-        {"name": name, "by_cost": {cost: packer.drawing(each, _stem(each)) for cost, each in by_cost.items()}}
+        {"name": name, "by_cost": {cost: packer.drawing(each) for cost, each in by_cost.items()}}
         for name, by_cost in menu.choices.items()
     ]
     commands = [around_trial_id(study, menu.problem, label) for label in study.contestants] if menu.problem else []

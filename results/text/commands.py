@@ -11,10 +11,10 @@ from psgd_bench.results.analysis.study import Study
 def _typed(path: Path) -> str:
     """Relative, if it is under the working directory."""
     path, here = path.resolve(), Path.cwd()
-    return _argument(path.relative_to(here) if path.is_relative_to(here) else path)
+    return path_argument(path.relative_to(here) if path.is_relative_to(here) else path)
 
 
-def _argument(path: Path) -> str:
+def path_argument(path: Path) -> str:
     """A name that starts with a dash would be read as an option."""
     return f"./{path}" if str(path).startswith("-") else str(path)
 
@@ -39,7 +39,9 @@ def _around_options(suite: str, problem: str, label: str) -> tuple[str, str]:
 def around_trial_id(study: Study, problem: str, label: str) -> tuple[str, str]:
     """The text before and after a trial's id, in the command that replays it from the folder of the results."""
     manifest = study.manifest
-    suite = Path(manifest.file).stem if manifest.is_shipped else _argument(Path(manifest.folder or "", manifest.file))
+    suite = (
+        Path(manifest.file).stem if manifest.is_shipped else path_argument(Path(manifest.folder or "", manifest.file))
+    )
     before, after = _around_options(suite, problem, label)
     return f"{before}--out . --id ", after
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from psgd_bench.results.analysis.caveats import warnings_across
 from psgd_bench.results.analysis.ladders import HOLDING_SPEEDUP, SPEEDUP, Lead, Leads, ladder_leads
 from psgd_bench.results.analysis.study import Study
-from psgd_bench.results.formatting import listed, number
+from psgd_bench.results.formatting import listed, number, span
 from psgd_bench.results.storage.records import Ladder
 from psgd_bench.results.text.ranking import Ranking, metric_name
 from psgd_bench.results.text.verdicts import estimate_text
@@ -53,7 +53,7 @@ def _tuning_words(study: Study, ladder: Ladder) -> str:
         return "No setting was carried."
     counts = Counter(name for entry in carried if entry.origin for name in entry.origin.retuned)
     again = [name if n == len(carried) else f"{name} (in {n} of the {len(carried)})" for name, n in counts.items()]
-    trials = " to ".join(map(str, sorted({end(len(entry.tune) for entry in carried) for end in (min, max)})))
+    trials = span([len(entry.tune) for entry in carried])
     return f"Settings were searched at {ladder.option} {number(start)} and carried from size to size" + (
         f". Searches of {trials} trials then tuned {listed(again)}." if again else "."
     )

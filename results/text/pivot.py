@@ -8,7 +8,7 @@ from functools import partial
 from psgd_bench.results.analysis.caveats import warning_lines
 from psgd_bench.results.analysis.comparison import Field, is_crowded, known_verdicts
 from psgd_bench.results.analysis.study import ScoredEntry, Study
-from psgd_bench.results.formatting import Cell, number
+from psgd_bench.results.formatting import Cell, number, span
 from psgd_bench.results.text.ranking import Ranking, margin_text, metric_name, when_scored
 
 _SOME_LOST = "†"
@@ -62,8 +62,8 @@ def _caption(study: Study) -> Iterator[str]:
         return "; ".join(_by_text({problem: [words(problem)] for problem in study.ranked}))
 
     entries = [entry for ranked in study.ranked.values() for entry in ranked]
-    counts = sorted({end(len(entry.final) for entry in entries) for end in (min, max)})
-    seeds = f"{' to '.join(map(str, counts))} seed{'s' * (counts != [1])}"
+    counts = [len(entry.final) for entry in entries]
+    seeds = f"{span(counts)} seed{'s' * (max(counts) > 1)}"
     yield f"Each score is the median of {seeds}: {of_each(partial(metric_name, study))}."
     yield f"It is taken {of_each(partial(when_scored, study))}."
     directions = of_each(lambda problem: f"{'higher' if study.maximize[problem] else 'lower'} is better")
@@ -72,7 +72,7 @@ def _caption(study: Study) -> Iterator[str]:
         "Bold marks the best, and those not shown to be worse than another (paired by seed, at 95% confidence, "
         f"corrected for the number of comparisons; a mean difference under {margin_text(study)} doesn't count)."
     )
-    if counts[0] == 1:
+    if min(counts) == 1:
         yield "One seed can't show any score to be worse."
     if divided := [name for name in study.ranked if len(study.leagues(name)) > 1]:
         whitening = {e.label: None for name in divided for e in study.ranked[name] if e.criterion == "whitening"}

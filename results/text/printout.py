@@ -1,15 +1,15 @@
 """What a run prints when it ends: the tables, and then the answer, which is what stays on the screen."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from psgd_bench.results.analysis.caveats import UNFINISHED
-from psgd_bench.results.analysis.comparison import contenders, known_verdicts
+from psgd_bench.results.analysis.comparison import against_leaders
 from psgd_bench.results.analysis.contents import Contents
 from psgd_bench.results.analysis.selection import Selection
 from psgd_bench.results.analysis.study import Study
 from psgd_bench.results.text import answer
 from psgd_bench.results.text.overviews import overviews
-from psgd_bench.results.text.ranking import Ranking, rankings
+from psgd_bench.results.text.ranking import Ranking, common_warnings, rankings
 from psgd_bench.results.text.tally import sweep_sentences, tally_table
 from psgd_bench.results.text.terminal import print_heading, print_prose, print_table
 from psgd_bench.results.text.verdicts import sentence
@@ -26,21 +26,14 @@ def _print_warnings(lines: Iterable[str]) -> None:
     _print_items((f"warning: {line}" for line in lines), "yellow")
 
 
-def _against_leaders(study: Study, problem: str) -> Iterator[str]:
-    for leader, *rest in contenders(study, problem):
-        verdicts = known_verdicts(study, problem)
-        yield from (sentence(e, leader, verdicts[key]) for e in rest if (key := (e.label, leader.label)) in verdicts)
-
-
 class Printout:
     """`details` adds the columns of settings and costs, and a sentence on each verdict."""
 
     def __init__(self, study: Study, details: bool = False) -> None:
         self._contents, self._details = Contents(Selection(study)), details
         self._rankings, self._overviews = rankings(study, self._contents.races), overviews(study)
-        first, *others = (table.warnings for table in self._rankings)
         unfinished = [UNFINISHED] * (not study.manifest.complete)
-        self._common = [*dict.fromkeys(unfinished + [line for line in first if all(line in each for each in others)])]
+        self._common = [*dict.fromkeys(unfinished + common_warnings(self._rankings))]
         self._explained: set[str] = set()
 
     def _own_warnings(self, table: Ranking) -> list[str]:
@@ -62,7 +55,8 @@ class Printout:
             self._print(table)
             if self._details and table.problem in study.ranked:
                 print()
-                _print_items(table.findings.values() or _against_leaders(study, table.problem))
+                with_leaders = (sentence(*each) for each in against_leaders(study, table.problem))
+                _print_items(table.findings.values() or with_leaders)
             if len(self._rankings) > 1 and table.problem in study.ranked:
                 self._print_answer_of(table.problem)
         for table in filter(None, [tally_table(self._contents), *self._overviews]):

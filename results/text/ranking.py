@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 
 from psgd_bench.common.names import SCRIPT
 from psgd_bench.results.analysis.caveats import warning_lines
-from psgd_bench.results.analysis.comparison import contenders, known_verdicts
+from psgd_bench.results.analysis.comparison import against_leaders, contenders
 from psgd_bench.results.analysis.speedups import Speedup, speedups
 from psgd_bench.results.analysis.study import COSTS, Study
 from psgd_bench.results.analysis.tables import Row, summary_rows
 from psgd_bench.results.analysis.targets import Race, races, target_remark
-from psgd_bench.results.formatting import listed, number, settings_text, size
+from psgd_bench.results.formatting import listed, number, settings_text, size, span
 from psgd_bench.results.text.verdicts import findings, speedup_text
 
 METRIC_NAMES = {
@@ -92,20 +92,16 @@ def _has_repeats(study: Study, problem: str) -> bool:
     return any(len(entry.searches) > 1 for entry in study.ranked.get(problem, []))
 
 
-def _span(counts: list[int]) -> str:
-    return " to ".join(map(str, sorted({min(counts), max(counts)})))
-
-
 def _tuning_remark(study: Study, problem: str) -> str:
     entries = [entry for league in contenders(study, problem) for entry in league] + study.failed(problem)
     if not (tuned := [entry for entry in entries if entry.tune]):
         return "Settings were carried over, not tuned here." if any(e.origin for e in entries) else "Nothing was tuned."
     names = [entry.origin.retuned if entry.origin else entry.tuned for entry in tuned if not entry.failed] or [[]]
     are_alike = names[0] and all(set(each) == set(names[0]) for each in names)
-    settings = listed(names[0]) if are_alike else f"{_span(list(map(len, names)))} settings"
+    settings = listed(names[0]) if are_alike else f"{span(list(map(len, names)))} settings"
     who = "Each" if len(tuned) == len(entries) else f"Of {len(entries)} contestants, {len(tuned)}"
     again = " again" * all(entry.origin for entry in tuned)
-    trials = _span([len(entry.tune) for entry in tuned])
+    trials = span([len(entry.tune) for entry in tuned])
     return f"{who if len(entries) > 1 else 'It'} had {trials} trial{'s' * (trials != '1')} to tune {settings}{again}."
 
 
@@ -133,11 +129,9 @@ def _score_columns(rows: list[Row]) -> list[_Column]:
 
 
 def _against_leaders(study: Study, problem: str) -> dict[str, str]:
-    verdicts = known_verdicts(study, problem)
     cells: dict[str, str] = {}
-    for leader, *rest in contenders(study, problem):
-        found = {e.label: verdicts[key].verdict for e in rest if (key := (e.label, leader.label)) in verdicts}
-        cells |= found | ({leader.label: "leader"} if found else {})
+    for entry, leader, verdict in against_leaders(study, problem):
+        cells |= {entry.label: verdict.verdict, leader.label: "leader"}
     return cells
 
 
@@ -262,3 +256,9 @@ def rankings(study: Study, all_races: dict[str, Race] | None = None, only: list[
         table.rows = [row for row in table.rows if row[1] in shown]
         table.findings = {label: line for label, line in table.findings.items() if label in shown}
     return list(tables.values())
+
+
+def common_warnings(tables: list[Ranking]) -> list[str]:
+    """Those that hold for every problem, and need saying only once."""
+    first, *others = (table.warnings for table in tables)
+    return [line for line in first if all(line in each for each in others)]

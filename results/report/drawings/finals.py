@@ -8,8 +8,9 @@ import numpy as np
 from psgd_bench.results.analysis import speedups
 from psgd_bench.results.analysis.contents import Contents
 from psgd_bench.results.analysis.curves import Band, Curve, band, rises
+from psgd_bench.results.analysis.direction import sign
 from psgd_bench.results.analysis.study import COSTS, ScoredEntry
-from psgd_bench.results.formatting import number, settings_text
+from psgd_bench.results.formatting import number, settings_text, span
 from psgd_bench.results.report.drawings.model import Axis, Drawing, Trace, outline, score_axis, spread, with_gaps
 from psgd_bench.results.text.ranking import METRIC_NAMES, metric_name, when_scored
 from psgd_bench.results.text.verdicts import speedup_text
@@ -51,9 +52,9 @@ def curves(contents: Contents, problem: str, seeds: Curves, metric: str) -> dict
     bands = {entry.label: found for entry in entries if (found := band(seeds[entry.label], metric, maximize))}
     if not bands:
         return {}
-    is_score, worst = metric == contents.study.metric(problem), -math.inf if maximize else math.inf
+    is_score, worst = metric == contents.study.metric(problem), sign(maximize) * math.inf
     entries = [entry for entry in entries if is_score or entry.label in bands]
-    counts = " to ".join(map(str, sorted({end(len(entry.final) for entry in entries) for end in (min, max)})))
+    counts = span([len(entry.final) for entry in entries])
     key = {"": f"The median of {counts} seed{'s' * (counts != '1')}", "band": "shaded: their range"}
     key |= {"seed": "thin lines: each seed", "cross": "×: a seed that diverged or failed", "target": "dotted: target"}
     values = np.concatenate([line for each in bands.values() for line in (each.low, each.high)])
