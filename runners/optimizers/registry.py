@@ -107,7 +107,7 @@ OPTIMIZERS = {
         max_stacked_parameters=256,
     ),
     "lra_whiten": replace(
-        _ours("LRAWhiten", (1e-2, 1.0), spaces.WHITENING, "kron_whiten", **_WHITEN),
+        _ours("LRAWhiten", (1e-2, 1.0), spaces.LRA_WHITENING, "kron_whiten", **_WHITEN),
         has_one_rate=True,
         state_size=_low_rank,
     ),

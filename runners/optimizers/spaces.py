@@ -5,9 +5,10 @@ a rank or how often a preconditioner is fitted, is left out: a search would only
 """
 
 import re
+from dataclasses import replace
 
 from psgd_bench.results.storage.records import group_setting
-from psgd_bench.runners.optimizers.axes import Axis
+from psgd_bench.runners.optimizers.axes import Axis, rounded
 
 Space = dict[str, Axis]
 
@@ -20,6 +21,12 @@ def _averaging(low: float, high: float) -> Axis:
 def _or_off(knee: float, high: float) -> Axis:
     """From 0, and on a log scale above the knee."""
     return Axis([0.0, high], "log", origin=-knee)
+
+
+def beside_rates(decay: Axis, factor: float) -> Axis:
+    """The range of a decoupled decay beside rates that are so many times as high, as each step takes lr·decay off."""
+    values = [rounded(value / factor) for value in decay.values]
+    return replace(decay, values=values, origin=rounded(decay.origin / factor))
 
 
 # From none to a memory of 50 steps. Short trials and small batches often do best well below the usual 0.9.
@@ -37,10 +44,14 @@ _PRECONDITIONER_RATE = Axis([0.05, 1.0], "log", limits=(1.0,))
 _PSGD: Space = {"momentum": MOMENTUM, "lr_preconditioner": _PRECONDITIONER_RATE, "weight_decay": DECOUPLED_DECAY}
 # Most other implementations whiten the momentum, and which is better depends on the batch size.
 WHITENING: Space = _PSGD | {"whiten_grad": Axis([True, False], needs="momentum")}
+LRA_WHITENING: Space = WHITENING | {"weight_decay": beside_rates(DECOUPLED_DECAY, 10)}
 # Long runs gain from fits that are scaled by more than their own sample.
 KRON: Space = WHITENING | {"betaL": _averaging(0.0, 0.95)}
 # Far from a minimum, the clipping sets the length of a Newton step.
-NEWTON: Space = _PSGD | {"grad_clip_max_norm": Axis([0.1, 100.0], "log")}
+NEWTON: Space = _PSGD | {
+    "weight_decay": beside_rates(DECOUPLED_DECAY, 100),
+    "grad_clip_max_norm": Axis([0.1, 100.0], "log"),
+}
 
 ADAMW: Space = {"betas.0": MOMENTUM, "betas.1": SECOND_MOMENT, "weight_decay": DECOUPLED_DECAY}
 ADAM: Space = ADAMW | {"weight_decay": L2_PENALTY}

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from psgd_bench.runners.optimizers.calling import leaving_no_trace, take_step
-from psgd_bench.runners.optimizers.conventions import convention, for_model
+from psgd_bench.runners.optimizers.conventions import convention, for_model, rate_name
 
 Options = Mapping[str, Any]
 # Some begin as plain SGD or Adam, for up to ten steps.
@@ -87,3 +87,10 @@ def adds_decay_to_the_gradient(cls: Any, options: Options, name: str) -> bool:
         return torch.dist(without, with_it)
 
     return bool(effect(1.0) > 30 * effect(_LARGER))
+
+
+def decays_by_the_rate(cls: Any, options: Options, name: str) -> bool:
+    """Whether a step takes about lr·decay off the weights, as AdamW's does, and Prodigy's doesn't."""
+    decay, rate = 0.01, options[rate_name(cls) or "lr"]
+    without, with_it = (_last_update(cls, {**options, name: value}) for value in (0.0, decay))
+    return bool(0.3 < (without - with_it).mean() / (rate * decay) < 3)

@@ -101,6 +101,7 @@ class _Guest:
         self._base, base_class = _built_in_base(cls)
         self._of_base = constructor_parameters(base_class) if base_class else {}
         self.like = self._base or self._nearest_kind()
+        self._lr_range = _around(self.defaults.get(self._rate or ""), self.like)
 
     def _built(self, **more: Any) -> Any:
         with leaving_no_trace():
@@ -150,7 +151,10 @@ class _Guest:
         if meant == "weight decay":
             if OPTIMIZERS[self.like].kind == "sgd" or self.has(traits.adds_decay_to_the_gradient, name):
                 return spaces.L2_PENALTY
-            return alike if alike not in (None, spaces.L2_PENALTY) else spaces.DECOUPLED_DECAY
+            decay = alike if alike and alike != spaces.L2_PENALTY else spaces.DECOUPLED_DECAY
+            factor = self._lr_range[1] / OPTIMIZERS[self.like].lr_range[1]
+            is_moved = factor != 1 and self.has(traits.decays_by_the_rate, name)
+            return spaces.beside_rates(decay, factor) if is_moved else decay
         if name.partition(".")[0] in self._of_base:
             return usual.get(name)
         if meant in _USUAL_AXES:
@@ -177,7 +181,7 @@ class _Guest:
         names = [name for name in found if name in inherited or not declared]
         order = [*record.space, None]  # Its kind's, so that a copy of that gets the very same search.
         names.sort(key=lambda name: order.index(counterpart(name, record.space)))
-        rates = replace(record, lr_range=_around(self.defaults.get(self._rate or ""), self.like)).lr_axis
+        rates = replace(record, lr_range=self._lr_range).lr_axis
         space = {self._rate: rates} if self._rate else {}
         space |= {name: found[name] for name in names if name.partition(".")[0] not in declared}
         return space | (ROLE_RATES if self._takes_role_rates() else {}) | declared

@@ -70,6 +70,11 @@ MINE = """
         search_space = {"rh0": [1, 2]}
     class Shapeless(Scratch):
         search_space = ["rho"]
+    class Bold(Scratch):
+        def __init__(self, params, lr=1.0, wd=0.0):
+            super().__init__(params, lr=lr, wd=wd)
+    class Newton(psgd.KronNewton):
+        pass
     class Free(Scratch):
         def __init__(self, params, lr=1.0, embed_lr=0.3, min_lr=0.1):
             super().__init__(params, lr=lr / 100)
@@ -133,6 +138,17 @@ def test_a_decay_is_searched_as_what_it_is(planned):
     assert planned("m.py:Scratch, penalty: true").axes["wd"].values == spaces.L2_PENALTY.values
     assert planned("shampoo").axes["weight_decay"].values == spaces.DECOUPLED_DECAY.values
     assert planned("pytorch_optimizer:AdEMAMix").axes["weight_decay"].values == spaces.L2_PENALTY.values
+
+
+@pytest.mark.parametrize("name", [*sorted(OPTIMIZERS.keys() - {"lbfgs", "prodigy"}), "m.py:Bold", "m.py:Newton"])
+def test_no_opening_setting_takes_a_hundredth_off_the_weights_in_a_step(planned, name):
+    entry = planned(name)
+    decay = spaces.counterpart("weight_decay", entry.axes)
+    assert 0 < max(start["lr"] * start[decay] for start in entry.starts) < 0.01
+
+
+def test_a_decay_that_goes_by_a_learned_rate_keeps_its_range(planned):
+    assert planned("pytorch_optimizer:DAdaptAdam, weight_decouple: true").axes["weight_decay"].values == [0, 1]
 
 
 @pytest.mark.parametrize("name", ["m.py:Free", "pytorch_optimizer:Prodigy", "pytorch_optimizer:DAdaptAdam", "prodigy"])
