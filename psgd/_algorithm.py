@@ -1,4 +1,4 @@
-"""The step of every PSGD class. A variant of it is an edit to this file alone: docs/extending.md has an example.
+"""The step of every PSGD class. A variant of it is an edit to this file alone: docs/psgd.md has an example.
 
     momentum       m ← βm + (1 − β)g,  and u = m, or with Nesterov u = βm + (1 − β)g
     fit            move Q so that P = QᴴQ whitens u or g, or for Newton inverts the Hessian

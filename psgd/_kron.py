@@ -1,4 +1,4 @@
-"""`Kron`: Kronecker whitening with torch's argument names, and defaults for training. docs/kron.md has the reasons."""
+"""`Kron`: Kronecker whitening with torch's argument names, and defaults for training. docs/kron.md shows its use."""
 
 import math
 from collections.abc import Iterable, Mapping

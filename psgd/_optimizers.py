@@ -1,4 +1,4 @@
-"""The original's five PSGD classes: a criterion and a structure each. docs/optimizers.md describes the options.
+"""The original's five PSGD classes: a criterion and a structure each. docs/psgd.md compares them.
 
 PSGD is due to Xi-Lin Li (arXiv:1512.04202, arXiv:2402.11858). The positional arguments follow his psgd.py.
 """

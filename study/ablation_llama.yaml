@@ -1,4 +1,4 @@
-# Question 5 of README.md, on the problem of rivals_llama.yaml. Only the learning rate is tuned.
+# Question 5 of plan.md, on the problem of rivals_llama.yaml. Only the learning rate is tuned.
 steps: 400
 schedule: cosine
 warmup: 5%

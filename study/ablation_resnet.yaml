@@ -1,4 +1,4 @@
-# Question 5 of README.md, for the change that only convolutions feel. Only the learning rate is tuned.
+# Question 5 of plan.md, for the change that only convolutions feel. Only the learning rate is tuned.
 steps: 300
 schedule: cosine
 warmup: 5%

@@ -1,4 +1,4 @@
-# Question 3 of README.md, on the problem of rivals_llama.yaml. Its seconds count, so run it on an idle machine.
+# Question 3 of plan.md, on the problem of rivals_llama.yaml. Its seconds count, so run it on an idle machine.
 steps: 400
 schedule: cosine
 warmup: 5%

@@ -1,4 +1,4 @@
-# Question 2 of README.md. Its first size is the problem of rivals_llama.yaml. Run it on an idle machine.
+# Question 2 of plan.md. Its first size is the problem of rivals_llama.yaml. Run it on an idle machine.
 steps: 400
 schedule: cosine
 warmup: 5%

@@ -1,4 +1,4 @@
-# Question 2 of README.md, for a longer run: 2,000 steps are about 19 tokens for each parameter.
+# Question 2 of plan.md, for a longer run: 2,000 steps are about 19 tokens for each parameter.
 schedule: cosine
 warmup: 5%
 recipe: {clip: 1.0, groups: [{params: [norm], weight_decay: 0}]}

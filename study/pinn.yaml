@@ -1,4 +1,4 @@
-# Question 4 of README.md. Its lengths are set in seconds, so run it on an idle machine.
+# Question 4 of plan.md. Its lengths are set in seconds, so run it on an idle machine.
 train_for: {seconds: 8}
 schedule: cosine
 warmup: 2%

@@ -1,4 +1,4 @@
-# Question 1 of README.md, on text. Its seconds count, so run it on an idle machine.
+# Question 1 of plan.md, on text. Its seconds count, so run it on an idle machine.
 steps: 400
 schedule: cosine
 warmup: 5%

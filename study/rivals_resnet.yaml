@@ -1,4 +1,4 @@
-# Question 1 of README.md, on images. Its seconds count, so run it on an idle machine.
+# Question 1 of plan.md, on images. Its seconds count, so run it on an idle machine.
 steps: 300
 schedule: cosine
 warmup: 5%

@@ -1,4 +1,4 @@
-"""Checks and times the project on a GPU, within ten minutes and without a network. docs/gpus.md describes it."""
+"""Checks and times the project on a GPU, within ten minutes and without a network. README.md describes it."""
 
 # This process uses only the standard library, as nothing may be installed yet.
 import argparse

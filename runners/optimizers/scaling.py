@@ -1,4 +1,4 @@
-"""The rule that carries an optimizer's settings from one size of a problem to another. docs/ladders.md states it."""
+"""The rule that carries an optimizer's settings from one size of a problem to another. docs/method.md states it."""
 
 from dataclasses import dataclass
 

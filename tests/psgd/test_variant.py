@@ -16,7 +16,7 @@ from psgd import _algorithm
 from psgd._execution import compiled
 from psgd._step import criteria
 
-MANUAL = Path(__file__).parents[2] / "docs/extending.md"
+MANUAL = Path(__file__).parents[2] / "docs/psgd.md"
 TRIAL = """
 import torch, psgd
 from psgd._execution import compiled

@@ -270,7 +270,7 @@ with contextlib.suppress(psutil.NoSuchProcess):
 
 @pytest.mark.slow
 def test_the_slurm_example_outlasts_its_jobs(tmp_path):
-    example = re.search(r"```py\n(.*?)```", (ROOT / "docs/clusters.md").read_text("utf-8"), re.S)[1]
+    example = (ROOT / "examples/slurm.py").read_text("utf-8")
     for real, here in {"ib0": "lo", "230m": "20s", "4m": "1s", "cuda": "cpu", "16GB": "4GB"}.items():
         assert f'"{real}"' in example
         example = example.replace(f'"{real}"', f'"{here}"')

@@ -192,8 +192,6 @@ def test_shipped_suites_are_valid(plan, path, tmp_path, monkeypatch):
         np.random.default_rng(seed).integers(50257, size=5000, dtype=np.uint16).tofile(tmp_path / name)
     # Stand-ins that need no download leave the rest of the suite to be checked.
     text = re.sub(r"dataset: [./]*cifar10[\w.-]*", "dataset: digits", path.read_text("utf-8"))
-    write(tmp_path / "models.py", (ROOT / "study/kron/models.py").read_text("utf-8"))
-    text = text.replace("../tinyshakespeare.txt", write(tmp_path / "text.txt", "To be, or not to be. " * 200).name)
     assert plan(text.replace("tiny_shakespeare", "python_docs")).entries
 
 
