@@ -1,4 +1,7 @@
-"""One trial of a suite in this process, as `psgd-bench trial` runs it. Nothing is stored."""
+"""One trial of a suite in this process, as `psgd-bench trial` runs it. Nothing is stored.
+
+Workers have PYTHONHASHSEED=0. Code that depends on the order of a set of strings needs that here too, to end the same.
+"""
 
 import itertools
 import os

@@ -51,6 +51,10 @@ def _known(mode: str) -> str:
 
 
 def wandb_settings(suite: Suite, flag: str | None) -> dict[str, Any]:
+    """The mode is the flag's, else WANDB_MODE's, else that of `wandb offline` or `wandb disabled`, else the suite's.
+
+    The project and the entity are the suite's, or else those of wandb's own settings.
+    """
     block, given = suite.wandb or Wandb(), flag or os.environ.get("WANDB_MODE")
     mode = given or block.mode or ("disabled" if suite.wandb is None else None)
     account = Account() if mode and _known(mode) == "disabled" else _account()

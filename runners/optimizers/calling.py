@@ -1,4 +1,8 @@
-"""How an optimizer's `step` must be called. A signature doesn't tell, so each way is tried on a small network."""
+"""How an optimizer's `step` must be called. A signature doesn't tell, so each way is tried on a small network.
+
+An optimizer that trains without its closure gets one only if it uses that to look at another point and come back. To be
+sure of a closure, it must require one.
+"""
 
 import inspect
 import random

@@ -20,7 +20,8 @@ def rate_places(optimizer: Any) -> list[tuple[dict[str, Any], str]]:
 class Combined(torch.optim.Optimizer):
     """Its `param_groups` are those of its parts, so a scheduler reaches them all.
 
-    At most one part, the `leader`, needs a closure. The others step on the step's first gradient.
+    At most one part, the `leader`, needs a closure. The others step on the step's first gradient, which costs a
+    second backward pass if the leader takes its own gradient from the loss.
     """
 
     def __init__(self, parts: Sequence[tuple[Any, list[Tensor]]]) -> None:

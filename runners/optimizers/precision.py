@@ -1,4 +1,7 @@
-"""Muon's products in the precision that is fastest on the device."""
+"""Muon's products in the precision that is fastest on the device.
+
+A CPU that only emulates bfloat16 takes several times as long in it as in float32, which would make seconds unfair.
+"""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext

@@ -95,7 +95,8 @@ def _extra(name: str, lr_range: tuple[float, float], space: spaces.Space, kind: 
 _WHITEN = {"momentum": 0.9, "grad_clip_max_amp": 1.0, "lr_preconditioner": 0.3, "preconditioner_init_scale": 1.0}
 _NEWTON = {"momentum": 0.5, "grad_clip_max_norm": 1.0, "lr_preconditioner": 0.3}
 
-# No preset decays weights, so that comparisons are of the optimizers alone. docs/baselines.md has the other reasons.
+# No preset decays weights, so that comparisons are of the optimizers alone.
+# So `adamw` equals `adam` until a suite sets `weight_decay`, or a budget tunes it.
 OPTIMIZERS = {
     "kron": _ours("Kron", (5e-4, 5e-2), spaces.KRON, "kron"),
     "kron_whiten": _ours("KronWhiten", (1e-3, 1e-1), spaces.WHITENING, "kron_whiten", **_WHITEN),
@@ -128,7 +129,7 @@ OPTIMIZERS = {
             (1e-2, 1.0),
             spaces.LBFGS,
             "sgd",
-            max_iter=4,
+            max_iter=4,  # A step is up to four line searches on one batch, so it trains poorly on small batches.
             max_eval=10,
             history_size=20,
             line_search_fn="strong_wolfe",
@@ -137,6 +138,7 @@ OPTIMIZERS = {
         ),
         has_one_rate=True,
     ),
+    # The betas are those that Muon's authors advise for the AdamW beside it.
     "muon": OptimizerRecord(f"{__package__}.muon:Muon", (1e-3, 1e-1), {"betas": [0.9, 0.95]}, spaces.MUON, "muon"),
     "normuon": OptimizerRecord(
         f"{__package__}.normuon:NorMuon",
@@ -147,7 +149,9 @@ OPTIMIZERS = {
         base="pytorch_optimizer:NorMuon",
         extra="baselines",
     ),
+    # The library's defaults are its authors' betas, and their new basis every 10 steps. Its `merge_dims` fails in 4.1.
     "soap": _extra("SOAP", (1e-3, 1e-1), spaces.SOAP, "soap"),
+    # The preset is its authors'. The class is HeavyBall's, as pytorch_optimizer's can fail in `eigh`.
     "kl_soap": OptimizerRecord(
         f"{__package__}.kl_soap:KLSOAP",
         (1e-3, 1e-1),
@@ -163,7 +167,7 @@ OPTIMIZERS = {
         spaces.SHAMPOO,
         "soap",
         start_preconditioning_step=10,
-        preconditioning_compute_steps=10,
+        preconditioning_compute_steps=10,  # The library's 1,000 would be longer than most trials.
         graft_type=3,  # RMSprop
         betas=[0.9, 0.95],
         moving_average_for_momentum=True,
@@ -183,7 +187,9 @@ OPTIMIZERS = {
         preset_for_length=_over_the_run,
     ),
     "lion": _extra("Lion", (3e-4, 3e-2), spaces.LION, "lion"),
+    # It estimates its step from its first group's rate, so a role with a factor gets a Prodigy of its own.
     "prodigy": replace(_extra("Prodigy", (0.1, 10.0), spaces.ADAMW, "adamw"), preset_for_length=_prodigys_safeguard),
+    # Its averaging takes the place of a schedule. It keeps the suite's warm-up, which its authors advise.
     "schedule_free_adamw": replace(
         _extra("ScheduleFreeAdamW", (3e-3, 0.3), spaces.SCHEDULE_FREE, "adamw"), schedule="constant"
     ),

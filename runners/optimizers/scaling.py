@@ -24,7 +24,10 @@ class Size:
 
 @dataclass(frozen=True)
 class Rule:
-    """rate ∝ width^−a · batch^b · (batch·steps)^−c, and rate·decay·steps ∝ 1/width for a decoupled decay."""
+    """rate ∝ width^−a · batch^b · (batch·steps)^−c, and rate·decay·steps ∝ 1/width for a decoupled decay.
+
+    An L2 penalty stays as it is. Depth changes nothing, so on a ladder of depths the brief search does all the work.
+    """
 
     a: float
     b: float

@@ -91,6 +91,7 @@ ACCSGD: Space = {
 LBFGS: Space = {"history_size": Axis([2, 100], "log", whole=True)}
 
 # Factors on the learning rate. Each row of an embedding is seldom seen, and its entries are large.
+# They act on top of a recipe's groups, and of Kron's own `embedding_lr_scale`.
 ROLE_RATES: Space = {
     group_setting("lr_scale", ["embedding"]): Axis([0.1, 100.0], "log"),
     group_setting("lr_scale", ["head"]): Axis([0.1, 30.0], "log"),

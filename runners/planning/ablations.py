@@ -11,7 +11,8 @@ from psgd_bench.suites.format.document import Node
 from psgd_bench.suites.format.schema import Item
 
 # An ablation's rate gets a search of its own, which alone may gain more than a component is worth. So the standard is
-# the full optimizer after the same search.
+# the full optimizer after the same search. The one that meets the reference is still the full optimizer, whose budget
+# is equal to its rivals'.
 _CONTROL = "retuned"
 
 

@@ -26,6 +26,7 @@ def choose_device(wanted: str, remote: bool, suite: Suite, sources: Sources) -> 
     """The device, and its memory in bytes. That of a cluster's workers isn't known.
 
     A tiny step is all calls and no arithmetic. A GPU makes none of those quicker, and has one worker for many cores.
+    For a cluster, `auto` goes by whether the submitting machine has a GPU.
     """
     has_gpu = torch.cuda.is_available()
     if wanted == "cuda" and not remote and not has_gpu:

@@ -28,7 +28,11 @@ class Measured:
 
     @classmethod
     def of(cls, entries: list[PlannedEntry], parameters: Parameters) -> "Measured":
-        """It also gives the problem its size. The width is read off the model, so the option may have any name."""
+        """It also gives the problem its size. The width is read off the model, so the option may have any name.
+
+        The batch is read off the option `batch_size` alone. A problem without it, such as a script, counts as having
+        the same batch at every size.
+        """
         problem, shapes = entries[0].problem, {name: p.shape for name, p in parameters.trainable.items()}
         matrices = [shape for name, shape in shapes.items() if len(shape) > 1 and parameters.roles[name] == "hidden"]
         width = statistics.median_high([math.prod(shape[1:]) for shape in matrices] or [1])

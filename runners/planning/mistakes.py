@@ -166,7 +166,7 @@ def _sampled_share(dataset: Any, sample: list[str]) -> float:
 
 
 def refuse_leaks(problem: DatasetProblem) -> None:
-    """Judged from the first examples of each split."""
+    """Judged from the first examples of each split. One that a stream has augmented isn't recognised."""
     splits = {name: dataset for name, dataset in splits_of(problem).items() if dataset is not None}
     seen = {name: _examples(dataset, _SAMPLED_EXAMPLES[name]) for name, dataset in splits.items()}
     for held_out, other in (("validation", "train"), ("test", "train"), ("test", "validation")):

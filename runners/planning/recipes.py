@@ -39,6 +39,7 @@ class Recipe:
     groups: list[Group] = field(default_factory=list)
 
     def within(self, outer: "Recipe") -> "Recipe":
+        """An inner null switches a key off. A parameter that an inner group takes gets no option of an outer one."""
         return Recipe(outer.settings | self.settings, self.groups + outer.groups)
 
 
@@ -104,6 +105,7 @@ def _option_named(key: str, node: Node, known: Known, group: Group, sources: Sou
 
 
 def resolve_group(group: Group, main: LoadedOptimizer, sources: Sources, tunes: bool) -> ResolvedGroup:
+    """A group's own optimizer starts from its preset, and shares only the contestant's learning rate and schedule."""
     optimizer = group.optimizer or main
     options: dict[str, Any] = {}
     known, axes, lacking = optimizer.known, {}, []

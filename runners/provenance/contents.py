@@ -50,7 +50,7 @@ def _remembered_digest(path: str, now: Signature) -> str:
     """From a note in the data folder, for as long as the file keeps its signature."""
     from psgd_bench.suites.data.downloads import data_folder  # Scripts load this module too, and need none of that.
 
-    # The folder is hidden, so it is no part of any digest.
+    # The folder is hidden, so it is no part of any digest. It is safe to delete.
     note = data_folder() / ".digests" / digest(os.path.realpath(path))
     with contextlib.suppress(OSError, ValueError):
         then, found = json.loads(note.read_bytes())

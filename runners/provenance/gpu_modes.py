@@ -57,7 +57,10 @@ def _sum_in_order() -> None:
 
 
 def make_gpu_exact() -> None:
-    """By torch's defaults, float32 convolutions are rounded to TF32, and a run doesn't repeat."""
+    """By torch's defaults, float32 convolutions are rounded to TF32, and a run doesn't repeat.
+
+    A compiled model still need not repeat. A script has a process of its own, which these switches don't reach.
+    """
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     # Products are exact by default, and their older switch would override a problem's `fp32_precision`.
     _cudnn.allow_tf32, _cudnn.deterministic, _cudnn.benchmark = False, True, False

@@ -25,6 +25,7 @@ from psgd_bench.runners.rounds.contest import Wanted
 from psgd_bench.runners.session import Session, planned
 from psgd_bench.suites.format.schema import Suite
 
+# The reserve is further seeds, which a check runs for a result that leans worse. More of them find smaller changes.
 # A baseline's reserve has this many times the suite's seeds. Stacked ones cost little, so they make a total of 64.
 _RESERVE_FACTOR, _STACKED_SEEDS = 3, 64
 

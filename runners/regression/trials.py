@@ -13,6 +13,7 @@ from psgd_bench.runners.workers.local import Pool
 
 # Speed needs trials that run alone, but few of them. The other seeds may be stacked.
 TIMED_SEEDS = 3
+# A twin is a seed's run again with other rounding and other noise, which shows how far chance moves that seed.
 # A twin's learning rate is off by this share, which changes the rounding of every step and nothing else.
 _NUDGE, _HALF_PRECISION_NUDGE = 1e-6, 1e-3
 

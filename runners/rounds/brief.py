@@ -1,4 +1,8 @@
-"""A short search from a setting that has won elsewhere: along its learning rate, and then its weight decay."""
+"""A short search from a setting that has won elsewhere: along its learning rate, and then its weight decay.
+
+It isn't bound to the ranges under `tune`. It moves no other setting, so on a ladder it can fall short of a full search
+by enough to pass for a trend.
+"""
 
 import math
 from collections.abc import Iterator

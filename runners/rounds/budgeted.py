@@ -1,4 +1,7 @@
-"""A search that spends an exact number of trials: on a short list, on Optuna's proposals, and on its leaders' seeds."""
+"""A search that spends an exact number of trials: on a short list, on Optuna's proposals, and on its leaders' seeds.
+
+A poor trial isn't pruned, as a score in mid-schedule says little.
+"""
 
 import itertools
 import math

@@ -1,4 +1,8 @@
-"""Turning seconds or evaluations into steps, by short trials that are stored like any other."""
+"""Turning seconds or evaluations into steps, by short trials that are stored like any other.
+
+So the steps stay the same when a run is repeated. They are measured before tuning, and a tuned setting that changes the
+cost of a step makes the trial miss its aim.
+"""
 
 import math
 

@@ -1,4 +1,8 @@
-"""Which trials can be taken from a store, and why each of the others has to run."""
+"""Which trials can be taken from a store, and why each of the others has to run.
+
+A trial is taken if its key matches and its inputs are unchanged. Labels, order, `target` and `timeout` are in neither.
+Nor are the machine and the number of threads, which change a score only by rounding.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable

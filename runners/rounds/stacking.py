@@ -1,4 +1,8 @@
-"""Which trials run together."""
+"""Which trials run together.
+
+A stack rounds differently from a trial that runs alone. Training can amplify that until their scores differ visibly,
+most of all at high learning rates.
+"""
 
 import math
 from collections.abc import Callable, Iterator

@@ -89,7 +89,10 @@ def _search(planned: PlannedEntry, repeat: int) -> Search:
 
 
 def _brief_search(planned: PlannedEntry, start: Setting, sources_score: float = 0.0) -> BriefSearch:
-    """An ablation has its rate tuned until that is bracketed. Another size gets a third of a full search's trials."""
+    """Another size gets a third of a full search's trials.
+
+    An ablation has its rate tuned until that is bracketed, as taking a component away can change the size of the step.
+    """
     tuning, axes = planned.problem.tuning, planned.axes
     meanings = ["lr"] if planned.is_ablation else ["lr", "weight decay"]
     searched = {name: axes[name] for meant in meanings if (name := tunable(axes, meant))}

@@ -1,4 +1,8 @@
-"""Diagnostics in a script's process. Its evaluations can't be foreseen, so they are measured at regular steps."""
+"""Diagnostics in a script's process. Its evaluations can't be foreseen, so they are measured at regular steps.
+
+The latest reading joins the next report of the score, and is then at most 2% of the run old. The gradient is the one
+that the script hands to `step`, after its own clipping.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager

@@ -1,4 +1,8 @@
-"""torchrun, with a meeting place on a loopback port of its own: `launch RANKS MODULE ARGUMENTS...`."""
+"""torchrun, with a meeting place on a loopback port of its own: `launch RANKS MODULE ARGUMENTS...`.
+
+So all ranks are on one machine, and any address or port in the suite's `launcher` is ignored. It is tested only with
+gloo on CPUs.
+"""
 
 import os
 import socket

@@ -151,7 +151,10 @@ class Adapter:
         return derivatives
 
     def _step_psgd(self, objective: _Objective, closure: Closure | None = None) -> None:
-        """Only the gradient is clipped. The curvature stays that of the loss, by finite differences too."""
+        """Only the gradient is clipped. The curvature stays that of the loss, by finite differences too.
+
+        Under `accumulate`, an exact product holds the graphs of all the step's batches at once.
+        """
         before = _harness.hvps(self._leader)
         with _harness.intercepted(self._leader, self._clipped) if self.clipper else nullcontext():
             self.optimizer.step(closure or objective.loss)

@@ -1,4 +1,9 @@
-"""The running average of the weights, which a recipe may have evaluated in their place."""
+"""The running average of the weights, which a recipe may have evaluated in their place.
+
+It reaches back about 1/(1 − β) steps, so it lags in a run that isn't several times as long. For a schedule-free
+optimizer it averages the training weights, and replaces that optimizer's own weights for evaluation. It counts neither
+in a trial's seconds nor in the optimizer's state.
+"""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager

@@ -1,4 +1,8 @@
-"""A look at what users' code computes, which sees a change by any route, and state that a trial leaves behind."""
+"""A look at what users' code computes, which sees a change by any route, and state that a trial leaves behind.
+
+Data that is fetched only as it is needed is sampled, so a change elsewhere in it needs the problem's `fingerprint()`.
+A look calls `evaluate` and `test` on throwaway models, so weights should be saved with `trial --save`, and not there.
+"""
 
 import json
 import os

@@ -43,7 +43,7 @@ def frozen(state: dict[str, Any]) -> torch.Tensor:
 def save(path: Path, checkpoint: Checkpoint) -> None:
     body = frozen({"version": VERSION, **vars(checkpoint)}).numpy().data
     try:
-        path.parent.mkdir(exist_ok=True)  # The docs call it safe to delete.
+        path.parent.mkdir(exist_ok=True)  # A user may delete it at any time.
         with replacing(path) as file:
             file.write(body)
             file.write(_SEAL + hashlib.sha256(body).digest())

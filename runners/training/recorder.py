@@ -1,4 +1,15 @@
-"""Measuring what an optimizer does to each parameter. It only reads, and its caller keeps it off the clock."""
+"""Measuring what an optimizer does to each parameter. It only reads, and its caller keeps it off the clock.
+
+It measures the training weights, and never an average or a schedule-free optimizer's weights for evaluation. A measured
+step needs memory for a copy of the weights. With PSGD, the steps before it also hold a copy of the optimizer's state,
+and up to three of the gradients.
+
+Whiteness is always of the preconditioned gradient. Kron whitens the momentum, and the Newton classes invert the
+Hessian, so neither aims at exactly 1. It takes two steps' gradients, so with `eval_every: 1` some points may lack it.
+
+The clipping rate counts the updates that PSGD scaled down since the previous point. It leaves out the limit on single
+entries, and a recipe's `clip`. Kron scales every update to an RMS of 1, so a high rate is no sign of trouble there.
+"""
 
 import math
 from collections.abc import Iterator, Sequence

@@ -1,4 +1,8 @@
-"""Which evaluation gives a trial's score, where the best one is selected."""
+"""Which evaluation gives a trial's score, where the best one is selected.
+
+The trial still runs to its end, and costs the whole run. Its other metrics, the test's too, are from that evaluation.
+More evaluations give a better best, so runs compare only at the same `eval_every`.
+"""
 
 import math
 

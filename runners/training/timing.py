@@ -50,7 +50,10 @@ def warm_up(problem: Problem, trial: Trial, classes: Classes) -> None:
 
 @contextmanager
 def on_threads(count: int | None) -> Iterator[None]:
-    """None leaves them as they are."""
+    """None leaves them as they are.
+
+    On a busy machine, threads that spin as they wait make a check several times as long. OMP_WAIT_POLICY=passive helps.
+    """
     usual = torch.get_num_threads()
     if count is None or count == usual:
         yield

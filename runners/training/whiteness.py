@@ -3,6 +3,8 @@
 For rows or columns of length n with the second moment C, (tr C)²/(n·tr C²) is 1 if C is a multiple of the identity,
 and k/n if k directions share all the power. Squaring a sample of C would add its noise to tr C², by an amount that
 depends on the matrix's shape. The product of two independent samples has no such bias.
+
+The estimate is noisiest in small matrices and in embeddings. A vector gives too few samples, and has none.
 """
 
 import torch
