@@ -45,7 +45,7 @@ from psgd._preconditioners.noise import Noise
 Options = Mapping[str, Any]
 Shape = tuple[int, ...]
 
-# The limits on the RMS and on each entry that the original's whitening classes have by default.
+# The whitening classes' default limits on the RMS and on each entry, which are those of Li's psgd.py of 2026.
 DEFAULT_CLIPPING = (2.0, 10.0)
 # Normalising lengthens an update by this factor at most, so that `damping` still ends the steps on vanishing gradients.
 MOST_LENGTHENING = 10.0
@@ -57,7 +57,10 @@ COASTING, FRICTION = 0.8, 0.001
 
 @dataclass(frozen=True)
 class Entry:
-    """A tensor in each parameter's state, besides Q. It starts as zeros, and has the parameter's shape by default."""
+    """A tensor in each parameter's state, besides Q. It starts as zeros, and has the parameter's shape by default.
+
+    So if a variant's entry is switched on in mid-run, an average in it is too small at first.
+    """
 
     is_kept: Callable[[Options], bool] = lambda options: True
     shape: Callable[[Shape], Shape] = lambda shape: shape
@@ -204,6 +207,7 @@ def coast_(direction: Tensor, stack: Stack) -> None:
 
     speed ← max(0.8·speed − 0.001, min(1, 2‖g‖₁/‖m‖₁)), with the norms over that slice. Whitening would restore a
     fading momentum to full size for as long as any of it is left. This ratio doesn't depend on the gradients' scale.
+    So a spike stops a slice only until it has left the momentum: at β = 0.85, 14 steps for each factor of ten.
     """
     g, m = stack.gradient, stack.state.get("momentum", stack.gradient)
     share = _slice_norms(g).div_(_slice_norms(m).mul_(LIVE_SHARE).add_(tiny(m.dtype)))

@@ -19,6 +19,8 @@ class Apollo(FirstOrder):
         B ← B − (uᵀΔ/s + uᵀBu)·u²
         d ← m / max(|B|, rebound),  p ← p − lr·d
 
+    That fits the diagonal B to the weak secant condition along the last direction d.
+
     Args:
         params: the parameters, or groups of them.
         lr: the learning rate.

@@ -45,18 +45,45 @@ class Kron(KronWhitening):
     """Whitens each tensor's momentum with Q = Q₁ ⊗ … ⊗ Q_k, a factor for each axis. Use it in place of AdamW.
 
     p ← (1 − lr·weight_decay)·p − lr·d, where d is QᴴQ·m scaled to an RMS of 1. So `lr` is near AdamW's.
+    `momentum` stands for AdamW's first beta, and Q for its second beta and `eps`.
+
+    Embeddings are the parameters of `nn.Embedding` and `nn.EmbeddingBag`, even if a head shares them, and bare
+    parameters whose names end as `pos_embed`, `cls_token` and `W_pos` do. A group that is added later names its own,
+    with a flag for each parameter: `{"params": [table.weight], "is_embedding": [True]}`.
 
     Args:
         params: the model, so that its embeddings are treated as such; or parameters, or groups of them.
         momentum: the β of the gradients' running average, which is what it whitens. 0 needs `whiten_grad=True`.
+        lr_preconditioner: the normalised rate at which Q is fitted. At 1, a fit is a full step. The default suits
+            rare fits. It leaves noise in Q, which costs most where a layer's inputs have a low rank, so lower it if
+            you fit more often.
         preconditioner_update_probability: the share of steps that fit Q, or a function of the step that gives it.
-            None is 1 for 30 steps, and then 30/steps, down to 0.1.
+            None is 1 for 30 steps, and then 30/steps, down to 0.1. That count starts again for the whole group when
+            one of its parameters is first stepped, or has its state deleted.
         grad_clip_max_amp: the limit on each update's RMS, in units of `lr`. Over 1 needs `normalize=False`.
         grad_clip_max_element: the limit on each entry of an update, in units of `lr`.
         normalize: also lengthen a short update, at most tenfold, to an RMS of 1 or any lower `grad_clip_max_amp`.
-        embedding_lr_scale: the factor on `lr` for embeddings. They also get diagonal factors of Q.
+            `lr` is then the size of a step.
+        coast: bring each row, column or expert to rest when its own gradient stops, apart from weight decay.
+            Smaller parts move with their neighbours, as a masked entry or one row of a stacked expert does.
+        embedding_lr_scale: the factor on `lr` for embeddings, and so on their weight decay too. Short runs of small
+            models often gain from a larger one. Embeddings also get diagonal factors of Q.
         parameter_roles: names embeddings, as `{"embedding": [table.weight]}`, besides any that are found in the model.
-            One that is found by mistake goes under "hidden". The roles head, norm and bias change nothing.
+            One that is found by mistake goes under "hidden". The roles head, norm and bias change nothing, since
+            those parameters gained nothing from other treatment.
+        block_size: cut every axis into pieces of this length. Each block has its own Q, and is stepped and clipped
+            as if it were a parameter, so an embedding gets more state from this. "auto" cuts only an axis whose dense
+            factor would be longer than 1,024, and None cuts nothing.
+        master_weights: keep float32 copies of half-precision parameters, so that small steps add up. Without them,
+            a step under 0.2% of a bfloat16 weight is lost.
+        dQ: the geometry in which Q is fitted: one of `psgd.geometries()`. QUAD needs no rotation, so its fit is cheap
+            on a long side.
+        shard: under DistributedDataParallel, share the work and the state out among the ranks. One rank steps all
+            of a parameter, as under FSDP2, and holds it and its gradient whole while it does. So a parameter that is
+            most of a model can't be balanced. Leave it off under ZeroRedundancyOptimizer, which makes an optimizer on
+            each rank, with its own first scale of Q.
+        compile: run the step as compiled kernels. `help(psgd.Kron.compile)` says when it compiles again.
+        capturable: make a step that a CUDA graph can capture. `help(psgd.Kron.capturable)` has its limits.
         seed: of the optimizer's own noise. None is 0, so that one process steps as many would.
     """
 

@@ -37,7 +37,17 @@ def _also_takes_params(constructor: _Constructor) -> _Constructor:
 
 @explains_arguments
 class KronWhiten(KronWhitening):
-    """Whitens each tensor's gradient, or its momentum, with Q = Q₁ ⊗ … ⊗ Q_k, a factor for each axis."""
+    """Whitens each tensor's gradient, or its momentum, with Q = Q₁ ⊗ … ⊗ Q_k, a factor for each axis.
+
+    A step costs O(mk(m + k)) for an m × k matrix. `Kron` says more on `block_size`, `shard`, `compile` and
+    `capturable`, which work alike here.
+
+    Args:
+        betaL: how slowly the estimate L that normalises a fit decays. At 0, each fit is scaled by its own sample.
+            Raise it for sparse gradients.
+        whiten_grad: True whitens the gradient. False whitens the momentum, and needs `lr` to be divided by about
+            √((1 + β)/(1 − β)), or by less for β near 1.
+    """
 
     @_also_takes_params
     def __init__(
@@ -76,7 +86,16 @@ class KronWhiten(KronWhitening):
 
 @explains_arguments
 class KronNewton(Newton):
-    """Fits each tensor's inverse Hessian with Q = Q₁ ⊗ … ⊗ Q_k, a factor for each axis."""
+    """Fits each tensor's inverse Hessian with Q = Q₁ ⊗ … ⊗ Q_k, a factor for each axis.
+
+    Args:
+        lr_preconditioner: the normalised rate at which Q is fitted. At 1, a fit is a full step. Lower it on a very
+            ill-conditioned problem.
+        exact_hessian_vector_product: True differentiates twice, for which it runs the model uncompiled and with the
+            math backend of attention. False takes a finite difference of two gradients. Dropout is then replayed, but
+            BatchNorm's running statistics see the batch twice. The difference is sized for the parameters' dtype, so
+            keep True under autocast.
+    """
 
     _layout = KronLayout()
 
@@ -112,7 +131,11 @@ class KronNewton(Newton):
 
 @explains_arguments
 class LRAWhiten(Whitening):
-    """Whitens a group's whole gradient, or its momentum, with Q = (I + UVᵀ)·diag(d). Rank 0 is diagonal."""
+    """Whitens a group's whole gradient, or its momentum, with Q = (I + UVᵀ)·diag(d). Rank 0 is diagonal.
+
+    A step costs O(nr²) for n parameters at rank r. The limit on the RMS is for the group's whole update, and `coast`
+    goes entry by entry. `KronWhiten` says more on `betaL` and `whiten_grad`.
+    """
 
     _layout = LowRankLayout()
 
@@ -146,7 +169,10 @@ class LRAWhiten(Whitening):
 
 @explains_arguments
 class LRANewton(Newton):
-    """Fits a group's inverse Hessian with Q = (I + UVᵀ)·diag(d). Rank 0 is diagonal."""
+    """Fits a group's inverse Hessian with Q = (I + UVᵀ)·diag(d). Rank 0 is diagonal.
+
+    A step costs O(nr²) for n parameters at rank r. `KronNewton` has the limits of both kinds of Hessian-vector product.
+    """
 
     _layout = LowRankLayout()
 
@@ -178,7 +204,11 @@ class LRANewton(Newton):
 
 @explains_arguments
 class DenseNewton(Newton):
-    """Fits a group's inverse Hessian with a full n × n matrix, for n up to `max_parameters`."""
+    """Fits a group's inverse Hessian with a full n × n matrix, for n up to `max_parameters`.
+
+    A fit costs O(n³) in the geometries that rotate, Q0.5EQ1.5 and PRO4P, and O(n²) in the others. QEQ and QUAD4P give
+    the same P here. `KronNewton` has the limits of both kinds of Hessian-vector product.
+    """
 
     _layout = DenseLayout()
 

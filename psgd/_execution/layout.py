@@ -31,7 +31,8 @@ _CPU_ENTRIES = 2**18
 _ACCELERATOR_ENTRIES = 2**24
 # A unit's tensors may add up to this many full blocks. More would share more banks, but need larger temporaries.
 _BLOCKS_IN_UNIT = 4
-# P = QᴴQ is kept between fits if it has at most this many entries, or no more than the momentum.
+# P = QᴴQ is kept between fits if it has at most this many entries, or no more than the momentum. It is as large as Q,
+# but is not in the state, so it is neither saved nor counted in a trial's `state_bytes`.
 _FREELY_KEPT_ENTRIES = 2**26
 
 

@@ -33,7 +33,7 @@ class Noise(Protocol):
 
 
 class GlobalNoise:
-    """torch's global generator, for the stateless functions."""
+    """torch's global generator, for the stateless functions. They draw from it in another order than Li's do."""
 
     def normal(self, like: Tensor) -> Tensor:
         return torch.randn_like(like)

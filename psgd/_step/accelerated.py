@@ -45,10 +45,28 @@ class KronWhitening(Whitening):
 
     @property
     def compile(self) -> bool:
+        """Whether the step runs as compiled kernels. It is fixed when the optimizer is made, and is not saved.
+
+        It compiles on the first step, on the first without a fit, and for each new set of shapes that have gradients.
+        A changed rate or limit compiles nothing, unless it turns a stage on or off. torch keeps the kernels on disk,
+        in TORCHINDUCTOR_CACHE_DIR if that is set, but a later process still waits for the tracing. Complex parameters
+        run uncompiled.
+
+        Calling `step` within `torch.compile` makes it no quicker. It runs outside the graph, which `fullgraph=True`
+        forbids.
+        """
         return self._compile
 
     @property
     def capturable(self) -> bool:
+        """Whether a CUDA graph can capture the step. It is fixed when the optimizer is made, and is not saved.
+
+        A graph keeps the numbers that options had at its capture. To schedule `lr`, make it a tensor on the parameters'
+        device and write into that, as torch's schedulers do. Assigning `lr_params` would replace the tensor.
+
+        A gradient that is not finite still skips the step, but after the first step only `skipped_steps` tells of it.
+        The noise differs from a plain step's, so the two runs are not equal. It combines with `compile`.
+        """
         return self._capturable
 
     def _arrange(

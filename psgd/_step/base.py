@@ -194,7 +194,15 @@ class BaseOptimizer(Optimizer):
         saved["param_groups"][0][PROGRESS] = progress | {"optimizer": self._kind()}
 
     def state_dict(self) -> dict[str, Any]:
-        """A copy of the state, parameter by parameter, that loads with `weights_only=True`."""
+        """A copy of the state, parameter by parameter, that loads with `weights_only=True`.
+
+        An option that is a function is saved as its present value. It stays at that, unless the loading optimizer was
+        given the function too.
+
+        If the optimizer is sharded, every rank must call this. Under FSDP2 the result is sharded, and with `shard=True`
+        it is whole on every rank. A distributed checkpoint loads only what the new optimizer has room for, so make that
+        one with the same options.
+        """
         with self.register_state_dict_post_hook(lambda _, saved: self._pack(saved), prepend=True):
             return without_compiler_import(Optimizer.state_dict)(self)
 

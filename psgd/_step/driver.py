@@ -36,6 +36,7 @@ class Diagnostics:
         hvps: exact Hessian-vector products. A finite difference is a second gradient instead.
         clipping_rate: the share of updates that were scaled down: of tensors for whitening, of steps for Newton.
         L: for each parameter, the Lipschitz estimate of each factor. LRA and dense keep theirs at the first.
+            In a sharded optimizer, it is empty for the parameters that other ranks step.
     """
 
     steps: int
@@ -94,10 +95,18 @@ class PSGD(ArrangedOptimizer):
 
     @property
     def _params_with_grad(self) -> list[Tensor]:
-        """Xi-Lin Li's scripts read this."""
+        """Xi-Lin Li's scripts read this. It is the only private attribute of his classes that ours offer."""
         return [p for p in self._parameters() if p.requires_grad]
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add a group. It may have its own value of any option but `seed`, `shard`, `compile`, `capturable`,
+        `parameter_roles` and `exact_hessian_vector_product`.
+
+        To change an option in a run, set it in `param_groups`. Assigning an attribute such as `momentum` changes every
+        group, and `lr_params` keeps the ratios of their rates. Between steps you may also replace, move or cast
+        parameters and their state. A parameter whose state is deleted starts afresh, and in LRA and dense so does the
+        preconditioner that it shared.
+        """
         if isinstance(param_group, dict) and "lr_params" in param_group:
             param_group["lr"] = param_group.pop("lr_params")
         super().add_param_group(param_group)
@@ -126,7 +135,14 @@ class PSGD(ArrangedOptimizer):
         """Take one step, and return what the closure returned.
 
         The closure returns the loss, or a tuple that starts with it, and may call `backward()` itself.
-        Without a closure, the gradients are read from the parameters.
+        Without a closure, the gradients are read from the parameters. Sparse ones are made dense.
+
+        If the closure doesn't call `backward()`, the step takes the gradient of its loss and ignores `p.grad`. If it
+        does, accumulated gradients count too, but a finite difference gives the Hessian of the closure's loss alone.
+
+        In a distributed job the default seed is 0, so that replicas take the same steps. As GPUs may round apart,
+        replicas also compare checksums after their second step and every hundredth, unless they are `capturable`. If
+        those differ, all take the lowest rank's weights and optimizer state, without a message.
         """
         with torch.no_grad():
             params = self._parameters()
