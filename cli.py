@@ -71,13 +71,16 @@ WorkersOption = Annotated[
 ]
 DeviceOption = Annotated[Device, typer.Option(help="auto takes CUDA if there is any, unless every problem is tiny.")]
 OnlyOption = Annotated[
-    list[str] | None, typer.Option(metavar="LABEL", help="Show only this contestant or sweep. It can be repeated.")
+    list[str] | None,
+    typer.Option(
+        metavar="LABEL", help="Show only this contestant or sweep. It can be repeated, and changes no rank or verdict."
+    ),
 ]
 DetailsOption = Annotated[
     bool, typer.Option("--details", help="Also print the tuned settings, the costs and each verdict's figures.")
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-WandbOption = Annotated[WandbMode | None, typer.Option(help="Overrides WANDB_MODE and the suite.")]
+WandbOption = Annotated[WandbMode | None, typer.Option(help="Overrides WANDB_MODE, `wandb offline` and the suite.")]
 
 
 def _print_version(is_asked: bool) -> None:
@@ -163,14 +166,17 @@ def run(
     wandb: WandbOption = None,
     no_stack: Annotated[bool, typer.Option("--no-stack", help="Run every trial alone, as a plain loop.")] = False,
     no_report: Annotated[bool, typer.Option("--no-report", help="Skip the figures and report.html.")] = False,
-    rerun: Annotated[bool, typer.Option("--rerun", help="Run stored trials again.")] = False,
+    rerun: Annotated[bool, typer.Option("--rerun", help="Run stored trials again, and replace damaged ones.")] = False,
     reuse: Annotated[
         list[Path] | None, typer.Option(metavar="DIR...", help="Also take matching trials from these folders.")
     ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Validate, and show what would run.")] = False,
     details: DetailsOption = False,
 ) -> None:
-    """Tune and compare a suite's optimizers. Stored trials are reused, so a stopped run continues."""
+    """Tune and compare a suite's optimizers. Stored trials are reused, so a stopped run continues.
+
+    The tables, the warnings and the answer go to standard output. Progress and trials' errors go to standard error.
+    """
     from psgd_bench.results.storage.folder import REPORT
     from psgd_bench.runners.folders import default_folder
     from psgd_bench.runners.session import preview_suite, run_suite
@@ -210,7 +216,7 @@ def run(
 
 @_command()
 def show(folder: FolderArgument, details: DetailsOption = False) -> None:
-    """Print the answer of a run again, without training."""
+    """Print the answer of a run again, without training. It exits 0 even if trials failed."""
     _print_results(folder, details)
 
 
@@ -244,20 +250,36 @@ def trial(
     label: LabelArgument,
     problem: ProblemOption = None,
     seed: Annotated[int | None, typer.Option(min=0, max=10**9, metavar="N", help="The seed. By default, 0.")] = None,
-    trial_id: Annotated[str | None, typer.Option("--id", metavar="TRIAL", help="Replay this stored trial.")] = None,
+    trial_id: Annotated[
+        str | None,
+        typer.Option("--id", metavar="TRIAL", help="Replay this stored trial, named as in the table `trials`."),
+    ] = None,
     assignments: Annotated[
-        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change an option, or steps, clip and so on.")
+        list[str] | None,
+        typer.Option(
+            "--set",
+            metavar="KEY=VALUE",
+            help="Change an option or a key, as in lr=0.01, steps=50 or clip=1. It can be repeated. KEY is looked for "
+            "on the optimizer, the recipe and the problem, in that order; problem.KEY and recipe.KEY choose. A tuned "
+            "setting of a role or a group goes by its name in the results, as in lr_scale@head=2.",
+        ),
     ] = None,
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="The results with the tuned settings. By default, runs/NAME.")
     ] = None,
     save: Annotated[
-        Path | None, typer.Option(metavar="FILE", dir_okay=False, help="Write the model's state_dict.")
+        Path | None,
+        typer.Option(metavar="FILE", dir_okay=False, help="Write the model's state_dict, as it was scored."),
     ] = None,
     pdb: Annotated[bool, typer.Option("--pdb", help="Open the debugger at an error.")] = False,
     device: DeviceOption = Device.auto,
 ) -> None:
-    """Run one trial in this process. It has the tuned settings and a real traceback, and nothing is stored."""
+    """Run one trial in this process. It has the tuned settings and a real traceback, and nothing is stored.
+
+    It says whether the stored trial ended the same. If --set gives a value for each tuned option, it needs no results.
+
+    Workers run with PYTHONHASHSEED=0. Set that too if your code depends on the order of a set of strings.
+    """
     if device == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # As in a worker.
     from psgd_bench.runners import replay
@@ -347,7 +369,12 @@ def plot(
     only: OnlyOption = None,
     metric: Annotated[
         str | None,
-        typer.Option(metavar="NAME", help="For curves, finals, ladder, ablation and diagnostics."),
+        typer.Option(
+            metavar="NAME",
+            help="For curves and finals, a metric in place of the score. For ladder, gap or speedup. For ablation, "
+            "the score whose problems to show. For diagnostics, a quantity such as weight_rms, or a curve such as "
+            "update_rms/hidden.",
+        ),
     ] = None,
     x: Annotated[
         str | None,
@@ -357,7 +384,14 @@ def plot(
     seeds: Annotated[bool, typer.Option("--seeds", help="For curves: each seed in place of their range.")] = False,
     size: Annotated[str | None, typer.Option(metavar="WxH", help="In inches, such as 3.25x2.4.")] = None,
 ) -> None:
-    """Write one figure for a paper, at exactly the size asked for."""
+    """Write one figure for a paper, at exactly the size asked for.
+
+    Its text has 6.5 to 8 points if you include it unscaled. Without --size, it is 5.5 inches wide and as high as it
+    needs. A PDF embeds TrueType fonts, an SVG has its text as outlines, and a PNG has 300 dots an inch. Labels are
+    printed as they are, never as TeX.
+
+    A ladder shows speed-ups if the suite has them, and else gaps. If there are several ladders, --problem names one.
+    """
     from psgd_bench.results import load_results
     from psgd_bench.results.report.plot import cautions, parsed_size, write_figure
 
@@ -370,7 +404,12 @@ def plot(
 
 @_command()
 def status(folder: FolderArgument, as_json: JsonOption = False) -> None:
-    """Show how far a run is, from another terminal, or how it ended."""
+    """Show how far a run is, from another terminal, or how it ended.
+
+    It can't hold the run up, and exits 0 in every state. Until a new folder's suite has loaded, it exits 2.
+
+    The fields and states of --json are explained by Python's help on psgd_bench.results.storage.status.Status.
+    """
     from psgd_bench.results.text.status import status_of, status_text
 
     found = status_of(folder)
@@ -405,7 +444,12 @@ def export(
         bool, typer.Option("--pivot", help="One table of scores, with a column for each problem, for a paper.")
     ] = False,
 ) -> None:
-    """Print a table of the suite as last run in DIR."""
+    """Print a table of the suite as last run in DIR.
+
+    The columns are explained by Python's help on psgd_bench.results.Results. A number that isn't finite or wasn't
+    measured is null in JSON, and empty in CSV. In CSV, text that a spreadsheet would run as a formula gets a leading
+    apostrophe.
+    """
     from psgd_bench.results.analysis.study import Study
     from psgd_bench.results.storage.store import Store
     from psgd_bench.results.text import export as exporting
@@ -427,11 +471,15 @@ def baseline(
             metavar="N",
             min=0,
             max=1000,
-            help="Further seeds to record, which `check` runs when in doubt. By default, at least 3 times the suite's.",
+            help="Further seeds to record, which `check` runs when in doubt. More find smaller changes, and 0 is the "
+            "quickest. By default, at least 3 times the suite's.",
         ),
     ] = None,
 ) -> None:
-    """Tune a suite, and freeze its results for `check`. Those are its settings, scores and costs."""
+    """Tune a suite, and freeze its results for `check`. Those are its settings, scores and costs.
+
+    Make it on an idle machine, as its own noise stays in every check. Of a range of seeds, it runs the `max`.
+    """
     from psgd_bench.runners.folders import default_folder
     from psgd_bench.runners.regression import make_baseline
     from psgd_bench.suites import load_suite
@@ -453,9 +501,16 @@ def check(
     workers: WorkersOption = None,
     device: DeviceOption = Device.auto,
     wandb: WandbOption = None,
-    thorough: Annotated[bool, typer.Option("--thorough", help="Run the baseline's reserve seeds in any case.")] = False,
+    thorough: Annotated[
+        bool,
+        typer.Option("--thorough", help="Always run the reserve seeds, to find a fault that spares the suite's own."),
+    ] = False,
 ) -> None:
-    """Exit 1 if scores or costs got worse than a baseline's. Its settings are run afresh."""
+    """Exit 1 if scores or costs got worse than a baseline's. Its settings are run afresh.
+
+    It exits 2 if the suite no longer matches the baseline. A constructor's defaults are not frozen, so changing one is
+    checked like any change to the code. Each check is recorded in --out with its git commit, for `history`.
+    """
     from psgd_bench.results.text import check_output
     from psgd_bench.runners import regression
     from psgd_bench.runners.folders import default_folder
@@ -475,7 +530,11 @@ def check(
 
 @_command()
 def history(folder: FolderArgument) -> None:
-    """Tabulate and plot scores and costs over the checks in DIR."""
+    """Tabulate and plot scores and costs over the checks in DIR.
+
+    They are in the order of their commits, so it also reads well after `git bisect run`. In a shallow clone, the order
+    is that of the commits' dates.
+    """
     from psgd_bench.results.report.history import CAPTION, HEADER, history_tables, in_commit_order, plot_history
     from psgd_bench.results.storage.errors import StoreError
     from psgd_bench.results.storage.folder import FIGURES
@@ -506,7 +565,11 @@ def sync(
         float | None, typer.Option(metavar="SECONDS", min=1, help="How long to wait for each answer.")
     ] = None,
 ) -> None:
-    """Upload the stored trials and checks that W&B doesn't have yet."""
+    """Upload the stored trials and checks that W&B doesn't have yet.
+
+    It also uploads a folder that was run offline or without W&B. An interrupted upload continues, and a second `sync`
+    adds nothing. A new label makes a new run.
+    """
     from psgd_bench.results import load_results
     from psgd_bench.runners import tracking
     from psgd_bench.runners.folders import exclusive_store

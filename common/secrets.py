@@ -1,6 +1,7 @@
 """Finding the secrets that are written plainly in options, and putting references in their place.
 
 The code still gets a value that is wrongly taken for a secret, and different values get different references.
+A secret is known by its option's name or by its own shape. Any other is missed, and must be given as ${NAME}.
 """
 
 import re

@@ -16,7 +16,10 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Results:
-    """The suite as last run in `folder`. Each method reads the store afresh."""
+    """The suite as last run in `folder`. Each method reads the store afresh.
+
+    The tables are those of `psgd-bench export`. A number that isn't finite or wasn't measured is missing.
+    """
 
     folder: Path
 
@@ -30,16 +33,64 @@ class Results:
             return pandas.DataFrame([[row[c] for c in columns] for row in ROWS[table](Study(store))], columns=columns)
 
     def trials(self) -> "pandas.DataFrame":
+        """A row for each trial of each contestant. Contestants that share a trial each have a row for it.
+
+        trial: Its id, for `curves` and for `psgd-bench trial --id`.
+        phase: "tune", "final", or "speedup" for the reference's other lengths.
+        seed: Those from 10,000 up are for tuning, also in the phase "speedup".
+        params: The optimizer's options. Some that the suite doesn't set, such as `compile`, may be absent.
+        problem_params: The problem's options, with the steps, the schedule and the recipe.
+        status: "ok", "diverged", "failed" or "timeout". Only a trial that is "ok" has a `score`.
+        gradients, hvps: The gradients and Hessian-vector products that it took. Their sum is its evaluations.
+        seconds: The time of training, without loading data, warming up and evaluating. A stacked trial has none.
+        state_bytes: The size of the optimizer's own state at the end.
+        skipped_steps: The steps that the optimizer skipped, as their gradients weren't finite.
+        machine: The processor or GPU that ran it, and its threads.
+        divergence: "loss_not_finite", "parameters_not_finite" or "score_not_finite"; "blew_up" for a minimised,
+            positive score that ended over ten times its first value; or "ran_away" for a tuning trial that was
+            stopped as its loss kept rising. A trial of an earlier release may lack it.
+        """
         return self._frame("trials")
 
     def curves(self) -> "pandas.DataFrame":
+        """A row for each metric at each evaluation of each trial, with the costs up to there.
+
+        `train_loss` is the mean since the evaluation before. Test metrics stand at the evaluation that gave the score.
+        Tuning trials are evaluated only at their start and end, unless the suite has `eval_every` or `select: best`.
+        """
         return self._frame("curves")
 
     def summary(self) -> "pandas.DataFrame":
+        """A row for each contestant on each problem.
+
+        score, low, high: The median over the final seeds, and its 95% interval. A seed without a score counts as the
+            worst. Up to 8 seeds the interval is their range, and under 6 its confidence is less than 95%.
+        seeds, diverged, failed: Counts of final seeds, where a timeout has failed. If the search gave no setting,
+            `failed` counts its tuning trials.
+        params, tuned, setting: The optimizer's options, the names that were tuned, and their values. With `repeats`,
+            these are of the first search's winner.
+        evaluations, seconds, state_bytes: Medians over the final seeds that ended with a score.
+        target, reached: The score that is raced to, and how many seeds reached it. A seed that diverged never has.
+        steps_to_target, evaluations_to_target, seconds_to_target: Median costs, with a miss as never. So they are
+            missing unless most seeds arrive.
+        metrics: The median of each metric at the evaluation that gave the score. It is empty if a seed has no score.
+        verdict, against: The verdict against the reference, or for an ablation against its full optimizer. Without a
+            reference only ablations have one, and `compare` gives the others.
+        difference, difference_low, difference_high, scale: The mean over seeds of its score minus that of `against`,
+            with the verdict's interval. If `scale` is "log10 ratio", it is of log10(its score / the other's).
+        speedup, speedup_low, speedup_high: The speed-up by steps, with its 95% interval, whose open end is missing.
+            The columns `speedup_seconds` and its ends are the same by seconds.
+        speedup_over, speedup_under: Past the lengths that ran, `speedup` is missing and one of these has the bound.
+            "Over 4×" is a `speedup_over` of 4.
+        """
         return self._frame("summary")
 
     def compare(self, a: str, b: str) -> "pandas.DataFrame":
-        """The verdict on contestant `a` against `b`, for each problem."""
+        """The verdict on contestant `a` against `b`, for each problem.
+
+        `difference`, `low`, `high` and `scale` are as the difference in `summary`, and each ratio is a's over b's.
+        A pair that the suite didn't plan to compare is corrected as if all pairs had been planned.
+        """
         import pandas
 
         from psgd_bench.results.text.compare import compare
@@ -66,7 +117,10 @@ class Results:
         scale: str | None = None,
         seeds: bool = False,
     ) -> "Figure":
-        """The figure that `psgd-bench plot` writes, with its size in inches. Raises StoreError if there is none."""
+        """The figure that `psgd-bench plot` writes, with its size in inches. Raises StoreError if there is none.
+
+        Its footnote, which explains the marks, is `figure.texts[0]`. Your matplotlibrc doesn't affect it.
+        """
         from psgd_bench.results.report.plot import plot
 
         with Store(self.folder) as store:

@@ -44,8 +44,20 @@ class DatasetProblem(Problem):
     """A subclass needs `model`, `dataset` and `loss`. Shuffling, collation, devices and evaluation are done for it.
 
     Each epoch is shuffled by the trial's seed, and its last, short batch is left out. The global generators of
-    torch, numpy and Python are seeded for each batch, so a Dataset may augment with them. An IterableDataset is read
-    in its own order, with those generators seeded by the trial's seed.
+    torch, numpy and Python are seeded for each batch, so a Dataset may augment with them. Examples are loaded in the
+    trial's own process, and that time is not counted. A batch may be any nest of tuples, lists, dicts and dataclasses.
+
+    An IterableDataset, or stream, yields single examples, and is read in its own order. What its `__iter__` draws from
+    the global generators is fixed by the trial's seed. What `dataset` itself draws is the same for all seeds.
+
+    - Each trial calls `dataset("train")` for a stream of its own, so load anything large in the constructor.
+    - A training stream may be endless. One that ends starts again, and any `set_epoch` is called before each epoch.
+      If it then gives nothing, as when it wraps a generator, `dataset` makes it anew.
+    - To train for epochs, the stream needs a `__len__`, or the problem needs `batches_per_epoch`.
+    - A resumed trial reads the stream once more up to its checkpoint.
+    - A held-out stream is read once and kept in memory, so it may have at most 2 GiB. Without a `__len__`, it must end
+      within 50,000 examples and 30 seconds.
+    - The check for overlapping splits doesn't recognise examples that a stream has augmented.
     """
 
     batch_size: int = 32
@@ -61,16 +73,27 @@ class DatasetProblem(Problem):
     def dataset(self, split: str) -> Any:
         """The Dataset, map-style or iterable, for "train", "validation" or "test".
 
-        None for "validation" holds out a tenth of a map-style "train", and None for "test" does without.
+        None for "validation" holds out a tenth of a map-style "train", up to 5,000 examples. Those keep any
+        augmentation that "train" has. None for "test" does without.
         """
         raise NotImplementedError("a DatasetProblem needs dataset(split)")
 
     def metrics(self, model: nn.Module, batch: Batch) -> dict[str, Any]:
-        """Means over one batch. `evaluate` and `test` average them over their split, as val_NAME and test_NAME."""
+        """Means over one batch. `evaluate` and `test` average them by `weight`, as val_NAME and test_NAME.
+
+        The first is the score. A metric that is no mean, such as AUC or RMSE, needs an `evaluate` of your own.
+        """
         return {"loss": self.loss(model, batch)}
 
     def weight(self, batch: Batch) -> Any:
-        """How much a batch's means count, in evaluation and accumulation: its labels that aren't −100, or examples."""
+        """How much a batch's means count, in evaluation and accumulation: its labels that aren't −100, or examples.
+
+        The labels are a dict's `labels`, or integers that have a −100, or a table of integers that ends a tuple. Where
+        `labels` repeats `input_ids`, as for a causal language model, each row's first is left out.
+
+        Write your own if the loss is a mean over something else, such as a mask. A batch of weight 0 counts for
+        nothing, and a step that has no other batch is left out.
+        """
         labels = _label_count(batch)
         return len(tensors_of(batch)[0]) if labels is None else labels
 

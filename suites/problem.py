@@ -21,6 +21,10 @@ class Problem:
 
     One instance serves many trials, so it must not change as they run. The working directory is the
     suite's folder. The harness sets `dtype` and `device` after construction.
+
+    `score` names the metric of `evaluate` that ranks trials, by default the first, and `maximize` says whether higher
+    is better. A suite may set both. Without `maximize`, a plain name such as `val_loss`, `rmse`, `accuracy` or `auc`
+    gives the direction, and any other name is refused. An accuracy that starts below zero is taken to be negated.
     """
 
     dtype: torch.dtype = torch.float32
@@ -39,27 +43,53 @@ class Problem:
     tokens_per_batch: float | None = None
 
     def model(self) -> nn.Module:
-        """A new model. torch's global generator has been seeded for it."""
+        """A new model. The global generators have been seeded for it.
+
+        Lazy layers get their shapes from a first pass, and a layer that is left in eval mode stays there. In a float32
+        trial, a float32 model keeps the tensors that it has in other dtypes. Otherwise all real tensors are converted,
+        and complex ones stay complex.
+        """
         raise NotImplementedError
 
     def batch(self, step: int, generator: torch.Generator) -> Batch:
-        """The tensors for one step, drawn from the given CPU generator or the global ones."""
+        """The tensors for one step, drawn from the given CPU generator or the global ones.
+
+        Under a recipe's `accumulate`, `step` counts batches.
+        """
         return ()
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
         raise NotImplementedError
 
     def evaluate(self, model: nn.Module) -> dict[str, Any]:
-        """Validation metrics, as numbers or scalar tensors. By default, the loss on one fixed batch."""
+        """Validation metrics, as numbers or scalar tensors.
+
+        By default it is the loss on one fixed batch of step 0, so write your own if the step picks the examples. It
+        runs in eval mode, and under `no_grad` unless it turns out to differentiate the model. A metric that is called
+        `step`, `gradients`, `hvps`, `seconds` or `train_loss` is recorded as eval_NAME.
+        """
         batch = self.batch(0, torch.Generator().manual_seed(2**31))
         return {"objective": self.loss(model, placed_items(self, batch))}
 
     def test(self, model: nn.Module) -> dict[str, Any]:
-        """Test metrics. They are taken once, at the end of a final trial, and choose nothing."""
+        """Test metrics, which choose nothing. A final trial takes them at the evaluation that gives its score.
+
+        One with the name of a validation metric is recorded as test_NAME. The ranked tables show those that start
+        with `test_`, and the exports have them all.
+        """
         return {}
 
     def roles(self, model: nn.Module) -> dict[str, str]:
-        """Each parameter's role, by its name: embedding, head, norm, bias or hidden."""
+        """Each parameter's role, by its name. These are the defaults:
+
+        embedding: Tables that are looked up, weights under a name with "embed" in it, and bare parameters whose names
+            end like those of positions or class tokens.
+        head: The weights of each layer whose output reaches the loss and goes into no other layer. Where there is no
+            forward pass to follow, it is the last linear layer, or the last within `head`, `lm_head` or `classifier`.
+        norm: The weights and biases of normalisation layers.
+        bias: All other biases.
+        hidden: The rest.
+        """
         roles = default_roles(model, vars(self).get(USAGE))
         return {name: roles[name] for name, _ in model.named_parameters()}
 

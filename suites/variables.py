@@ -1,7 +1,7 @@
 """The values behind the references in options: environment variables, and secrets that a suite has plainly.
 
 Plans, trials and all that is stored hold only references. The process that reads the suite hands the values to its
-workers, and they are put in just as a constructor is called.
+workers, on a cluster over Dask's connection, and they are put in just as a constructor is called.
 """
 
 import json
@@ -94,5 +94,5 @@ class _ScrubbedStream:
 
 
 def scrub_output() -> None:
-    """From now on, in a process that runs the user's code."""
+    """From now on, in a process that runs the user's code. It sees only what is printed through Python."""
     sys.stdout, sys.stderr = _ScrubbedStream(sys.stdout), _ScrubbedStream(sys.stderr)

@@ -113,6 +113,7 @@ def _other_machines(entries: list[ScoredEntry]) -> str | None:
 
 
 def _other_loads(entries: list[ScoredEntry]) -> str | None:
+    """Only Linux tells of waiting for a core. Contention for memory or for a GPU isn't seen."""
     waiting, share = {}, {}
     for entry in entries:
         if known := [

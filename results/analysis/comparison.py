@@ -180,7 +180,10 @@ def _front_runners(study: Study, problem: str) -> set[str]:
 
 @once_per_problem
 def known_verdicts(study: Study, problem: str) -> dict[Labels, Verdict]:
-    """For every ordered pair, or on a crowded problem, for those with a front runner."""
+    """For every ordered pair, or on a crowded problem, for those with a front runner.
+
+    The pairs that are left out pass no share of the error rate on, so `compare` may settle a pair that is open here.
+    """
     return Field.of(study, problem).all_verdicts(_front_runners(study, problem) if is_crowded(study, problem) else ())
 
 

@@ -121,7 +121,10 @@ def _speedups(study: Study, ladder: Ladder, standard: str, rivals: list[str]) ->
 
 
 def ladder_leads(study: Study) -> Iterator[Leads]:
-    """For each ladder, the speed-ups if the suite asks for them, and the gaps. Without a reference, the first is it."""
+    """For each ladder, the speed-ups if the suite asks for them, and the gaps. Without a reference, the first is it.
+
+    Losses lie closer together on larger models, so a gap can shrink while the speed-up holds.
+    """
     for ladder in study.manifest.ladders:
         design, problems = study.design(ladder.start), [rung.problem for rung in ladder.rungs]
         ran = {entry.label for problem in problems for entry in study.ranked.get(problem, [])}

@@ -19,7 +19,11 @@ ASSUMPTION = "a power law needs a score that falls geometrically towards zero"
 
 @dataclass
 class PowerLaw:
-    """steps ≈ factor·option^exponent, for the steps that lower the score by a factor of e."""
+    """steps ≈ factor·option^exponent, for the steps that lower the score by a factor of e.
+
+    The interval is a bootstrap over the final seeds. It leaves out the luck of tuning, and doesn't say whether the
+    points lie on a line. The figure shows that.
+    """
 
     label: str
     published: float | None
@@ -64,6 +68,7 @@ def _levels_off(logs: np.ndarray) -> bool:
 
 
 def _why_not_geometric(entry: ScoredEntry, asked: AskedPowerLaw) -> str | None:
+    """A floor would give a tight exponent that means nothing. One that the run is too short to near can't be seen."""
     trial = entry.final[0].trial
     if FEWEST_EVALUATIONS * trial.eval_every > trial.steps:
         return f"it has too few evaluations on {entry.problem} to show how its score falls"

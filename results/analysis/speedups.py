@@ -24,6 +24,7 @@ class Speedup:
     """The reference's cost over a contestant's, with a 95% interval, which one seed doesn't give (NaN).
 
     Only speed-ups from `least` to `most` can be measured. Above those it is infinity, and below them 0.
+    The interval is over seeds. It leaves out the luck of tuning, and the error of the cubic that joins the lengths.
     """
 
     value: float

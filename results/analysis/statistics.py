@@ -117,7 +117,8 @@ class Paired:
     def _differences(self) -> np.ndarray:
         """A − B. A seed that only one side lost counts as that side's worst difference.
 
-        So a divergence weighs against its side, but is no outlier that could hide a real gap.
+        So a divergence weighs against its side, but is no outlier that could hide a real gap. The interval is thus
+        about trials that don't diverge, and a finite outlier can weigh more than a divergence.
         """
         seen, either = self.a - self.b, self.seeds - len(self.a)
         only_a, only_b = either - self.diverged[1], either - self.diverged[0]
@@ -162,6 +163,9 @@ class Paired:
         A t interval alone widens when one of the leader's seeds gets better still. So there are also the bounds of a
         lead on every seed, and t bounds without the k seeds that most favour the leader, corrected for the
         C(n, k) ways to choose those.
+
+        With few seeds or a narrow lead, an outlier in the leader's favour can still leave a verdict open. No test at
+        5% can avoid that, unless it never gives a verdict on 3 seeds.
         """
         count = len(self.a)
         if not count:

@@ -1,4 +1,7 @@
-"""Verdicts counted across problems, for the whole study and within each sweep."""
+"""Verdicts counted across problems, for the whole study and within each sweep.
+
+They are corrected within each problem, and not across problems.
+"""
 
 import itertools
 import re

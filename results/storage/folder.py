@@ -1,4 +1,8 @@
-"""The names that a run gives to what it writes in its folder."""
+"""The names that a run gives to what it writes in its folder.
+
+Only the store must be kept. The report, its figures and offline W&B runs are made from it. Between runs, the status
+file, the checkpoints of unfinished trials and the output of a script's trials are safe to delete.
+"""
 
 STORE = "results.sqlite"
 LOCK = ".lock"

@@ -1,4 +1,7 @@
-"""An earlier release stored secrets plainly. They are masked as they are read, and the files stay as they are."""
+"""An earlier release stored secrets plainly. They are masked as they are read, and the files stay as they are.
+
+So a secret that was shared in a store or a baseline of release 0.1.0 has to be replaced.
+"""
 
 from typing import Any
 

@@ -30,6 +30,8 @@ class Running:
 
 @dataclass
 class Failure:
+    """A contestant's first trial on a problem that failed or timed out, with the last line of its error."""
+
     problem: str
     optimizer: str
     seed: int
@@ -38,7 +40,7 @@ class Failure:
 
 @dataclass
 class Leader:
-    """`score` is the best of its tuning trials, or the median of its final ones, as `phase` says."""
+    """`score` is over its `trials`: the best of them if `phase` is "tune", and their median if it is "final"."""
 
     problem: str
     optimizer: str
@@ -78,7 +80,30 @@ class Owner:
 
 @dataclass
 class Status:
-    """docs/running.md explains the fields, which `status --json` prints."""
+    """What `status --json` prints. Programs read it, so these fields and states are a format.
+
+    state:
+        running: The run is under way.
+        finished: It has ended and written its report, even if trials failed.
+        interrupted: It was stopped by Ctrl-C or SIGTERM.
+        failed: The run itself broke off, and `error` says why.
+        killed: Its process is gone and said nothing, as after `kill -9` or a lack of memory.
+        unresponsive: It has written nothing for a minute. It is suspended, or was killed on another machine.
+        unfinished: There is no status file, and the store has an incomplete run.
+    phase: What the run is doing, in words, such as the title of a round.
+    started, updated: Unix times.
+    trials_done, diverged, failed: Counts over the run, stored trials included. A timeout counts as failed.
+    phase_trials, phase_trials_done, phase_seconds_left: These are of the present round.
+    seconds_left, seconds_left_high: A rough range for all the training that is left, without the report. It is null
+        until there is a pace, and wide while the number of trials is open or only stacks have run.
+    running: The trials and stacks under way.
+    failures: Those of up to five contestants.
+    leaders: Up to three for each problem, or for each criterion where the score is `precond_error`.
+    process: The run's process. In a folder that was used before, the earlier run shows until the new one has written
+        its first status, and `pid` tells them apart.
+
+    Without a status file, the counts, failures and leaders come from the store, and the times and process are null.
+    """
 
     suite: str
     state: str

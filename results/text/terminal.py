@@ -20,6 +20,7 @@ _WORD = re.compile(r"(?:`psgd-bench [^`]*`|`[^`]{1,30}`|\S)+")
 
 
 def _width() -> int:
+    """COLUMNS overrides the terminal's width, and the 80 of a pipe or a file."""
     return max(_NARROWEST, shutil.get_terminal_size((80, 24)).columns)
 
 

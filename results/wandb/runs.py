@@ -16,7 +16,8 @@ from psgd_bench.results.storage.records import Entry, Manifest, Outcome, Point, 
 class Upload:
     """One W&B run. Its id comes from its content, so sending it again continues it instead of doubling it.
 
-    `mark` is stored once it has been sent. Without a mark, the run stays open for more rows.
+    `mark` is stored once it has been sent, so a run that is later deleted on W&B is not sent again. Without a mark,
+    the run stays open for more rows.
     """
 
     init: dict[str, Any]

@@ -28,6 +28,7 @@ class WouldDownload(SuiteError):
 
 
 def data_folder() -> Path:
+    """It may be read-only if it has the data. Its folder decoded/ is a cache, and is safe to delete."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "psgd-bench"
     return Path(os.environ.get("PSGD_BENCH_DATA") or default).expanduser()
 

@@ -38,7 +38,10 @@ def _searched(source: Source, is_whole: bool) -> Iterator[bytes]:
 
 
 def check_apart(train: Sequence[Source], validation: Sequence[Source]) -> None:
-    """Refuses the same file, a copy, and a file whose start or end is mostly found in the training data."""
+    """Refuses the same file, a copy, and a file whose start or end is mostly found in the training data.
+
+    It doesn't find single documents that stand in both, nor a part from the middle of large training data.
+    """
     advice = "Validation needs tokens that are never trained on"
     trained = {(source.size, source.digest): source.name for source in train}
     for source in validation:

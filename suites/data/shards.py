@@ -39,7 +39,7 @@ def _check_header(path: str, head: bytes, size: int) -> None:
 
 
 def _check_bare(path: str, head: bytes, size: int) -> None:
-    """Any bytes pass for tokens, so this looks for the marks of other files."""
+    """Any bytes pass for tokens, so this looks for the marks of other files. A cut between two tokens can't be seen."""
     if not _NOT_IN_TEXT.search(head):
         raise ValueError(f"{path} holds text, and only a shard of tokens may end in {ENDING}. Rename it to .txt")
     if head.startswith(np.lib.format.MAGIC_PREFIX):

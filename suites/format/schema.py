@@ -296,7 +296,15 @@ def _text_of(path: Path) -> str:
 
 
 def load_suite(source: str | os.PathLike[str]) -> Suite:
-    """Read a suite from a path, or by the name of a shipped one. Raises SuiteError."""
+    """Read a suite from a path, or by the name of a shipped one. Raises SuiteError.
+
+    The file is YAML or JSON, in UTF-8 or in UTF-16 with a byte-order mark. Anchors and merge keys work. Keys and
+    built-in names ignore case, `-` and `_`.
+
+    A value is read as the type that its option has, by its annotation or else its default. So `1e-3` and `10_000` are
+    numbers for `lr`, while `007`, `no` and `null` stay text for a `str`. Where an option may be None, both `null` and
+    `none` mean that. An option of no known type gets what its value looks like, and quotes keep that as text.
+    """
     path = _locate(os.fspath(source))
     root, text = parse(_text_of(path), str(path))
     # Keys that start with "x-" or "." only hold anchors.

@@ -19,6 +19,7 @@ class GPT(Problem):
 
     The validation and test losses are over `eval_windows` evenly spaced windows of the held-out text.
     `encoding` is for a file that isn't in UTF-8, or in UTF-16 with a byte-order mark.
+    Windows are drawn with replacement, and an epoch is as many characters as the training text has.
     """
 
     def __init__(

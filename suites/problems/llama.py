@@ -30,10 +30,23 @@ def _count_heads(width: int, heads: int | None, head_size: int | None) -> int:
 class Llama(Problem):
     """A Llama language model on shards of tokens, a text file, tiny_shakespeare or python_docs (no download).
 
-    Shards end in .bin, may be a glob, and need `vocabulary` or `tokenizer`. A text is read by bytes, or with
-    `tokenizer`: a Hugging Face name, folder or tokenizer.json. Without `validation`, the data is split 90/5/5.
-    Heads have a size of 32, so their number follows the width, unless `heads` or `head_size` is given.
-    The held-out losses are over `eval_windows` evenly spaced windows.
+    The model has RMSNorm, rotary positions, no biases, and a gated MLP of about 8/3 × `width` units. Heads have a size
+    of 32, or the width if that is less, unless `heads` or `head_size` is given. `qk_norm` normalises each head's
+    queries and keys, as Qwen3 does. `tied` gives the embedding and the head one matrix, whose role is `embedding`.
+
+    A text is read by bytes, or with `tokenizer`: a Hugging Face name, folder or tokenizer.json. No special tokens are
+    added. Each worker tokenizes the text anew, so make shards of a large one. `encoding` is for a text not in UTF-8.
+    Shards end in .bin, may be a glob, and need `vocabulary` or the `tokenizer` that made them. `vocabulary` is the
+    number of rows of the embedding and the head.
+
+    The data is split 90/5/5 into training, validation and test, with shards in the order of their names. If
+    `validation` names a second text or other shards, all of `dataset` is trained on, and there is no test split.
+    A batch has `batch_size` windows of `context` targets, drawn with replacement. An evaluation has up to
+    `eval_windows` evenly spaced windows.
+
+    The score is `val_loss`, in nats for each token. `val_bits_per_byte` is the same total in bits, over the UTF-8 bytes
+    of the targets, so it can be compared between tokenizers. It is left out for shards without a `tokenizer`, and for
+    a tokenizer that drops spaces or has unknown words. Special tokens in shards count in the loss, and have no bytes.
     """
 
     stackable = True

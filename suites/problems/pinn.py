@@ -80,8 +80,20 @@ class Network(nn.Module):
 class PINN(Problem):
     """A physics-informed network for convection or reaction, scored by its relative L2 error from the exact solution.
 
-    `coefficient` is β for convection, by default 40, and ρ for reaction, by default 5. `layers` counts the tanh
-    layers. Each seed draws its `points` for the residual once, and every step uses them all.
+    The equation holds for 0 ≤ x ≤ 2π and 0 ≤ t ≤ 1, and `coefficient` is its β or ρ:
+
+        convection   ∂u/∂t + β ∂u/∂x = 0    u(x, 0) = sin x                β is 40 by default
+        reaction     ∂u/∂t = ρ u (1 − u)    u(x, 0) = exp(−8 (x/π − 1)²)   ρ is 5 by default
+
+    The network has `layers` tanh layers of `width` units. The loss is the sum of three mean squares: the residual, the
+    error at t = 0, and the difference between x = 0 and x = 2π. The residual is taken at `points` of the 25,500 inner
+    points of a 257 × 101 grid. Each seed draws them once, and every step uses them all.
+
+    The score, `relative_l2_error`, is ‖u − u*‖ / ‖u*‖ on a 129 × 101 grid. Near 1, the network is no better than zero.
+    Both equations have such a plateau, and a short run may never leave it. A β of 10 makes convection much easier.
+
+    The set-up is that of github.com/pratikrathore8/opt_for_pinns, which trains widths from 50 to 400 for 41,000 steps.
+    Its error counts two corners of the grid twice, and ours counts them once.
     """
 
     stackable = True

@@ -15,6 +15,9 @@ class Quadratic(Problem):
     The loss is ½ Σ wᵢ (A(x − noise·ξ))ᵢ², with H = AᵀA, Gaussian ξ and wᵢ ~ N(1, hessian_noise²). H is a
     Kronecker product, full, or the identity plus `rank` directions, and turns by `drift` radians a step.
     x starts at `start` times Gaussian noise. H stays in float64, so `dtype` rounds only the optimizer's side.
+
+    Every PSGD trial records `precond_error`, which may be the `score`. It is ‖PH − I‖_F/√n for Newton, and
+    ‖PCP − I‖_F/√n for whitening, where C = E[ggᵀ]. These are different measures, so verdicts stay within a criterion.
     """
 
     stackable = True
