@@ -38,7 +38,7 @@ class Results:
         trial: Its id, for `curves` and for `psgd-bench trial --id`.
         phase: "tune", "final", or "speedup" for the reference's other lengths.
         seed: Those from 10,000 up are for tuning, also in the phase "speedup".
-        params: The optimizer's options. Some that the suite doesn't set, such as `compile`, may be absent.
+        params: The optimizer's options, with those of its constructor's defaults that are plain values.
         problem_params: The problem's options, with the steps, the schedule and the recipe.
         status: "ok", "diverged", "failed" or "timeout". Only a trial that is "ok" has a `score`.
         gradients, hvps: The gradients and Hessian-vector products that it took. Their sum is its evaluations.
