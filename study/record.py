@@ -1,7 +1,4 @@
-"""Writes what the study keeps of a finished run: `python study/record.py runs/NAME`.
-
-results/NAME.csv has a row for each contestant and reference, and NAME-seeds.csv one for each trial on a final seed.
-"""
+"""Writes what the study keeps of a finished run to results/NAME/: `python study/record.py runs/NAME`."""
 
 import json
 import math
@@ -9,15 +6,21 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas
 
 from psgd_bench.results import Results, load_results
+from psgd_bench.results.analysis.comparison import Field
+from psgd_bench.results.analysis.ladders import ladder_leads
+from psgd_bench.results.analysis.study import Study
+from psgd_bench.results.storage.store import Store
 
 RESULTS = Path(__file__).parent / "results"
 SEARCHES = 2  # Seed s has the winner of search s mod 2.
 MARGIN = 0.01
-_FROM_SUMMARY = ["optimizer", "score", "seeds", "diverged", "seconds", "state_bytes"]
-_SPEEDUPS = ["speedup", "speedup_low", "speedup_high", "speedup_seconds", "speedup_over", "speedup_under"]
+_FIRST_TUNING_SEED = 10_000
+_FROM_SUMMARY = ["problem", "optimizer", "score", "low", "high", "seeds", "diverged", "steps", "seconds", "state_bytes"]
+_DIAGNOSTICS = ["whiteness/hidden", "update_rms/hidden", "weight_rms/hidden", "gradient_rms/hidden", "clipping_rate"]
 
 
 def by_search(ours: pandas.Series, theirs: pandas.Series) -> list[float]:
@@ -26,29 +29,44 @@ def by_search(ours: pandas.Series, theirs: pandas.Series) -> list[float]:
     return differences.groupby(differences.index % SEARCHES).mean().tolist()
 
 
-def is_confirmed(verdict: str, differences: list[float], loss: float) -> bool:
-    holds = {"better": lambda x: x < 0, "worse": lambda x: x > 0, "equivalent": lambda x: abs(x) < MARGIN * loss}
+def is_confirmed(verdict: str, differences: list[float], margin: float) -> bool:
+    holds = {"better": lambda x: x < 0, "worse": lambda x: x > 0, "equivalent": lambda x: abs(x) < margin}
     return verdict in holds and all(map(holds[verdict], differences))
 
 
-def _verdict(results: Results, finals: pandas.DataFrame, problem: str, label: str, reference: str) -> dict[str, Any]:
-    found = results.compare(label, reference).set_index("problem").loc[problem]
-    if found.scale != "difference":
-        raise ValueError(f"{label} is compared by a {found.scale}, and the study's figures show differences")
-    judged = finals[finals.seed < found.seeds]
-    judged = judged.assign(score=judged.score.where(judged.status == "ok", math.inf))
-    scores = judged.pivot(index="seed", columns="optimizer", values="score")
-    first, second = by_search(scores[label], scores[reference])
-    return {
-        **found[["verdict", "difference", "low", "high"]],
-        "verdict_seeds": found.seeds,
-        "first_search": first,
-        "second_search": second,
-        "confirmed": is_confirmed(found.verdict, [first, second], scores[[label, reference]].stack().mean()),
-    }
+def seed_table(results: Results) -> pandas.DataFrame:
+    """A row for each trial on a final seed, the reference's other lengths included."""
+    trials = results.trials()
+    scored = trials[(trials.phase != "tune") & (trials.seed < _FIRST_TUNING_SEED)]
+    columns = ["problem", "optimizer", "phase", "steps", "seed", "status", "score", "seconds"]
+    lengths = scored.problem_params.map(lambda params: params["steps"])
+    return scored.assign(steps=lengths)[columns].sort_values(columns[:5])
 
 
-def _winners(finals: pandas.DataFrame, tuned: list[str]) -> str:
+def paired_scores(seeds: pandas.DataFrame, verdict: Any) -> list[pandas.Series]:
+    """Those of both sides of a verdict, by seed and on its scale. A divergence counts as infinite."""
+    judged = seeds[(seeds.problem == verdict.problem) & (seeds.phase == "final") & (seeds.seed < verdict.seeds)]
+    scores = judged.score.where(judged.status == "ok", math.inf)
+    judged = judged.assign(score=scores if verdict.scale == "difference" else np.log10(scores))
+    return [judged[judged.optimizer == each].set_index("seed").score for each in (verdict.optimizer, verdict.against)]
+
+
+def verdict_table(study: Study, seeds: pandas.DataFrame) -> pandas.DataFrame:
+    """A row for each planned comparison, with what each search alone says of it."""
+    rows = []
+    for problem in study.ranked:
+        for (label, against), found in Field.of(study, problem).planned_verdicts().items():
+            row = {"problem": problem, "optimizer": label, "against": against}
+            row |= {name: getattr(found, name) for name in ("verdict", "difference", "low", "high", "scale", "seeds")}
+            sides = paired_scores(seeds, pandas.Series(row))
+            margin = MARGIN * pandas.concat(sides).mean() if found.scale == "difference" else math.log10(1 + MARGIN)
+            first, second = by_search(*sides)
+            confirmed = is_confirmed(found.verdict, [first, second], margin)
+            rows.append(row | {"first_search": first, "second_search": second, "confirmed": confirmed})
+    return pandas.DataFrame(rows)
+
+
+def _winners(finals: pandas.DataFrame, names: list[str]) -> str:
     def value(trial: pandas.Series, name: str) -> Any:
         if role := name.partition("lr_scale@")[2]:
             return trial.problem_params.get("recipe", {}).get("lr_scales", {}).get(role, 1.0)
@@ -56,41 +74,57 @@ def _winners(finals: pandas.DataFrame, tuned: list[str]) -> str:
         return trial.params[option][int(element)] if element else trial.params[option]
 
     trials = finals.set_index("seed")
-    return json.dumps([{name: value(trials.loc[seed], name) for name in tuned} for seed in range(SEARCHES)])
+    return json.dumps([{name: value(trials.loc[seed], name) for name in names} for seed in range(SEARCHES)])
 
 
-def verdict_table(results: Results) -> pandas.DataFrame:
-    trials, rows = results.trials(), []
-    for problem, summary in results.summary().groupby("problem", sort=False):
-        finals = trials[(trials.problem == problem) & (trials.phase == "final")]
-        (reference,) = summary.optimizer[summary.verdict.isna()]
-        for _, entry in summary.iterrows():
-            own = finals[finals.optimizer == entry.optimizer]
-            row = {"reference": reference, **entry[_FROM_SUMMARY]}
-            if entry.optimizer != reference:
-                row |= _verdict(results, finals, problem, entry.optimizer, reference) | dict(entry[_SPEEDUPS])
-            rows.append(
-                row
-                | {name: entry.metrics.get(name) for name in ("test_loss", "test_accuracy")}
-                | {"winners": _winners(own, entry.tuned), "warnings": "; ".join(entry.warnings)}
-                | {"machine": "; ".join(sorted(set(own.machine)))}
-            )
-    return pandas.DataFrame(rows).round(5)
+def contestant_table(results: Results) -> pandas.DataFrame:
+    """A row for each contestant on each problem, with its costs and both searches' winners."""
+    summary, trials, rows = results.summary(), results.trials().query("phase == 'final'"), []
+    for _, entry in summary.iterrows():
+        own = trials[(trials.problem == entry.problem) & (trials.optimizer == entry.optimizer)]
+        rows.append(
+            dict(entry[[*_FROM_SUMMARY, *summary.filter(like="speedup")]])
+            | {name: entry.metrics.get(name) for name in ("test_loss", "test_accuracy")}
+            | {"winners": _winners(own, list(entry.setting)), "warnings": "; ".join(entry.warnings)}
+            | {"machine": "; ".join(sorted(set(own.machine)))}
+        )
+    return pandas.DataFrame(rows).dropna(axis=1, how="all")
 
 
-def seed_table(results: Results) -> pandas.DataFrame:
-    trials = results.trials()
-    scored = trials[trials.phase.isin(["final", "speedup"]) & (trials.seed < 10_000)].drop_duplicates("trial")
-    steps = scored.problem_params.map(lambda params: params["steps"])
-    columns = ["optimizer", "steps", "seed", "status", "score", "seconds"]
-    return scored.assign(steps=steps)[columns].sort_values(columns[:3]).round(5)
+def trend_table(study: Study) -> pandas.DataFrame:
+    """A row for each rival on a ladder: how its lead changes from the smallest size to the largest."""
+    return pandas.DataFrame(
+        {"optimizer": lead.label, "against": found.standard, "trend": lead.trend}
+        | {"change": lead.change.value, "low": lead.change.low, "high": lead.change.high}
+        | {"parameters": " ".join(str(rung.parameters) for rung in found.ladder.rungs)}
+        for found in ladder_leads(study)
+        for lead in found.leads
+        if lead.change
+    )
+
+
+def diagnostics_table(results: Results) -> pandas.DataFrame:
+    """The median over the final seeds of each quantity, at each step that has it."""
+    finals = results.trials().query("phase == 'final'")[["trial", "problem", "optimizer"]]
+    curves = finals.merge(results.curves(), on="trial")
+    kept = curves[curves.metric.isin(_DIAGNOSTICS)]
+    return kept.groupby(["problem", "optimizer", "metric", "step"], as_index=False).value.median()
+
+
+def tables(folder: Path) -> dict[str, pandas.DataFrame]:
+    results = load_results(folder)
+    found = {"contestants": contestant_table(results), "seeds": seed_table(results)}
+    with Store(folder) as store:
+        study = Study(store)
+        found |= {"verdicts": verdict_table(study, found["seeds"]), "trends": trend_table(study)}
+    return found | {"diagnostics": diagnostics_table(results)}
 
 
 def main(folder: Path) -> None:
-    results = load_results(folder)
-    RESULTS.mkdir(exist_ok=True)
-    for suffix, table in (("", verdict_table(results)), ("-seeds", seed_table(results))):
-        table.to_csv(RESULTS / f"{folder.name}{suffix}.csv", index=False)
+    (RESULTS / folder.name).mkdir(parents=True, exist_ok=True)
+    for name, table in tables(folder).items():
+        if len(table):
+            table.to_csv(RESULTS / folder.name / f"{name}.csv", index=False, float_format="%.6g")
 
 
 if __name__ == "__main__":

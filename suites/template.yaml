@@ -1,29 +1,27 @@
 # Run this with `psgd-bench run`. `psgd-bench list problems NAME` and `list optimizers NAME` show options.
-steps: 100        # for each trial; a problem may set its own
-schedule: cosine  # constant, cosine, linear or wsd
-warmup: 5%
-# recipe: {clip: 1.0, groups: [{params: [bias], weight_decay: 0}]}
-
-problems:
-  - tensor_decomposition
-  - {name: delayed_xor, length: 4, hidden: 16, target: 0.1}
-  # Paths are relative to this file.
-  # - {name: cifar_resnet, dataset: ./images, depth: 8, steps: 400}
-  # - {name: gpt, dataset: ./input.txt, layers: 2, width: 64}
-  # - {name: ./mine.py:MyProblem, score: val_hits, maximize: true}
+problems:  # Paths are relative to this file.
+  - {name: llama, dataset: python_docs, layers: 1, width: 32, context: 32}
+  # - {name: llama, dataset: ./input.txt, layers: 2, width: 64}    # your text
+  # - {name: cifar_resnet, dataset: ./images, depth: 8}            # your images
+  # - ./mine.py:MyProblem                                          # your model
 
 optimizers:
-  - name: kron                       # the PSGD optimizer to start with
-    momentum: 0.9                    # a plain option is passed as it is
-    sweep: {dQ: [QUAD, QEQ]}         # each value is a contestant; `all` gives the seven geometries
+  - adamw
   - muon
-  - name: adamw
-    label: AdamW
-    tune: {lr: {log: [1e-3, 1]}}     # a range of your own for this setting
-  # - ./mine.py:MyOptimizer
+  - kron
+  # - soap                                                         # these three need the baselines extra
+  # - normuon
+  # - kl_soap
+  # - ./mine.py:MyOptimizer                                        # your optimizer
+  # - {name: adamw, label: no decay, weight_decay: 0}              # an option that you set is not tuned
+  # - {name: kron, sweep: {dQ: [QEQ, EQ]}}                         # each value competes as an optimizer
 
-tuning: {budget: 16}                 # trials for each contestant on each problem, over all its main settings
-seeds: {min: 5, max: 20}             # the winners run on fresh seeds, and on more while a verdict is open
-# reference: AdamW                   # verdicts are against this label, and not between all pairs
-# speedup: [0.5, 1, 2, 4]            # also train the reference for these multiples of its length
-# wandb: {project: my-project}       # online if a key is configured, else offline
+reference: adamw           # The others are judged against this one.
+steps: 200
+schedule: cosine           # constant, cosine, linear or wsd
+warmup: 5%
+recipe: {clip: 1.0}        # what the training loop does around every optimizer
+tuning: {budget: 16}       # Each optimizer gets this many trials to tune all its main settings.
+seeds: {min: 5, max: 20}   # The best settings run on fresh seeds, and on more while a verdict is open.
+# speedup: [0.5, 1, 2, 4]  # Also train the reference for these multiples of its length, to find speed-ups.
+# wandb: {project: my-project}

@@ -55,7 +55,7 @@ def test_smoke_in_a_folder_with_clashing_files(tmp_path):
 def test_init_and_list(tmp_path):
     cli("init", cwd=tmp_path)
     assert "File exists" in cli("init", cwd=tmp_path, code=2).stderr
-    assert "in all: 56 to run" in cli("run", "suite.yaml", "--dry-run", cwd=tmp_path).stdout
+    assert "in all: 21 to run" in cli("run", "suite.yaml", "--dry-run", cwd=tmp_path).stdout
     assert not (tmp_path / "runs").exists()
     assert "quickstart" in cli("list", "suites", cwd=tmp_path).stdout
     assert "0.9 (preset)" in cli("list", "optimizers", "KronWhiten", cwd=tmp_path).stdout

@@ -3,7 +3,7 @@ import math
 
 import pandas
 import pytest
-from harness_tools import ROOT, write
+from harness_tools import write
 
 from psgd_bench.runners import run_suite
 from study import record
@@ -22,15 +22,17 @@ from study import record
     ],
 )
 def test_a_verdict_is_confirmed_by_both_searches_or_not_at_all(verdict, differences, confirmed):
-    assert record.is_confirmed(verdict, differences, loss=2.0) == confirmed
+    assert record.is_confirmed(verdict, differences, margin=0.02) == confirmed
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("study/results/*-seeds.csv")), ids=lambda path: path.stem)
-def test_the_recorded_verdicts_agree_with_the_recorded_seeds(path):
-    seeds = pandas.read_csv(path).query("steps == 300").pivot(index="seed", columns="optimizer", values="score")
-    for row in pandas.read_csv(str(path).replace("-seeds", "")).dropna(subset="verdict").itertuples():
-        differences = (seeds[row.optimizer] - seeds[row.reference])[: int(row.verdict_seeds)]
+@pytest.mark.parametrize("folder", sorted(record.RESULTS.iterdir()), ids=lambda folder: folder.name)
+def test_the_recorded_verdicts_agree_with_the_recorded_seeds(folder):
+    seeds = pandas.read_csv(folder / "seeds.csv")
+    for row in pandas.read_csv(folder / "verdicts.csv").itertuples():
+        ours, theirs = record.paired_scores(seeds, row)
+        differences = (ours - theirs).sort_index()
         expected = [differences.mean(), differences[0::2].mean(), differences[1::2].mean()]
+        assert len(differences) == row.seeds
         assert [row.difference, row.first_search, row.second_search] == pytest.approx(expected, abs=2e-5)
 
 
@@ -39,7 +41,7 @@ def test_each_searchs_winner_is_recorded_with_the_seeds_that_ran_it(tmp_path):
     suite = "{steps: 9, seeds: 4, tuning: {budget: 8, repeats: 2}, reference: sgd, optimizers: [sgd, adamw],"
     problems = " problems: [{name: vit, dataset: digits, layers: 1, width: 4, heads: 2}]}"
     results = run_suite(write(tmp_path / "s.yaml", suite + problems), tmp_path, report=False)
-    winners = pandas.read_json(io.StringIO(record.verdict_table(results).set_index("optimizer").winners["adamw"]))
+    winners = pandas.read_json(io.StringIO(record.contestant_table(results).set_index("optimizer").winners["adamw"]))
     trials = results.trials().query("optimizer == 'adamw'")
     tuning = trials[trials.phase == "tune"]
     settings = tuning.groupby([tuning.seed // 1000, tuning.params.map(lambda params: params["lr"])]).score

@@ -33,6 +33,8 @@ Seeds = Annotated[int, Field(ge=1, le=MAX_SEEDS)]
 Select = Literal["last", "best"]
 _MAX_LENGTHS = 16
 SCHEDULES = ("constant", "cosine", "linear", "wsd")
+# A suite's keys besides those of `Settings`.
+BLOCKS = ("problems", "optimizers", "tuning", "wandb", "tolerances", "imports", "recipe", "power_law")
 
 
 def _schedule(text: str) -> str:
@@ -309,11 +311,10 @@ def load_suite(source: str | os.PathLike[str]) -> Suite:
     root, text = parse(_text_of(path), str(path))
     # Keys that start with "x-" or "." only hold anchors.
     root.value = {key: node for key, node in root.mapping().items() if not key.startswith(("x-", "."))}
-    blocks = ["problems", "optimizers", "tuning", "wandb", "tolerances", "imports", "recipe", "power_law"]
     for name, owner in (("transfer", "a problem"), ("ablate", "an optimizer")):
         for node in _under(name, root.value):
             raise node.error(f"this key belongs on {owner}")
-    entries = root.mapping([*Settings.model_fields, *blocks])
+    entries = root.mapping([*Settings.model_fields, *BLOCKS])
     places = {key: node.place for key, node in entries.items()}
     settings = read_model(Settings, entries)
     for key in ("problems", "optimizers"):

@@ -13,6 +13,8 @@ optimizers:
   - adamw
   - sgd
   - muon
-  # - soap  # with the baselines extra
+  # - soap  # These three need the baselines extra.
+  # - normuon
+  # - kl_soap
   - {name: kron, sweep: {dQ: all}}
   - {name: kron_newton, preconditioner_update_probability: 0.1}

@@ -11,6 +11,8 @@ problems:
 optimizers:
   - adamw
   - muon
-  # - soap  # with the baselines extra
+  # - soap  # These three need the baselines extra.
+  # - normuon
+  # - kl_soap
   - kron
   - {name: kron_newton, preconditioner_update_probability: 0.25}

@@ -23,4 +23,4 @@ optimizers:
   - muon
   - apollo
   - accsgd
-tuning: {seeds: 2}
+tuning: {budget: 16}

@@ -1,7 +1,6 @@
 import contextlib
 import json
 import os
-import re
 import shlex
 import shutil
 import socket
