@@ -16,4 +16,4 @@ problems:
     eval_every: 100
     sweep: {width: [48, 96, 168]}
     transfer: {width: 48}
-optimizers: [kron, adamw, muon, soap]
+optimizers: [kron, adamw, normuon, soap]

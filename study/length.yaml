@@ -16,4 +16,4 @@ problems:
     eval_every: 100
     sweep: {steps: [400, 2000]}
     transfer: {steps: 400}
-optimizers: [kron, muon]
+optimizers: [kron, normuon]
