@@ -1,4 +1,4 @@
-"""Writes what the study keeps of a finished run to results/NAME/: `python study/record.py runs/NAME`."""
+"""Writes what the study keeps of a finished run to results/NAME/: `python -m study.record runs/NAME`."""
 
 import json
 import math

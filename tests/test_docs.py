@@ -14,7 +14,7 @@ from PIL import Image
 from ruamel.yaml import YAML
 
 from psgd_bench.suites import load_suite
-from study import draw
+from study import tables
 
 ROOT = Path(__file__).parents[1]
 PAGES = [page for folder in (".", "docs", "study/**", "benchmarks/**") for page in sorted(ROOT.glob(f"{folder}/*.md"))]
@@ -149,5 +149,5 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_study_quotes_the_tables_of_its_results():
-    tables = list(draw.tables())
-    assert tables and all(each in (ROOT / "study/README.md").read_text("utf-8") for each in tables)
+    printed = list(tables.tables())
+    assert printed and all(each in (ROOT / "study/README.md").read_text("utf-8") for each in printed)
