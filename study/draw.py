@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from study.record import MARGIN, SEARCHES
-from study.tables import LADDERS, RIVALS, read, recorded, swept, with_verdicts
+from study.tables import LADDERS, RIVALS, read, recorded, with_sizes
 
 FIGURES = Path(__file__).parent / "figures"
 _BLUE, _ORANGE, _GREEN, _GREY = "#0072B2", "#D55E00", "#009E73", "#dddddd"
@@ -64,8 +64,7 @@ def ladders_figure(suites: list[str]) -> Figure:
     figure = Figure((3.6 * len(suites) + 1.3, 3.2), layout="constrained")
     grid = figure.subplots(1, len(suites), sharey=True, squeeze=False)[0]
     for axes, suite in zip(grid, suites):
-        found = with_verdicts(suite)
-        found = found.assign(at=swept(found.problem).astype(int)).sort_values("at")
+        found = with_sizes(suite)
         kron = found[found.optimizer == "kron"]
         axes.fill_between(kron["at"], -MARGIN * kron.score, MARGIN * kron.score, color=_GREY, label="the margin")
         axes.axhline(0, color="black", linewidth=0.8)

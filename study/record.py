@@ -13,12 +13,12 @@ from psgd_bench.results import Results, load_results
 from psgd_bench.results.analysis.comparison import Field
 from psgd_bench.results.analysis.ladders import ladder_leads
 from psgd_bench.results.analysis.study import Study
+from psgd_bench.results.storage.records import FIRST_TUNING_SEED
 from psgd_bench.results.storage.store import Store
 
 RESULTS = Path(__file__).parent / "results"
 SEARCHES = 2  # Seed s has the winner of search s mod 2.
 MARGIN = 0.01
-_FIRST_TUNING_SEED = 10_000
 _FROM_SUMMARY = ["problem", "optimizer", "score", "low", "high", "seeds", "diverged", "steps", "seconds", "state_bytes"]
 _DIAGNOSTICS = ["whiteness/hidden", "update_rms/hidden", "weight_rms/hidden", "gradient_rms/hidden", "clipping_rate"]
 
@@ -37,7 +37,7 @@ def is_confirmed(verdict: str, differences: list[float], margin: float) -> bool:
 def seed_table(results: Results) -> pandas.DataFrame:
     """A row for each trial on a final seed, the reference's other lengths included."""
     trials = results.trials()
-    scored = trials[(trials.phase != "tune") & (trials.seed < _FIRST_TUNING_SEED)]
+    scored = trials[trials.seed < FIRST_TUNING_SEED]
     columns = ["problem", "optimizer", "phase", "steps", "seed", "status", "score", "seconds"]
     lengths = scored.problem_params.map(lambda params: params["steps"])
     return scored.assign(steps=lengths)[columns].sort_values(columns[:5])

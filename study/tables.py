@@ -27,9 +27,10 @@ def with_verdicts(suite: str) -> pandas.DataFrame:
     return scores.merge(read(suite, "verdicts"), how="left", on=["problem", "optimizer"])
 
 
-def swept(labels: pandas.Series) -> pandas.Series:
-    """The 96 of llama[width=96]."""
-    return labels.str.extract(r"=(.*)\]")[0]
+def with_sizes(suite: str) -> pandas.DataFrame:
+    """A ladder's rows from the smallest size, where `at` is the 96 of llama[width=96]."""
+    found = with_verdicts(suite)
+    return found.assign(at=found.problem.str.extract(r"=(.*)\]")[0].astype(int)).sort_values("at", kind="stable")
 
 
 def _markdown(header: list[str], rows: Iterable[list[str]]) -> str:
@@ -82,8 +83,7 @@ def _rivals(suite: str) -> str:
 
 def _ladder(suite: str) -> str:
     """Without its first size, which is in the table of the rivals."""
-    found = with_verdicts(suite)
-    found = found.assign(at=swept(found.problem).astype(int))
+    found = with_sizes(suite)
     larger = found[found["at"] > found["at"].min()]
     rows = [[f"{row.at:,}", *_standing(row), *_costs(row)] for row in larger.itertuples()]
     return _markdown([LADDERS[suite], "", "Loss", "Against `kron`", "Each search", "A step", "State"], rows)

@@ -124,15 +124,22 @@ def test_models_of_other_libraries_train_as_shown(tmp_path):
 
 @pytest.mark.slow
 def test_an_eighth_geometry_is_swept_from_a_suite(tmp_path):
-    follow("docs/psgd.md", tmp_path)
+    unpack(ROOT / "docs/problems.md", tmp_path)
+    unpack(ROOT / "docs/regressions.md", tmp_path)
+    line = tmp_path / "line.py"  # With one output, several geometries would coincide.
+    line.write_text(line.read_text().replace("features, 1)", "features, 4)"))
+    follow("docs/psgd.md", tmp_path, problems=["line.py:Line"])
+    suite = json.loads((tmp_path / "halves.yaml").read_text())
+    suite["optimizers"].append({"name": "signsgd.py:SignSGD", "lr": 0.03})
+    write(tmp_path / "halves.yaml", json.dumps(suite))
     cli("run", "halves.yaml", "--no-report", cwd=tmp_path)
     scores = {row["optimizer"]: row["score"] for row in table(tmp_path / "runs/halves", "summary")}
-    assert len(scores) == len(set(scores.values())) == 8
-    assert scores["kron_whiten[dQ=HALVES]"] < 1.2 * scores["kron_whiten[dQ=QEQ]"]
+    assert len(scores) == len(set(scores.values())) == 9
+    assert scores["kron_whiten[dQ=HALVES]"] < 0.1 and scores["SignSGD"] < 0.1
     (tmp_path / "halves.py").write_text((tmp_path / "halves.py").read_text().replace("0.5", "0.4"))
     preview = cli("run", "halves.yaml", "--dry-run", cwd=tmp_path).stdout
-    assert "HALVES] on logistic_regression: 3 to run (3: imported source changed)" in preview
-    assert "QEQ] on logistic_regression: 0 to run" in preview
+    assert "HALVES] on Line: 3 to run (3: imported source changed)" in preview
+    assert "QEQ] on Line: 0 to run" in preview
 
 
 def anchors_of(page):

@@ -15,6 +15,7 @@ Options = Mapping[str, Any]
 _STEPS = 12
 _SHAPE = (6, 5)
 _LARGER = 1e3
+_DECAY = 0.01
 
 
 def _last_update(cls: Any, options: Options, scale: float = 1.0, shuffles: bool = False) -> Tensor:
@@ -79,18 +80,19 @@ def multiplies_in_bfloat16(cls: Any, options: Options) -> bool:
     return torch.bfloat16 in products.dtypes
 
 
+def _effect_of_decay(cls: Any, options: Options, name: str, scale: float = 1.0) -> Tensor:
+    """What the decay of that name takes off the last update."""
+    without, with_it = (_last_update(cls, {**options, name: decay}, scale) for decay in (0.0, _DECAY))
+    return without - with_it
+
+
 def adds_decay_to_the_gradient(cls: Any, options: Options, name: str) -> bool:
     """Whether large gradients drown the decay of that name. A decoupled one acts alike beside any."""
-
-    def effect(scale: float) -> Tensor:
-        without, with_it = (_last_update(cls, {**options, name: decay}, scale) for decay in (0.0, 0.01))
-        return torch.dist(without, with_it)
-
-    return bool(effect(1.0) > 30 * effect(_LARGER))
+    usual, drowned = (_effect_of_decay(cls, options, name, scale).norm() for scale in (1.0, _LARGER))
+    return bool(usual > 30 * drowned)
 
 
 def decays_by_the_rate(cls: Any, options: Options, name: str) -> bool:
     """Whether a step takes about lr·decay off the weights, as AdamW's does, and Prodigy's doesn't."""
-    decay, rate = 0.01, options[rate_name(cls) or "lr"]
-    without, with_it = (_last_update(cls, {**options, name: value}) for value in (0.0, decay))
-    return bool(0.3 < (without - with_it).mean() / (rate * decay) < 3)
+    rate = options[rate_name(cls) or "lr"]
+    return bool(0.3 < _effect_of_decay(cls, options, name).mean() / (rate * _DECAY) < 3)
