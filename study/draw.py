@@ -8,11 +8,12 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from study.record import MARGIN, SEARCHES
-from study.tables import LADDERS, RIVALS, read, recorded, with_sizes
+from study.tables import LADDERS, RIVALS, diagnostics, geometry, read, with_sizes
 
 FIGURES = Path(__file__).parent / "figures"
 _BLUE, _ORANGE, _GREEN, _GREY = "#0072B2", "#D55E00", "#009E73", "#dddddd"
 _SEARCH_STYLES = [(_BLUE, "o", "first search"), (_ORANGE, "s", "second search")]
+_LOSS_LABEL = "validation loss of each seed (lower is better)"
 _RIVAL_STYLES = {"adamw": ("black", "o"), "normuon": (_BLUE, "s"), "soap": (_GREEN, "D")}
 
 
@@ -45,13 +46,13 @@ def _speedups(axes: Axes, rows: pandas.DataFrame) -> None:
     axes.set_xlabel("speed-up over kron (above 1, the rival is faster)")
 
 
-def rivals_figure(suites: list[str]) -> Figure:
-    figure = Figure((8.5, 2.3 * len(suites) + 0.5), layout="constrained")
-    grid = figure.subplots(len(suites), 2, sharey="row", squeeze=False)
-    for (losses, speedups), suite in zip(grid, suites):
+def rivals_figure() -> Figure:
+    figure = Figure((8.5, 5.1), layout="constrained")
+    grid = figure.subplots(len(RIVALS), 2, sharey="row")
+    for (losses, speedups), suite in zip(grid, RIVALS):
         rows = read(suite, "contestants")
         _seeds(losses, read(suite, "seeds"), list(rows.optimizer))
-        losses.set_xlabel("validation loss of each seed (lower is better)")
+        losses.set_xlabel(_LOSS_LABEL)
         losses.set_title(RIVALS[suite], loc="left")
         speedups.sharex(grid[0, 1])
         _speedups(speedups, rows)
@@ -60,10 +61,10 @@ def rivals_figure(suites: list[str]) -> Figure:
     return figure
 
 
-def ladders_figure(suites: list[str]) -> Figure:
-    figure = Figure((3.6 * len(suites) + 1.3, 3.2), layout="constrained")
-    grid = figure.subplots(1, len(suites), sharey=True, squeeze=False)[0]
-    for axes, suite in zip(grid, suites):
+def ladders_figure() -> Figure:
+    figure = Figure((8.5, 3.2), layout="constrained")
+    grid = figure.subplots(1, len(LADDERS), sharey=True)
+    for axes, suite in zip(grid, LADDERS):
         found = with_sizes(suite)
         kron = found[found.optimizer == "kron"]
         axes.fill_between(kron["at"], -MARGIN * kron.score, MARGIN * kron.score, color=_GREY, label="the margin")
@@ -82,10 +83,36 @@ def ladders_figure(suites: list[str]) -> Figure:
     return figure
 
 
+def geometries_figure() -> Figure:
+    figure = Figure((8.5, 3.0), layout="constrained")
+    losses, whiteness = figure.subplots(1, 2, sharey=True)
+    order = list(read("geometries", "contestants").optimizer)
+    _seeds(losses, read("geometries", "seeds"), order)
+    losses.set_xlabel(_LOSS_LABEL)
+    by_step = diagnostics("geometries", "whiteness/hidden")[order]
+    for (step, values), fill in zip(by_step.iloc[[0, -1]].iterrows(), ("none", "full")):
+        whiteness.plot(values, range(len(order)), "Dk", fillstyle=fill, markersize=4, label=f"step {step}")
+    whiteness.set(xlim=(0, 1), xlabel="whiteness in the hidden layers (1 is white)")
+    _name_rows(whiteness, map(geometry, order))
+    figure.legend(loc="outside lower center", ncols=4, frameon=False)
+    return figure
+
+
+def pinn_figure() -> Figure:
+    figure = Figure((8.5, 3.0), layout="constrained")
+    grid, seeds = figure.subplots(1, 2, sharex=True), read("pinn", "seeds")
+    for axes, (equation, rows) in zip(grid, read("pinn", "contestants").groupby("problem")):
+        _seeds(axes, seeds[seeds.problem == equation], list(rows.optimizer))
+        axes.set_xscale("log")
+        axes.set_xlabel("relative error of each seed (lower is better)")
+        axes.set_title(equation.capitalize(), loc="left")
+    figure.legend(*grid[0].get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False)
+    return figure
+
+
 def main() -> None:
-    for name, suites, draw in [("rivals", RIVALS, rivals_figure), ("ladders", LADDERS, ladders_figure)]:
-        if found := recorded(suites):
-            draw(found).savefig(FIGURES / f"{name}.png", dpi=130)
+    for draw in (rivals_figure, ladders_figure, geometries_figure, pinn_figure):
+        draw().savefig(FIGURES / f"{draw.__name__.removesuffix('_figure')}.png", dpi=130)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Prints the tables of README.md from results/. It trains nothing."""
 
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Iterable
 from typing import Any
 
 import pandas
@@ -10,21 +11,34 @@ from study.record import RESULTS
 
 RIVALS = {"rivals_llama": "Llama", "rivals_resnet": "ResNet"}
 LADDERS = {"ladder": "Width", "length": "Steps"}
+ABLATIONS = {"ablation_llama": "Llama", "ablation_resnet": "ResNet"}
 
 
 def read(suite: str, table: str) -> pandas.DataFrame:
     return pandas.read_csv(RESULTS / suite / f"{table}.csv")
 
 
-def recorded(suites: Iterable[str]) -> list[str]:
-    """The study runs in pieces, so some may have no results yet."""
-    return [suite for suite in suites if (RESULTS / suite).exists()]
-
-
 def with_verdicts(suite: str) -> pandas.DataFrame:
-    """A row for each contestant on each problem, best first, with its one planned verdict if it has any."""
+    """A row for each contestant on each problem, best first, with its verdict against the suite's plain Kron."""
     scores = read(suite, "contestants").drop(columns=["low", "high", "seeds"])
-    return scores.merge(read(suite, "verdicts"), how="left", on=["problem", "optimizer"])
+    verdicts = read(suite, "verdicts")
+    against_kron = verdicts[verdicts.against.str.partition("[")[0] == "kron"]
+    return scores.merge(against_kron, how="left", on=["problem", "optimizer"], validate="one_to_one")
+
+
+def diagnostics(suite: str, metric: str) -> pandas.DataFrame:
+    """Its values by step, with a column for each contestant."""
+    found = read(suite, "diagnostics")
+    return found[found.metric == metric].pivot(index="step", columns="optimizer", values="value")
+
+
+def change(label: str) -> str:
+    """The dQ=QEQ of kron[dQ=QEQ]."""
+    return label.partition("[")[2].removesuffix("]")
+
+
+def geometry(label: str) -> str:
+    return change(label).removeprefix("dQ=")
 
 
 def with_sizes(suite: str) -> pandas.DataFrame:
@@ -37,22 +51,23 @@ def _markdown(header: list[str], rows: Iterable[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in [header, ["---"] * len(header), *rows])
 
 
-def _signed(*values: float) -> list[str]:
-    return [f"{value:+.3f}".replace("-", "−") for value in values]
-
-
-def _word(row: Any) -> str:
-    return row.verdict + "†" * (row.verdict != "inconclusive" and not row.confirmed)
+def _gap(value: float, scale: str) -> str:
+    if scale == "difference":
+        return f"{value:+z.3f}".replace("-", "−")
+    return f"{float(f'{10**value:.2g}'):g}×" if math.isfinite(value) else "diverged"
 
 
 def _verdict(row: Any) -> str:
     if pandas.isna(row.verdict):
         return "–"
-    return "{}, {} ({} to {})".format(_word(row), *_signed(row.difference, row.low, row.high))
+    word = row.verdict + "†" * (row.verdict != "inconclusive" and not row.confirmed)
+    return "{}, {} ({} to {})".format(word, *(_gap(value, row.scale) for value in (row.difference, row.low, row.high)))
 
 
 def _searches(row: Any) -> str:
-    return "–" if pandas.isna(row.verdict) else ", ".join(_signed(row.first_search, row.second_search))
+    if pandas.isna(row.verdict):
+        return "–"
+    return ", ".join(_gap(value, row.scale) for value in (row.first_search, row.second_search))
 
 
 def _speedup(row: Any, column: str) -> str:
@@ -64,8 +79,8 @@ def _speedup(row: Any, column: str) -> str:
     return f"{value:.2f}× ({low:.2f} to {high:.2f})"
 
 
-def _standing(row: Any) -> list[str]:
-    return [f"`{row.optimizer}`", f"{row.score:.3f}", _verdict(row), _searches(row)]
+def _standing(row: Any, name: str = "") -> list[str]:
+    return [name or f"`{row.optimizer}`", f"{row.score:#.4g}", _verdict(row), _searches(row)]
 
 
 def _costs(row: Any) -> list[str]:
@@ -89,9 +104,32 @@ def _ladder(suite: str) -> str:
     return _markdown([LADDERS[suite], "", "Loss", "Against `kron`", "Each search", "A step", "State"], rows)
 
 
-def tables() -> Iterator[str]:
-    yield from map(_rivals, recorded(RIVALS))
-    yield from map(_ladder, recorded(LADDERS))
+def _geometries() -> str:
+    whiteness = diagnostics("geometries", "whiteness/hidden").mean()
+    rows = [
+        [*_standing(row, geometry(row.optimizer)), f"{whiteness[row.optimizer]:.2f}", *_costs(row)]
+        for row in with_verdicts("geometries").itertuples()
+    ]
+    return _markdown(["`dQ`", "Loss", "Against QUAD", "Each search", "Whiteness", "A step", "State"], rows)
+
+
+def _pinn() -> str:
+    rows = [[row.problem, *_standing(row), f"{row.steps:,}"] for row in with_verdicts("pinn").itertuples()]
+    return _markdown(["Equation", "", "Error", "Against `kron`", "Each search", "Steps"], rows)
+
+
+def _ablations() -> str:
+    """Without `kron` itself, as the changes are judged against its copy that was tuned again."""
+    rows = [
+        [model, *_standing(row, change(row.optimizer).replace("retuned", "none")), *_costs(row)]
+        for suite, model in ABLATIONS.items()
+        for row in with_verdicts(suite).query("optimizer != 'kron'").itertuples()
+    ]
+    return _markdown(["Model", "Change", "Loss", "Against none", "Each search", "A step", "State"], rows)
+
+
+def tables() -> list[str]:
+    return [*map(_rivals, RIVALS), *map(_ladder, LADDERS), _geometries(), _pinn(), _ablations()]
 
 
 if __name__ == "__main__":

@@ -31,7 +31,9 @@ def test_the_recorded_verdicts_agree_with_the_recorded_seeds(folder):
     for row in pandas.read_csv(folder / "verdicts.csv").itertuples():
         ours, theirs = record.paired_scores(seeds, row)
         differences = (ours - theirs).sort_index()
-        expected = [differences.mean(), differences[0::2].mean(), differences[1::2].mean()]
+        finite = differences[differences.abs() < math.inf]
+        overall = differences.clip(finite.min(), finite.max())  # A verdict takes a divergence as the worst difference.
+        expected = [overall.mean(), differences[0::2].mean(), differences[1::2].mean()]
         assert len(differences) == row.seeds
         assert [row.difference, row.first_search, row.second_search] == pytest.approx(expected, abs=2e-5)
 
