@@ -125,7 +125,7 @@ def _ablations() -> str:
         for suite, model in ABLATIONS.items()
         for row in with_verdicts(suite).query("optimizer != 'kron'").itertuples()
     ]
-    return _markdown(["Model", "Change", "Loss", "Against none", "Each search", "A step", "State"], rows)
+    return _markdown(["Model", "Change", "Loss", "Against the defaults", "Each search", "A step", "State"], rows)
 
 
 def tables() -> list[str]:
