@@ -111,8 +111,9 @@ def pinn_figure() -> Figure:
 
 
 def main() -> None:
-    for draw in (rivals_figure, ladders_figure, geometries_figure, pinn_figure):
-        draw().savefig(FIGURES / f"{draw.__name__.removesuffix('_figure')}.png", dpi=130)
+    figures = {"rivals": rivals_figure, "ladders": ladders_figure, "geometries": geometries_figure, "pinn": pinn_figure}
+    for name, draw in figures.items():
+        draw().savefig(FIGURES / f"{name}.png", dpi=130)
 
 
 if __name__ == "__main__":
