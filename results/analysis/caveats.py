@@ -163,8 +163,9 @@ def _shared_warnings(study: Study, entries: list[ScoredEntry], race: Race | None
         yield f"too few seeds for firm verdicts: {seeds}, where {ENOUGH_SEEDS} or more are advised"
     comparable = len(study.leagues(problem)) == 1
     if race and comparable and (winners := race.axis_winners()):
-        fastest = ", ".join(f"{label} by {axis}" for axis, label in winners.items())
-        yield f"the winner depends on the cost axis; first to the target is {fastest}"
+        axes = {label: [axis for axis in winners if winners[axis] == label] for label in winners.values()}
+        fastest = ", but ".join(f"{label} by {listed(won)}" for label, won in axes.items())
+        yield f"the first to reach a score of {number(race.target)} is {fastest}"
 
 
 def warnings_by_entry(study: Study, all_races: dict[str, Race] | None = None) -> dict[tuple[str, str], list[Caveat]]:

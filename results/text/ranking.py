@@ -142,7 +142,8 @@ def _verdict_column(study: Study, problem: str, rows: list[Row]) -> _Column:
         is_usual = reference and row["against"] == reference.label
         cells[row["optimizer"]] = row["verdict"] if is_usual else f"{row['verdict']}, against {row['against']}"
     standard = reference.label if reference else "the leader" + " of its criterion" * (len(study.leagues(problem)) > 1)
-    meaning = f"Against {standard}, seed by seed; equivalent is within {margin_text(study)}."
+    others = " unless the row names another" * any(", against " in cell for cell in cells.values())
+    meaning = f"Against {standard}{others}, seed by seed; equivalent is within {margin_text(study)}."
     return _Column("verdict", [cells.get(row["optimizer"], "–") for row in rows], meaning, is_text=True)
 
 

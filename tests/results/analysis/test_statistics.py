@@ -149,15 +149,14 @@ def test_the_summary_keeps_divergences_and_carries_its_warnings(folder):
         "1 of 3 seeds diverged",
         "unequal tuning budgets",
         "too few seeds",
-        "quick by steps",
-        "cheap by seconds",
+        "the first to reach a score of 0.0101 is quick by steps and evaluations, but cheap by seconds",
     ):
         assert part in warnings
 
 
 def test_scores_of_different_meanings_race_for_no_winner(folder, monkeypatch):
     monkeypatch.setattr(Study, "leagues", lambda self, problem: [[cell] for cell in self.ranked[problem]])
-    assert "the winner depends" not in " ".join(load_results(folder).summary().warnings[0])
+    assert "the first to reach" not in " ".join(load_results(folder).summary().warnings[0])
 
 
 def test_compare(folder):

@@ -209,6 +209,7 @@ def test_an_ablation_keeps_the_winners_settings_and_its_worth_is_not_the_gain_of
     row = summary.loc[eps.label]
     assert (row.verdict, row.against, row.difference) == ("worse", control.label, pytest.approx(0.2, abs=0.01))
     assert list(rankings(study)[0].findings) == ["adamw"]
+    assert "Against sgd unless the row names another" in str(rankings(study)[0])
     assert results.plot("ablation", size=(3.25, 2.4)).axes[0].lines[0].get_xdata() == pytest.approx(
         np.array([0.2]), abs=0.01
     )
