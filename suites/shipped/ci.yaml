@@ -10,6 +10,7 @@ optimizers:
   - {name: kron_whiten, sweep: {dQ: all}}
   - {name: kron_newton, sweep: {dQ: all}}
   - {name: dense_newton, sweep: {dQ: all}}
+  - kron
   - lra_whiten
   - lra_newton
   - apollo
