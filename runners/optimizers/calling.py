@@ -138,6 +138,8 @@ def _attempt(build: Build, call: Call, is_blind: bool = False) -> _Attempt:
         try:
             with leaving_no_trace():
                 attempt.run(build, with_graph)
+            # Without gradients, a step skips every parameter, and so any fault that the other ways have met.
+            attempt.has_failed = not attempt.visited
             break
         except (Exception, SystemExit):
             attempt.has_failed = True
