@@ -115,6 +115,7 @@ def _make_folder_for(option: str, path: Path | None) -> None:
 
 def _say_errors(study: "Study") -> int:
     """Returns how many trials failed."""
+    from psgd_bench.results.text.commands import trial_by_id
     from psgd_bench.results.text.terminal import harmless, wrapped
 
     failed = [(entry, run) for entry, run in study.runs() if not run.outcome.finished]
@@ -122,6 +123,7 @@ def _say_errors(study: "Study") -> int:
     for entry, run in list(errors.values())[:3]:
         _say("\n" + wrapped(f"{entry.label} on {entry.problem}, seed {run.trial.seed}:"))
         _say("\n".join(map(harmless, (run.outcome.error or "").splitlines())))
+        _say("To run it again:\n  " + harmless(trial_by_id(study, entry.problem, entry.label, run.id)))
     if failed:
         command = f"psgd-bench export {_typed(study.store.folder)} --table trials"
         trials = f"{len(failed)} trial{'s' * (len(failed) > 1)}"
@@ -515,15 +517,26 @@ def check(
     from psgd_bench.runners import regression
     from psgd_bench.runners.folders import default_folder
     from psgd_bench.suites import load_suite
+    from psgd_bench.suites.variables import scrubbed
 
-    loaded = load_suite(suite)
+    def write_reports(xml: str, summary: str) -> None:
+        for path, text in ((junit, xml), (markdown, summary)):
+            if path:
+                path.write_text(text, "utf-8")
+
     for option, path in (("--junit", junit), ("--markdown", markdown)):
         _make_folder_for(option, path)
-    findings = regression.check(loaded, baseline, out or default_folder(loaded), workers, device.value, wandb, thorough)
+    write_reports("", "")  # If this check is killed, an earlier one's pass must not stand for it.
+    try:
+        loaded = load_suite(suite)
+        folder = out or default_folder(loaded)
+        findings = regression.check(loaded, baseline, folder, workers, device.value, wandb, thorough)
+    except Exception as error:
+        cause = scrubbed(str(error) or type(error).__name__)
+        write_reports(check_output.error_as_junit(suite, cause), check_output.error_as_markdown(suite, cause))
+        raise
     check_output.print_findings(loaded.name, findings)
-    for path, render in ((junit, check_output.as_junit), (markdown, check_output.as_markdown)):
-        if path:
-            path.write_text(render(loaded.name, findings), "utf-8")
+    write_reports(check_output.as_junit(loaded.name, findings), check_output.as_markdown(loaded.name, findings))
     if any(finding.regressions for finding in findings):
         raise _Regression
 

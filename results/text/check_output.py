@@ -14,9 +14,11 @@ from psgd_bench.results.text.terminal import harmless, print_heading, print_pros
 
 HEADER = ["problem", "optimizer", "result", "baseline", "now", "change", "p", "seeds", *SPEEDS.values()]
 CAPTION = (
-    "Means over the seeds that both sides finished, geometric for a positive loss; medians if there are none. "
-    "p is for a change in that direction, where a seed moved. Steps are times over the baseline's."
+    "Scores are means over the seeds that finished both times, and geometric means for a positive loss. If no seed "
+    "did, they are medians. A small p means that the change is unlikely to be luck. Step times are multiples of the "
+    "baseline's."
 )
+_UNFINISHED = "The check ended with an error, and has no result."
 _SEEDS_NAMED = 8
 REPLAY = "To run the worst seed of each:"
 MEASURES = ("score", "evaluations", "state_bytes", "relative_time")
@@ -46,7 +48,7 @@ def row(finding: Finding) -> list[str]:
 
 def _seeds(finding: Finding) -> str:
     if len(finding.culprits) == len(finding.paired):
-        return "; on every seed" * bool(finding.now)
+        return "; on every seed" * bool(finding.now and finding.survivors)
     if len(finding.culprits) > _SEEDS_NAMED:
         worst = ", ".join(map(str, finding.culprits[:_SEEDS_NAMED]))
         return f"; on {len(finding.culprits)} of {len(finding.paired)} seeds, the worst being {worst}"
@@ -95,6 +97,13 @@ def as_markdown(suite: str, findings: list[Finding]) -> str:
     return "\n\n".join(filter(None, parts)) + "\n"
 
 
+def _xml(root: ElementTree.Element) -> str:
+    """XML can't hold control characters, and tracebacks can."""
+    ElementTree.indent(root)
+    text = ElementTree.tostring(root, "unicode", xml_declaration=True)
+    return re.sub(r"[\x00-\x08\x0b\x0c\x0e-\x1f]", "?", text) + "\n"
+
+
 def as_junit(suite: str, findings: list[Finding]) -> str:
     counts = {"tests": str(len(findings)), "failures": str(sum(bool(f.regressions) for f in findings)), "errors": "0"}
     root = ElementTree.Element("testsuites", counts)
@@ -108,11 +117,21 @@ def as_junit(suite: str, findings: list[Finding]) -> str:
             failure.text = "\n".join(filter(None, [*details([finding]), finding.command, finding.error]))
         figures = ", ".join(map(": ".join, zip(HEADER[3:], row(finding)[3:])))
         ElementTree.SubElement(case, "system-out").text = "\n".join([figures, *finding.notes])
-    ElementTree.indent(root)
-    # XML can't hold control characters, and tracebacks can.
-    return (
-        re.sub(r"[\x00-\x08\x0b\x0c\x0e-\x1f]", "?", ElementTree.tostring(root, "unicode", xml_declaration=True)) + "\n"
-    )
+    return _xml(root)
+
+
+def error_as_markdown(suite: str, cause: str) -> str:
+    parts = [f"### psgd-bench check: {markdown(suite)}", f"**{_UNFINISHED}**", textwrap.indent(cause, "    ")]
+    return "\n\n".join(parts) + "\n"
+
+
+def error_as_junit(suite: str, cause: str) -> str:
+    counts = {"tests": "1", "failures": "0", "errors": "1"}
+    root = ElementTree.Element("testsuites", counts)
+    cases = ElementTree.SubElement(root, "testsuite", counts, name=suite)
+    case = ElementTree.SubElement(cases, "testcase", classname=suite, name="check")
+    ElementTree.SubElement(case, "error", message=_UNFINISHED).text = cause
+    return _xml(root)
 
 
 def _medians(finding: Finding, seeds: list[Seed]) -> dict[str, Any]:

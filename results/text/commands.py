@@ -46,6 +46,16 @@ def around_trial_id(study: Study, problem: str, label: str) -> tuple[str, str]:
     return f"{before}--out . --id ", after
 
 
+def trial_by_id(study: Study, problem: str, label: str, trial_id: str) -> str:
+    """For the working directory."""
+    manifest, folder = study.manifest, study.store.folder
+    suite = (
+        Path(manifest.file).stem if manifest.is_shipped else _typed(folder / (manifest.folder or "") / manifest.file)
+    )
+    before, after = _around_options(suite, problem, label)
+    return before + shlex.join(["--out", _typed(folder), "--id", trial_id]) + after
+
+
 def trial_with(suite: Path | str, problem: str, label: str, seed: int, settings: dict[str, Any]) -> str:
     """It needs no stored results. `suite` is a file, or the name of a shipped one."""
     before, after = _around_options(_typed(suite) if isinstance(suite, Path) else suite, problem, label)

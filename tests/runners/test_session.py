@@ -2,7 +2,9 @@
 
 import itertools
 import os
+import re
 import resource
+import shlex
 import signal
 
 import psutil
@@ -327,11 +329,27 @@ def test_an_optimizer_that_ignores_the_schedule_is_refused_unless_it_opts_out(en
     tried("'pytorch_optimizer:Prodigy'")  # Its first steps are lost in rounding.
 
 
+def test_a_failed_trial_comes_with_a_command_that_repeats_it(tmp_path):
+    write(tmp_path / "my suites/o.py", header("""
+        class Opt(torch.optim.SGD):
+            def step(self):
+                self.count = getattr(self, "count", 0) + 1
+                assert self.count < 70, "planted"
+                super().step()
+    """))  # fmt: skip
+    text = "problems: [rosenbrock]\noptimizers: [{name: 'o.py:Opt', lr: 1e-4}]\nseeds: 1\nsteps: 80"
+    write(tmp_path / "my suites/suite.yaml", text)
+    said = cli("run", "my suites/suite.yaml", "--out", "my out", "--no-report", cwd=tmp_path, code=3).stderr
+    command = shlex.split(re.search(r"To run it again:\n  psgd-bench (.*)", said)[1])
+    assert "AssertionError: planted" in cli(*command, cwd=tmp_path, code=3).stderr
+
+
 def test_an_error_that_every_trial_would_meet_exits_2_before_any(tmp_path):
     write(tmp_path / "o.py", header("""
         class Opt(torch.optim.SGD):
-            def step(self):
-                raise KeyError("planted")
+            def step(self, closure=None):
+                if self.param_groups[0]["params"][0].grad is not None:
+                    raise KeyError("planted")
     """))  # fmt: skip
     write(tmp_path / "suite.yaml", "problems: [rosenbrock]\noptimizers:\n  - sgd\n  - o.py:Opt")
     error = cli(*RUN, cwd=tmp_path, code=2).stderr

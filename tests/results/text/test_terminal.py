@@ -90,7 +90,8 @@ def test_every_line_fits_and_no_label_controls_the_terminal(hard, columns, monke
     for command in (["show"], ["show", "--details"], ["history"], ["compare", *LABELS[2:]]):
         outputs.append(printed(command[0], "out", *command[1:], columns=columns))
     for output in outputs:
-        assert max(map(cell_len, output.split("\n"))) <= columns
+        prose = [line for line in output.split("\n") if not line.startswith("  psgd-bench trial ")]  # To be pasted.
+        assert max(map(cell_len, prose)) <= columns
         assert "\\x1b[2J" in output and output.replace("\n", "").isprintable()
     assert all(title in outputs[1] for title in ("Ladder of wider", "Ablations", "Wins, ties and losses"))
 

@@ -64,6 +64,10 @@ def test_baseline_check_and_history(tmp_path):
     assert "apollo on logistic_regression: missing" in check(1).stdout
     write(tmp_path / "suite.yaml", SUITE.replace("40", "50"))
     assert "steps: 40 in the baseline, 50 in the suite" in check(2).stderr
+    assert "50 in the suite" in ElementTree.parse(tmp_path / "reports/junit.xml").find(".//error").text
+    summary = (tmp_path / "reports/check.md").read_text("utf-8")
+    assert "50 in the suite" in summary and "Regression" not in summary
+    assert "psgd-bench history" in cli("show", "runs/suite", cwd=tmp_path, code=2).stderr
 
 
 @pytest.mark.slow
