@@ -42,7 +42,8 @@ class Results:
         problem_params: The problem's options, with the steps, the schedule and the recipe.
         status: "ok", "diverged", "failed" or "timeout". Only a trial that is "ok" has a `score`.
         gradients, hvps: The gradients and Hessian-vector products that it took. Their sum is its evaluations.
-        seconds: The time of training, without loading data, warming up and evaluating. A stacked trial has none.
+        seconds: The time of training, without warming up and evaluating. It counts the loading of data only in a
+            script. A stacked trial has none.
         state_bytes: The size of the optimizer's own state at the end.
         skipped_steps: The steps that the optimizer skipped, as their gradients weren't finite.
         machine: The processor or GPU that ran it, and its threads.

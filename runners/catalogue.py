@@ -90,8 +90,12 @@ def optimizers(name: str | None) -> str:
         return f"{head}Give it {', '.join(required)} in a suite, and `run --dry-run` shows what a budget tunes."
     where = {key: ", where the model has that role" * (key in ROLE_RATES) for key in choices.axes}
     space = _columns({key: f"{axis}{where[key]}" for key, axis in choices.axes.items()})
-    untuned = f"\n\nIt leaves these numbers as they are: {', '.join(choices.untuned)}" * bool(choices.untuned)
-    return f"{head}With a budget, it tunes:\n{space or 'nothing'}{untuned}"
+    notes = f"\n\nIt leaves these numbers as they are: {', '.join(choices.untuned)}" * bool(choices.untuned)
+    if optimizer.name not in OPTIMIZERS:
+        with contextlib.redirect_stdout(sys.stderr):
+            kind = sources.profile(optimizer, choices.defaults, item).kind
+        notes += f"\n\nIt steps most like {kind}, and its search starts from that one's settings."
+    return f"{head}With a budget, it tunes:\n{space or 'nothing'}{notes}"
 
 
 def suites(name: str | None) -> str:

@@ -23,6 +23,10 @@ from psgd_bench.suites import plugins
 from psgd_bench.suites.plugins import homes
 
 _INDENT = "    "
+_FOR_A_SCRIPT = [
+    "Don't let your schedule overwrite these rates or the momentum. So give OneCycleLR",
+    '  max_lr=[group["lr"] for group in optimizer.param_groups], cycle_momentum=False',
+]
 
 
 @dataclass
@@ -135,7 +139,7 @@ def _in_the_loop(trial: Trial, classes: Classes) -> list[str]:
     """What an optimizer can't hold."""
     recipe, is_best = trial.recipe, trial.select != "last"
     if trial.problem == SCRIPT:
-        own = f"the script's own {trial.steps:,} steps and schedule, with this lr in place of the script's own"
+        own = f"the script's own {trial.steps:,} steps, and its schedule as a factor on each group's lr"
         return [own, "the best score that it reported"] if is_best else [own]
     lines = [f"{trial.steps:,} steps in {trial.dtype}; schedule: {trial.schedule}; warm-up: {trial.warmup:,} steps"]
     lines += [f"the mean gradient of {recipe.get('accumulate')} batches in a step"] * ("accumulate" in recipe)
@@ -194,8 +198,9 @@ def settings_code(study: Study, label: str, problem: str | None) -> str:
     score = f"a median {study.metric(entry.problem)} of {number(entry.median)}"
     notes = [f"{entry.label} on {entry.problem}, with {score}. Its training loop had:"]
     notes += [f"  {line}" for line in _in_the_loop(trial, classes)]
+    notes += _FOR_A_SCRIPT * (trial.problem == SCRIPT)
     notes += [f"Set the environment variable {name} first." for name in variables]
-    notes += [f"Warning: {caveat.text}" for caveat in warnings_by_entry(study)[entry.problem, entry.label]]
+    notes += [f"Warning: {caveat.text}" for caveat in warnings_by_entry(study, {})[entry.problem, entry.label]]
     # Python looks for an encoding in a comment on the first two lines, so the user's text can't stand there.
     comment = "\n".join(f"# {' '.join(line.splitlines())}" for line in notes)
     function = "\n".join(["def make_optimizer(model):", *(_INDENT + line for line in body)])

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from statistics import fmean
 
 from psgd_bench.results.analysis.comparison import against_standards
 from psgd_bench.results.analysis.direction import sign
@@ -13,6 +14,7 @@ from psgd_bench.results.storage.records import Ablation, searched_rate
 
 # Where the rates are this far apart, a decay that goes by the rate is quite another one.
 _FAR_RATE = 10
+_MOST_SEEDS = 0.8
 
 
 @dataclass
@@ -42,7 +44,7 @@ def rate_of(entry: ScoredEntry) -> float | None:
 def _against_standard(entry: ScoredEntry, standard: ScoredEntry) -> Iterator[str]:
     pairs = [(a.outcome, b.outcome) for a, b in zip(entry.final, standard.final)]
     if all(a.status == "ok" and (a.score, a.last_loss) == (b.score, b.last_loss) for a, b in pairs):
-        yield "it gives the very numbers of the full optimizer, so that option changes nothing here"
+        yield "its results are identical to the full optimizer's, so that option changes nothing here"
     ours, theirs = rate_of(entry) if math.isfinite(entry.median) else None, rate_of(standard)
     if ours and theirs and entry.params.get("weight_decay") and not 1 / _FAR_RATE < ours / theirs < _FAR_RATE:
         yield (
@@ -52,7 +54,7 @@ def _against_standard(entry: ScoredEntry, standard: ScoredEntry) -> Iterator[str
 
 
 def ablation_warnings(study: Study, entry: ScoredEntry) -> Iterator[str]:
-    """On an ablation; or on a full optimizer that does better on every seed once its rate is tuned again."""
+    """On an ablation; or on a full optimizer that does better on most seeds once its rate is tuned again."""
     by_label, way = {each.label: each for each in study.ranked[entry.problem]}, sign(entry.maximize)
     for label, ablation in study.design(entry.problem).ablations.items():
         if not (standard := by_label.get(ablation.standard)):
@@ -60,6 +62,6 @@ def ablation_warnings(study: Study, entry: ScoredEntry) -> Iterator[str]:
         if label == entry.label != standard.label:
             yield from _against_standard(entry, standard)
         elif label == standard.label and entry.label == ablation.full:
-            is_beaten = all(way * a > way * b for a, b in zip(entry.scores, standard.scores))
+            is_beaten = fmean(way * a > way * b for a, b in zip(entry.scores, standard.scores)) >= _MOST_SEEDS
             if is_beaten and way * (entry.median - standard.median) > study.manifest.margin * abs(standard.median):
                 yield f"its search fell short, as {label} ends at {number(standard.median)}; raise the budget"

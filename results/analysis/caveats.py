@@ -64,7 +64,8 @@ def _cost_missed(entry: ScoredEntry, train_for: dict[str, float]) -> Iterator[st
         if None in spent:
             yield f"its {unit} weren't checked against the {amount:g} asked for, as its trials weren't timed"
         elif abs((usual := statistics.median(map(float, filter(None, spent)))) / amount - 1) > COST_GAP:
-            yield f"it spent {number(usual, 3)} {unit}, {usual / amount - 1:+.0%} off the {amount:g} of train_for"
+            gap = f"{abs(usual / amount - 1):.0%} {'more' if usual > amount else 'less'}"
+            yield f"it spent {number(usual, 3)} {unit}, which is {gap} than the {amount:g} of train_for"
 
 
 def flat_curve(entry: ScoredEntry) -> Iterator[str]:
@@ -152,17 +153,18 @@ def _shared_warnings(study: Study, entries: list[ScoredEntry], race: Race | None
     yield from study.manifest.warnings.get(problem, [])
     design = study.design(problem)
     yield from filter(None, [None if design.train_for else _other_lengths(entries)])
-    budgets = _other_budgets([entry for entry in entries if entry.label not in design.ablations] or entries)
-    yield from filter(None, (_other_machines(entries), _other_loads(entries), budgets))
+    rivals = [entry for entry in entries if entry.label not in design.ablations] or entries
+    yield from filter(None, (_other_machines(entries), _other_loads(entries), _other_budgets(rivals)))
     yield from _lucky_searches(study, problem)
     if learned_nothing(study, problem):
-        yield "an untrained model meets every contestant's score, so verdicts say little; check the loss and the steps"
+        causes = "check the loss, the steps and `maximize`"
+        yield f"an untrained model meets every contestant's score, so verdicts say little; {causes}"
     if design.reference and not study.reference(problem) and study.manifest.complete:
         yield f"the reference, {design.reference}, has no results here, so all pairs are compared"
     if (seeds := design.looks[-1] if len(design.looks) > 1 else min(len(e.final) for e in entries)) < ENOUGH_SEEDS:
         yield f"too few seeds for firm verdicts: {seeds}, where {ENOUGH_SEEDS} or more are advised"
     comparable = len(study.leagues(problem)) == 1
-    if race and comparable and (winners := race.axis_winners()):
+    if race and comparable and (winners := race.axis_winners([entry.label for entry in rivals])):
         axes = {label: [axis for axis in winners if winners[axis] == label] for label in winners.values()}
         fastest = ", but ".join(f"{label} by {listed(won)}" for label, won in axes.items())
         yield f"the first to reach a score of {number(race.target)} is {fastest}"

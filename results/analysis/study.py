@@ -111,7 +111,8 @@ class Study:
     def __init__(self, store: Store) -> None:
         manifest = store.manifest()
         if manifest is None:
-            raise StoreError(f"no suite has been run in {store.folder}")
+            hint = ", which holds only checks; `psgd-bench history` shows those" * bool(store.checks())
+            raise StoreError(f"no suite has been run in {store.folder}{hint}")
         self.store, self.manifest = store, manifest
         trials = store.trials(name for e in manifest.entries for name in e.tune_ids + e.final_ids + e.speedup_ids)
 

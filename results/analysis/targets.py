@@ -28,9 +28,9 @@ class Race:
     def medians(self, axis: str) -> dict[str, float]:
         return {label: statistics.median(times) for label, times in self.times[axis].items()}
 
-    def axis_winners(self) -> dict[str, str]:
-        """The fastest on each axis, unless one contestant is within 10% of the fastest on all."""
-        medians = {axis: self.medians(axis) for axis in self.times}
+    def axis_winners(self, labels: list[str]) -> dict[str, str]:
+        """The fastest of those on each axis, unless one is within 10% of the fastest on all."""
+        medians = {axis: {k: t for k, t in self.medians(axis).items() if k in labels} for axis in self.times}
         leaders = [{label for label, t in m.items() if t <= _NEAR_TIE * min(m.values())} for m in medians.values()]
         return {} if set.intersection(*leaders) else {axis: min(m, key=m.__getitem__) for axis, m in medians.items()}
 

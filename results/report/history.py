@@ -21,7 +21,10 @@ Check = dict[str, Any]
 # By label, its row in each check that has one, by the place of the check.
 _Series = dict[str, dict[int, dict[str, Any]]]
 HEADER = ["optimizer", "commit", "subject", "result", "score", "evaluations", "state", "step time"]
-CAPTION = "Medians, in the order of the commits. Step time is in plain gradients; + marks uncommitted changes."
+CAPTION = (
+    "Medians, in the order of the commits. The step time is a multiple of one forward and backward pass. A + marks "
+    "uncommitted changes."
+)
 _SUBJECT_LENGTH = 40
 _TITLES = ("score", "evaluations", "state bytes", "step time, in gradients")
 
@@ -79,7 +82,7 @@ def _drawing(problem: str, series: _Series, measure: str, title: str, commits: l
         traces += [Trace(label, "line", x, y), Trace(label, "cross", x[is_bad], y[is_bad])]
         traces.append(Trace(label, "baseline", sides, level.repeat(3)))
     rises = measure == "score" and any(each.get("maximize") for own in series.values() for each in own.values())
-    key = {"": "× marks a regression; the faint level is the baseline"}
+    key = {"": "× marks a regression in any measure; the faint level is the baseline"}
     axes = Axis("", names=commits), score_axis(title, rises, [], [])
     return Drawing("history", {}, f"{problem}: recorded checks", *axes, traces, key)
 

@@ -66,7 +66,7 @@ class Store:
         self.folder, self.path = folder, folder / STORE
         self.masker = Masker()
         if not create and not self.path.is_file():
-            raise NoStore(f"{folder} has no {STORE}; give the --out folder of a run")
+            raise NoStore(f"{folder} has no {STORE}; give the folder of a run, which is runs/NAME or its --out")
         try:
             target = f"{self.path.absolute().as_uri()}?mode=ro" if read_only else self.path.absolute()
             self._db = sqlite3.connect(target, timeout=LOCK_SECONDS, uri=read_only)

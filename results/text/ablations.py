@@ -32,9 +32,9 @@ def ablation_tables(study: Study) -> Iterator[Ranking]:
         return
     found = list(worths(study))
     caption = (
-        "The worth of a component is how much worse the score is without it, seed by seed, with a 95% interval; the "
-        f"verdict is on the optimizer without it, with a margin of {margin_text(study)}. The scores are "
-        "medians. Each ablation has the winner's other settings."
+        "The worth of a component is how much worse the score is without it, seed by seed. Its 95% interval is "
+        "corrected for the number of comparisons. The verdict is on the optimizer without it, with a margin of "
+        f"{margin_text(study)}. The scores are medians. Each ablation has the winner's other settings."
     )
     if any(worth.ablation.standard != worth.ablation.full for worth in found):
         caption += " Its rate is tuned again, and so is that of the full optimizer, under the label [retuned]."

@@ -52,7 +52,9 @@ def _tuning_words(study: Study, ladder: Ladder) -> str:
     if not carried:
         return "No setting was carried."
     counts = Counter(name for entry in carried if entry.origin for name in entry.origin.retuned)
-    again = [name if n == len(carried) else f"{name} (in {n} of the {len(carried)})" for name, n in counts.items()]
+    again = [
+        name if n == len(carried) else f"{name} (in {n} of those {len(carried)} searches)" for name, n in counts.items()
+    ]
     trials = span([len(entry.tune) for entry in carried])
     return f"Settings were searched at {ladder.option} {number(start)} and carried from size to size" + (
         f". Searches of {trials} trials then tuned {listed(again)}." if again else "."
@@ -61,13 +63,14 @@ def _tuning_words(study: Study, ladder: Ladder) -> str:
 
 def _table(study: Study, found: Leads) -> Ranking:
     ladder, is_ratio = found.ladder, found.measure != "difference"
-    rule = "The trend is tested seed by seed"
+    rule, corrected = "The trend is tested seed by seed", ", and corrected for the number of comparisons"
     if found.measure == SPEEDUP:
+        corrected = ""
         rule = f"A trend needs intervals that don't overlap, or that fit within {HOLDING_SPEEDUP:g}× to hold"
     sizes = [f"{rung.problem}, with {rung.parameters:,} parameters" for rung in ladder.rungs]
     caption = (
-        f"The {lead_name(study, found)}; higher is better. The 95% intervals are over seeds, for the settings as they "
-        f"were tuned. {rule}, between the smallest and the largest size, and says nothing beyond them. "
+        f"The {lead_name(study, found)}; a larger one is better. The 95% intervals are over seeds, for the settings as "
+        f"they were tuned{corrected}. {rule}, between the smallest and the largest size, and says nothing beyond them. "
         + f"{_tuning_words(study, ladder)} The sizes are {'; '.join(sizes)}."
     )
     header = ["#", "optimizer", *(f"{ladder.option} {number(rung.size)}" for rung in ladder.rungs), "trend"]

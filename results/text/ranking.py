@@ -99,10 +99,13 @@ def _tuning_remark(study: Study, problem: str) -> str:
     names = [entry.origin.retuned if entry.origin else entry.tuned for entry in tuned if not entry.failed] or [[]]
     are_alike = names[0] and all(set(each) == set(names[0]) for each in names)
     settings = listed(names[0]) if are_alike else f"{span(list(map(len, names)))} settings"
-    who = "Each" if len(tuned) == len(entries) else f"Of {len(entries)} contestants, {len(tuned)}"
+    untuned = [entry.label for entry in entries if not entry.tune]
+    who = "Each" + f" but {listed(untuned)}" * bool(untuned) if len(tuned) > 1 else tuned[0].label if untuned else "It"
     again = " again" * all(entry.origin for entry in tuned)
     trials = span([len(entry.tune) for entry in tuned])
-    return f"{who if len(entries) > 1 else 'It'} had {trials} trial{'s' * (trials != '1')} to tune {settings}{again}."
+    are_retuned = any(e.tune for e in study.ranked.get(problem, []) if e.label in study.design(problem).ablations)
+    ablations = " Ablations then tuned only their rate." * are_retuned
+    return f"{who} had {trials} trial{'s' * (trials != '1')} to tune {settings}{again}.{ablations}"
 
 
 def _lost(row: Row) -> str:
@@ -174,10 +177,10 @@ def _target_column(study: Study, problem: str, rows: list[Row], race: Race | Non
     meaning = target_remark(study, problem, race) if problem in study.ranked else ""
     if race:
         whose = "the reference" if study.reference(problem) else "the middle contestant"
-        usual = f"That is {whose}'s middle score, or the easier of two."
-        median = "The cost is the median over seeds, with a miss as never"
+        usual = f"That is {whose}'s median final score, or with an even number of seeds, the worse of the middle two."
+        median = "The cost is the median over seeds, where a seed that misses the target counts as infinitely slow"
         if "seconds" in race.times:
-            median += ". Where nearly half miss, it is the slowest arrival's time, which can exceed the median seconds"
+            median += ". So it can exceed the median seconds of a whole trial"
         meaning = " ".join(filter(None, [f"{_target_text(race)}.", meaning or usual * race.derived, f"{median}."]))
     return _Column("to target", [_to_target(row, _telling_axes(race)) for row in rows], meaning)
 
@@ -199,7 +202,9 @@ def _further_columns(study: Study, problem: str, rows: list[Row], race: Race | N
     lengths = ["steps", *cost.keys() & {"evaluations"}] if cost and problem in study.ranked else []
     test_metrics = dict.fromkeys(name for row in rows for name in row["metrics"] if _is_test(name))
     chosen = "The tuned settings that its final seeds ran with." + f" {_REPEATS}" * _has_repeats(study, problem)
-    timed = "The median time that a seed trained for, without loading data, warming up and evaluating."
+    is_script = any(entry.final[0].trial.problem == SCRIPT for entry in study.ranked.get(problem, []))
+    loading = "loading data, " * (not is_script)
+    timed = f"The median time that a seed trained for, without {loading}warming up and evaluating."
     return [
         _Column("tuned", [settings_text(row["setting"]) or "–" for row in rows], chosen, is_text=True),
         _Column("budget", [str(row["tuning_trials"]) for row in rows], "How many trials its tuning had."),

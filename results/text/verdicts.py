@@ -82,6 +82,8 @@ def speedup_by(found: Speedup, cost: Literal["steps", "seconds"]) -> str:
     if not (shown := found if cost == "steps" else found.by_seconds()):
         return "–"
     low, high = (_factor(end, shown) for end in (shown.low, shown.high))
+    if not shown.is_measured and (shown.low, shown.high) == (0, math.inf):  # "Over 2×" would read as a finding.
+        return f"unknown ({low}× to {high}×)"
     is_known = not math.isnan(shown.low) and (shown.is_measured or shown.low != shown.high)
     return f"{_factor(shown.value, shown)}×{f' ({low} to {high})' * is_known}"
 

@@ -33,7 +33,8 @@ def _check_unique(labelled: list[tuple[str, Place]]) -> None:
     seen: dict[str, Place] = {}
     for label, place in labelled:
         if label in seen:
-            raise place.error(f"duplicate label {label!r}, also on line {seen[label].line}; give one a `label`")
+            other = f", also on line {seen[label].line}" * (seen[label].line != place.line)
+            raise place.error(f"duplicate label {label!r}{other}; remove one, or give it a `label`")
         seen[label] = place
 
 

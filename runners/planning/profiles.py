@@ -196,6 +196,10 @@ def _declared_space(cls: Any, known: Known, place: Place) -> Space:
         text = ""
     if not text.startswith("{"):
         raise place.error('expected a dict in the form of `tune`, such as {"momentum": {"linear": [0.5, 0.99]}}')
+    for name, pair in declared.items():
+        if isinstance(pair, tuple) and len(pair) == 2 and any(isinstance(end, float) for end in pair):
+            ways = f'{{"linear": {list(pair)}}} or "log" for a range, or {list(pair)} for just those two values'
+            raise place.error(f"{name}: {pair} could mean two things; write {ways}")
     tunable = known | element_options(known) | dict.fromkeys(ROLE_RATES, Option(NonNegative, ...))
     try:
         nodes = respelled(parse(text, place.file)[0].mapping(), list(tunable), "option")

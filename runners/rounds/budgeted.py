@@ -253,5 +253,5 @@ class BudgetSearch(Search):
     def cautions(self) -> list[str]:
         settings, dimensions = (self._budget - self._kept_for_leaders) // self.seeds, len(self.axes)
         is_thin = not self._tries_everything and dimensions > 1 and settings < _THIN * dimensions
-        thin = f"{settings} settings are few for a search over {dimensions} dimensions; raise the budget"
+        thin = f"{self._budget} trials are too few to tune {dimensions} settings; raise the budget"
         return super().cautions() + [thin] * (is_thin and not self._begins_at_a_winner)

@@ -28,9 +28,11 @@ def _particulars(entry: RunningEntry) -> Iterator[str]:
         search, (problem, label) = entry.tuners[0].search, planned.source
         again = f"tunes {listed(list(search.axes))} again in {_between(*search.trials())} trials"
         yield f"  starts from the winner of {label} on {problem}, and {again if search.axes else 'tunes nothing'}"
-    elif tuning.budget and any(axis.size > 1 for axis in planned.axes.values()):
+    elif any(axis.size > 1 for axis in planned.axes.values()):
         repeats = f", {tuning.repeats} times" * (tuning.repeats > 1)
-        yield f"  tunes {', '.join(planned.axes)} in {tuning.budget} trials{repeats}"
+        plainly = f"at {tuning.trials} points" if tuning.trials else "on a grid, as the suite gives no `budget`"
+        how = f"in {tuning.budget} trials{repeats}" if tuning.budget else plainly
+        yield f"  tunes {', '.join(planned.axes)} {how}"
         yield from (f"    {name}: {axis}" for name, axis in planned.axes.items())
         yield from [f"    left as they are: {', '.join(planned.untuned)}"] * bool(planned.untuned)
     for group, names in zip(planned.recipe.get("groups", []), planned.members):
@@ -64,7 +66,7 @@ def preview(contest: Contest, reuse: Reuse) -> list[str]:
         lines += _particulars(entry)
     later = [sum(ends) for ends in zip(*map(_finals_to_come, contest.entries))]
     more = (
-        "the rest of the searches"
+        "any later rounds of the searches"
         if any(e.planned.problem.tuning.budget for e in contest.entries)
         else "any grid extensions"
     )

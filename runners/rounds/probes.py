@@ -35,8 +35,11 @@ def adopt(problem: PlannedProblem, probe: Probe, is_preview: bool) -> None:
     if problem.has_direction or (is_preview and not probe.complete):
         return
     if probe.maximize is None:
+        entry = "{script: …, maximize: true}" if problem.is_script else "{name: …, maximize: true}"
+        in_class = ", or set `maximize = True` or `False` in its class" * (not problem.is_script)
         raise replace(problem.place, key=problem.label).error(
-            f"is a higher {probe.metric or 'score'} better? Add `maximize: true` or `maximize: false` to this problem"
+            f"is a higher {probe.metric or 'score'} better? Add `maximize: true` or `maximize: false` to this problem, "
+            f"as in {entry}{in_class}"
         )
     problem.maximize, problem.has_direction = probe.maximize, True
 
@@ -56,7 +59,8 @@ class Probes:
 
     def _script_facts(self, problem: PlannedProblem, store: Store | None, run: Runner, is_quick: bool) -> ScriptFacts:
         known = store.memo(problem.script_key, parsing.script_facts) if store else None
-        how = "its first steps" if is_quick else "all of it if it has changed" if known else "all of it, once"
+        whole = "all of it if it has changed" if known else "all of it, once"
+        how = "only its first steps, and not yet its seeds or its score" if is_quick else whole
         say(f"checking {problem.label} with its own optimizer: {how}")
         (result,) = run(problem.check_job(self._plan.folder, known, "look" if is_quick else "all"))
         if not (isinstance(result, Examined) and result.facts):

@@ -137,9 +137,12 @@ class Search:
         return sides.pop() if len(sides) == 1 else 0
 
     def edge_warnings(self) -> list[str]:
+        def extent(name: str) -> str:
+            return "listed values" if self.extent == "range" and not self.axes[name].scale else self.extent
+
         return [
             f"the best {'learning rate' if name == 'lr' else name} is on the {'upper' if side > 0 else 'lower'} edge "
-            f"of its {self.extent}"
+            f"of its {extent(name)}"
             for name in self.axes
             if self.tried and (side := self.edge(name))
         ]

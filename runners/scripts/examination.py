@@ -6,7 +6,6 @@ from dataclasses import replace
 from functools import reduce
 from pathlib import Path
 
-from psgd_bench.common.names import unknown
 from psgd_bench.results.formatting import listed
 from psgd_bench.results.storage.records import Outcome, Outline, Result, ScriptFacts
 from psgd_bench.runners.provenance import names, stamps
@@ -101,7 +100,8 @@ class _Examination:
         candidates = [name for name in reported if not name.startswith(("train", "test"))]
         if wanted and reported and wanted not in reported:
             self._refuse(
-                f"{faults.late_score(wanted, None, steps)}. Or mend `score`: {unknown('metric', wanted, reported)}"
+                f"it reports {listed(reported)}, but never the suite's `score`, {wanted}. Change `score`, or add "
+                f"{faults.report_line(wanted)} after each evaluation, on rank 0 at least"
             )
         if not wanted and reported and len(candidates) != 1:
             self._refuse(f"which of {', '.join(reported)} ranks its trials? Give the problem a `score`")
@@ -133,7 +133,7 @@ class _Examination:
         if outputs := used.outputs():
             facts.warnings.append(f"every trial writes {listed(outputs)}. {faults.OWN_FOLDER}")
         if others := sorted({name for history in histories for name in history["others"]}):
-            facts.warnings.append(f"it schedules {listed(others)} too, which only `own` follows")
+            facts.warnings.append(f"the script also schedules {listed(others)}, which only `own` follows")
         if len(set(map(repr, self._reported[facts.metric].values()))) > 1:
             facts.warnings.append(f"its ranks report different values of {facts.metric}, and only rank 0's count")
         if facts.metric.startswith("test"):

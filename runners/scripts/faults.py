@@ -60,8 +60,12 @@ def shared_files(read: list[str], unseen: list[str]) -> str | None:
     return f"{cause}. {OWN_FOLDER}" if read or unseen else None
 
 
+def report_line(score: str) -> str:
+    return f"`trial.report(step, {score}=value)`" if score.isidentifier() else f"a report of {score}"
+
+
 def late_score(score: str, scored_at: int | None, steps: int) -> str | None:
-    line = f"`trial.report(step, {score}=value)`" if score.isidentifier() else f"a report of {score}"
+    line = report_line(score)
     if scored_at is None:
         return f"it never reports {score}. Add {line} after each evaluation, on rank 0 at least"
     if steps - scored_at <= max(1, _UNSCORED * steps):
@@ -82,7 +86,7 @@ def unstretched(script: Script, facts: ScriptFacts, wanted: int, steps: int, his
     is_off_course = has_fallen if wanted > facts.steps else not history["has_decayed"]
     if facts.decays and is_off_course and all(rates.are_alike(*both) for both in shared):
         return (
-            f"its schedule doesn't stretch with {names}, which would flatter the speed-ups. Add the argument for the "
-            "schedule's length to `args` and to `length`"
+            f"its schedule doesn't stretch with {names}, which would flatter the speed-ups. Compute the schedule's "
+            "length from that, or give it an argument of its own under `args` and `length`"
         )
     return None

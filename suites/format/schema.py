@@ -248,7 +248,7 @@ def _item(node: Node, blocks: tuple[str, ...], name: str | None = None) -> Item:
     options = node.mapping()
     found = {known: options.pop(key) for key in list(options) if (known := match(key, blocks))}
     if name is None and "name" not in found:
-        raise node.error("this entry needs a `name`, as in {name: adamw, lr: 0.01}")
+        raise node.error("this entry needs a `name`, in braces with its options: {name: …, option: value}")
     item = Item(name, node.place, options) if name else Item(found["name"].text(), found["name"].place, options)
 
     def block(key: str) -> dict[str, Node]:

@@ -74,8 +74,14 @@ def _load_named(name: str, folder: Path) -> ModuleType:
     home = homes.NOWHERE if is_installed else homes.home_at(os.path.realpath(folder))
     if not is_installed:
         homes.share(home)
-    with importing.on_behalf_of(home), importing.as_seen_from(home, top):
-        return importlib.import_module(name)
+    try:
+        with importing.on_behalf_of(home), importing.as_seen_from(home, top):
+            return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if error.name != top:
+            raise
+        places = f"is neither installed nor in {folder}; install it, or move the suite beside it"
+        raise ModuleNotFoundError(f"{error}: it {places}", name=top) from None
 
 
 def _seed_generators() -> None:

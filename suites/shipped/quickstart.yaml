@@ -1,4 +1,4 @@
-# Is Kron worth it against AdamW and Muon on a tiny GPT? Under 3 minutes on 2 cores, with no download.
+# Is Kron worth it against AdamW and Muon on a tiny GPT? Under 2 minutes on 2 cores, with no download.
 problems:
   - {name: gpt, dataset: python_docs, layers: 1, width: 32, context: 32, batch_size: 16, eval_windows: 64}
 optimizers: [adamw, muon, kron]

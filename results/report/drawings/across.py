@@ -137,7 +137,7 @@ def _of_worths(contents: Contents, metric: str, found: list[Worth], options: dic
             notes = [f"{entry.problem}\nWorth in {metric}: {estimate_text(estimate, is_ratio)}"]
             traces += with_intervals(entry.label, "points", [row], [estimate], notes, True)
         rows.append(name + (" (diverged)" if worth.verdict.diverged[0] else ""))
-    key = {"": f"Ablations of {listed(list(dict.fromkeys(fulls.values())))}, with paired 95% intervals"}
+    key = {"": f"Ablations of {listed(list(dict.fromkeys(fulls.values())))}, with corrected 95% intervals"}
     x, y = _gap_axis(f"worth in {metric}" + ", as a ratio" * is_ratio, is_ratio), Axis("", names=rows)
     remark = "To the right of the line, the component helps."
     drawing = Drawing("ablation", options, listed(problems), x, y, traces, key, remark, level=float(is_ratio))

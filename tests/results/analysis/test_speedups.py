@@ -32,6 +32,7 @@ def test_nothing_is_extrapolated():
     assert speedup_text(measured(LAWS["power"], 0.4, seeds=3)) == "under 0.5× by steps"
     found = Speedup(3.7, 3.21, math.inf, least=0.5, most=4, step_ratio=0.5)
     assert speedup_text(found) == "3.7× (3.2 to over 4) by steps, 1.9× by seconds"
+    assert speedup_text(Speedup(math.inf, 0, math.inf, least=0.5, most=2)) == "unknown (under 0.5× to over 2×) by steps"
 
 
 def test_the_interval_covers_the_truth_with_four_seeds(monkeypatch):

@@ -136,6 +136,8 @@ def test_misses_are_censored_and_scores_follow_algoperf(folder):
         study = Study(store)
         race = races(study)["p"]
     assert race.medians("steps") == {"quick": 3, "cheap": 6, "stuck": INF, "wild": INF}
+    assert set(race.axis_winners(["quick", "cheap"]).values()) == {"quick", "cheap"}
+    assert not race.axis_winners(["quick", "stuck"])
     found = {p.label: p for p in profiles({"p": race}, study.contestants, "steps")}
     assert [found[label].score for label in study.contestants] == pytest.approx([1, 2 / 3, 0, 0])
     assert found["cheap"].low == 0 and found["cheap"].high == pytest.approx(2 / 3)

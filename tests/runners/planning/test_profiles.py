@@ -68,6 +68,8 @@ MINE = """
         search_space = {"lr": {"log": (1e-4, 1e-2)}, "rho": {"linear": [0.1, 0.2]}, "penalty": [True, False]}
     class Misspelt(Scratch):
         search_space = {"rh0": [1, 2]}
+    class Paired(Scratch):
+        search_space = {"rho": (0.1, 0.2)}
     class Shapeless(Scratch):
         search_space = ["rho"]
     class Bold(Scratch):
@@ -186,6 +188,8 @@ def test_a_declared_space_replaces_the_guess_and_yields_to_the_suite(planned, en
         planned("m.py:Misspelt")
     with pytest.raises(SuiteError, match="search_space: expected a dict in the form of `tune`"):
         planned("m.py:Shapeless")
+    with pytest.raises(SuiteError, match=r"rho: \(0.1, 0.2\) could mean two things"):
+        planned("m.py:Paired")
 
 
 @pytest.mark.parametrize("name", ["m.py:Closed", "lbfgs", "lra_whiten"])
@@ -199,7 +203,8 @@ def test_the_space_is_shown_with_what_it_leaves_out(tmp_path):
     write(tmp_path / "m.py", MINE)
     write(tmp_path / "s.yaml", "problems: [{name: vit, dataset: digits}]\noptimizers: [m.py:Scratch]")
     listed = " ".join(cli("list", "optimizers", "m.py:Scratch", cwd=tmp_path).stdout.split())
-    assert "beta2 0.5 to 0.999 wd 0 to 1 lr_scale@embedding" in listed and listed.endswith("as they are: eps, rho")
+    assert "beta2 0.5 to 0.999 wd 0 to 1 lr_scale@embedding" in listed
+    assert "as they are: eps, rho It steps most like adamw," in listed
     shown = cli("run", "s.yaml", "--dry-run", cwd=tmp_path).stdout
     assert "    beta2: 0.5 to 0.999\n" in shown and "left as they are: eps, rho" in shown
     assert "the suite costs 21 to 36" in shown.replace("at least ", "").replace("and at most", "to")

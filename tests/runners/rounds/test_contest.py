@@ -144,7 +144,7 @@ def test_equal_cost_gives_each_a_whole_schedule(held, cost, steps):
 def test_a_cost_that_is_missed_is_warned_of(held):
     text = "train_for: {seconds: 5}\noptimizers: [{name: sgd, lr: 1}]"
     summary, _ = held(text, lambda trial: ended(trial, 1.0, 0.01 if trial.phase == "pilot" else 0.012))
-    assert "it spent 6 seconds, +20% off the 5 of train_for" in summary.warnings["sgd"]
+    assert "it spent 6 seconds, which is 20% more than the 5 of train_for" in summary.warnings["sgd"]
 
 
 def test_own_steps_that_defy_the_epochs_are_warned_of(held):
@@ -165,7 +165,10 @@ def test_a_thin_search_is_warned_of_and_spare_trials_are_drawn_on_the_same_seed(
     lists = "{name: 'torch.optim:SGD', momentum: 0, weight_decay: 0, tune: {lr: [0.1, 0.01, 1]}}"
     text = f"tuning: {{budget: 6}}\noptimizers: [adamw, {lists}]"
     summary, results = held(text, lambda trial: ended(trial, 1 + miss(trial) + trial.seed % 10))
-    assert ["4 settings are few" in " ".join(summary.warnings[name]) for name in ("adamw", "SGD")] == [True, False]
+    assert ["too few to tune 4 settings" in " ".join(summary.warnings[name]) for name in ("adamw", "SGD")] == [
+        True,
+        False,
+    ]
     with Store(results.folder) as store:
         (lists,) = (entry for entry in Study(store).entries if entry.label == "SGD")
         spent, best = best_so_far(lists, lists.tune)
@@ -244,7 +247,7 @@ def test_a_dry_run_counts_what_is_planned_and_not_the_nothing_that_has_run(conte
           - {name: 'torch.optim:SGD', momentum: 0, weight_decay: 0, tune: {lr: [0.1]}}
     """)
     text = "\n".join(preview(running, reuse))
-    assert "warning: 4 settings are few" in text and not re.search(r"\b0 (settings|to run)", text)
+    assert "warning: 6 trials are too few" in text and not re.search(r"\b0 (settings|to run)", text)
     assert "adamw[retuned] on logistic_regression: waits for a winner, then 5 to 20 final" in text
     assert "tunes lr in 6 trials" not in text
 

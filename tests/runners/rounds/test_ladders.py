@@ -204,8 +204,8 @@ def test_an_ablation_keeps_the_winners_settings_and_its_worth_is_not_the_gain_of
     assert plain.params["betas"] == [0, full.setting["betas.1"]] and plain.params["weight_decay"] == 0
     (table,) = overviews(study)
     assert [row[4] for row in table.rows] == ["worse", "equivalent", "equivalent"] and table.rows[1][3] == "0 (0 to 0)"
-    assert any(line.startswith("adamw[amsgrad=True] on Net: it gives the very numbers") for line in table.warnings)
-    assert "very numbers" in str(summary.loc["adamw[amsgrad=True]"].warnings)
+    assert any(line.startswith("adamw[amsgrad=True] on Net: its results are identical") for line in table.warnings)
+    assert "are identical" in str(summary.loc["adamw[amsgrad=True]"].warnings)
     row = summary.loc[eps.label]
     assert (row.verdict, row.against, row.difference) == ("worse", control.label, pytest.approx(0.2, abs=0.01))
     assert list(rankings(study)[0].findings) == ["adamw"]
@@ -223,6 +223,17 @@ def test_a_search_that_its_retuned_twin_beats_is_said_to_have_fallen_short(held)
     assert "its search fell short, as sgd[retuned] ends at" in str(summary.loc["sgd"].warnings)
 
 
+@pytest.mark.parametrize(("unlucky", "is_said"), [(1, True), (3, False)])
+def test_a_retuned_twin_must_win_on_most_seeds_but_not_on_all(held, unlucky, is_said):
+    def outcome(trial):
+        is_unlucky = trial.seed < unlucky and trial.options["lr"] < 0.1
+        return ended(trial, 1 + miss(trial, 0.001) + 100 * is_unlucky)
+
+    text = "problems: [p.py:Net]\nseeds: 7\noptimizers: [{name: sgd, tune: {lr: [0.1, 1]}, ablate: {momentum: 0}}]"
+    summary, _ = held(text + "\ntuning: {extend: false}", outcome)
+    assert ("its search fell short" in str(summary.loc["sgd"].warnings)) == is_said
+
+
 def test_only_what_a_brief_search_has_varied_counts_as_tuned_again(held):
     def outcome(trial):
         return ended(trial, 1 + miss(trial, 0.01 if trial.problem_options["d"] == 4 else 0.03))
@@ -231,7 +242,7 @@ def test_only_what_a_brief_search_has_varied_counts_as_tuned_again(held):
     for entry in (entry for entry in study.entries if entry.origin):
         decays = {run.trial.options["weight_decay"] for run in entry.tune}
         assert entry.origin.retuned == (["lr", "weight_decay"] if len(decays) > 1 else ["lr"])
-    assert re.search(r"tuned lr and weight_decay \(in [123] of the 4\)", overviews(study)[0].caption)
+    assert re.search(r"tuned lr and weight_decay \(in [123] of those 4 searches\)", overviews(study)[0].caption)
 
 
 def test_kron_without_momentum_whitens_the_gradient(held):

@@ -57,7 +57,7 @@ def test_a_script_that_cant_be_trusted_is_refused(script, name):
 
 
 def test_a_misspelt_score_is_named(script):
-    with pytest.raises(SuiteError, match="Did you mean 'val_loss'"):
+    with pytest.raises(SuiteError, match=r"it reports val_loss, but never the suite's `score`, val_los\."):
         script(more="score: val_los")
 
 
@@ -104,7 +104,8 @@ def test_the_limits_of_an_answer_are_warned_of(script):
     }
     warnings = " | ".join(script(edits).facts.warnings)
     assert all(
-        part in warnings for part in ("trains table.weight", "the same weights", "writes last.pt", "schedules betas")
+        part in warnings
+        for part in ("trains table.weight", "the same weights", "writes last.pt", "also schedules betas")
     )
 
 

@@ -112,3 +112,11 @@ def test_data_that_is_drawn_on_import_is_the_same_every_time(tmp_path):
     for name in ("first.py", "second.py"):
         (tmp_path / name).write_text(source)
     assert plugins.load("first.py:X", tmp_path) == plugins.load("second.py:X", tmp_path)
+
+
+def test_a_missing_package_names_where_it_was_looked_for_but_its_own_missing_import_does_not(tmp_path):
+    with pytest.raises(ModuleNotFoundError, match="'elsewhere': it is neither installed nor in"):
+        plugins.load("elsewhere.core:Opt", tmp_path)
+    write(tmp_path / "needy.py", "import elsewhere")
+    with pytest.raises(ModuleNotFoundError, match=r"'elsewhere'$"):
+        plugins.load("needy:Opt", tmp_path)
