@@ -39,7 +39,8 @@ class Results:
         phase: "tune", "final", or "speedup" for the reference's other lengths.
         seed: Those from 10,000 up are for tuning, also in the phase "speedup".
         params: The optimizer's options, with those of its constructor's defaults that are plain values.
-        problem_params: The problem's options, with the steps, the schedule and the recipe.
+        problem_params: The problem's options, with the steps, the schedule and the recipe. That holds the tuned
+            factors on the rates of the embedding and the head, as `lr_scales`.
         status: "ok", "diverged", "failed" or "timeout". Only a trial that is "ok" has a `score`.
         gradients, hvps: The gradients and Hessian-vector products that it took. Their sum is its evaluations.
         seconds: The time of training, without warming up and evaluating. It counts the loading of data only in a

@@ -53,15 +53,25 @@ def _against_standard(entry: ScoredEntry, standard: ScoredEntry) -> Iterator[str
         )
 
 
+def _mostly_beats(a: ScoredEntry, b: ScoredEntry, margin: float) -> bool:
+    way = sign(a.maximize)
+    share = fmean(way * ours < way * theirs for ours, theirs in zip(a.scores, b.scores))
+    return share >= _MOST_SEEDS and way * (b.median - a.median) > margin * abs(a.median)
+
+
 def ablation_warnings(study: Study, entry: ScoredEntry) -> Iterator[str]:
-    """On an ablation; or on a full optimizer that does better on most seeds once its rate is tuned again."""
-    by_label, way = {each.label: each for each in study.ranked[entry.problem]}, sign(entry.maximize)
+    """On an ablation; or on a full optimizer or its retuned twin, if the other of the two does better on most seeds."""
+    by_label, margin = {each.label: each for each in study.ranked[entry.problem]}, study.manifest.margin
     for label, ablation in study.design(entry.problem).ablations.items():
-        if not (standard := by_label.get(ablation.standard)):
-            continue
-        if label == entry.label != standard.label:
+        standard, full = by_label.get(ablation.standard), by_label.get(ablation.full)
+        if standard and label == entry.label != standard.label:
             yield from _against_standard(entry, standard)
-        elif label == standard.label and entry.label == ablation.full:
-            is_beaten = fmean(way * a > way * b for a, b in zip(entry.scores, standard.scores)) >= _MOST_SEEDS
-            if is_beaten and way * (entry.median - standard.median) > study.manifest.margin * abs(standard.median):
-                yield f"its search fell short, as {label} ends at {number(standard.median)}; raise the budget"
+        if not (standard and full and label == standard.label):
+            continue
+        if entry is full and _mostly_beats(standard, full, margin):
+            yield f"its search fell short, as {label} ends at {number(standard.median)}; raise the budget"
+        elif entry is standard and _mostly_beats(full, standard, margin):
+            yield (
+                f"its new rate does worse than that of {full.label}, so every component seems to be worth less than it "
+                "is; give `tuning` more `seeds`"
+            )

@@ -100,7 +100,10 @@ def _tuning_remark(study: Study, problem: str) -> str:
     are_alike = names[0] and all(set(each) == set(names[0]) for each in names)
     settings = listed(names[0]) if are_alike else f"{span(list(map(len, names)))} settings"
     untuned = [entry.label for entry in entries if not entry.tune]
-    who = "Each" + f" but {listed(untuned)}" * bool(untuned) if len(tuned) > 1 else tuned[0].label if untuned else "It"
+    if len(tuned) > 1:
+        who = f"Each but {listed(untuned)}" if untuned else "Each"
+    else:
+        who = tuned[0].label if untuned else "It"
     again = " again" * all(entry.origin for entry in tuned)
     trials = span([len(entry.tune) for entry in tuned])
     are_retuned = any(e.tune for e in study.ranked.get(problem, []) if e.label in study.design(problem).ablations)

@@ -234,6 +234,17 @@ def test_a_retuned_twin_must_win_on_most_seeds_but_not_on_all(held, unlucky, is_
     assert ("its search fell short" in str(summary.loc["sgd"].warnings)) == is_said
 
 
+def test_a_twin_whose_rate_was_only_lucky_in_tuning_is_said_to_understate_the_worths(held):
+    def outcome(trial):
+        return ended(trial, 1 + miss(trial, 0.1 if trial.seed < 5 else 0.001) + jitter(trial))
+
+    text = "problems: [p.py:Net]\nseeds: 5\noptimizers: [{name: sgd, tune: {lr: [0.1, 1]}, ablate: {momentum: 0}}]"
+    summary, results = held(text + "\ntuning: {extend: false}", outcome)
+    (table,) = overviews(study_of(results))
+    assert any(re.match(r"sgd\[retuned\].*its new rate does worse than that of sgd", line) for line in table.warnings)
+    assert "fell short" not in str(summary.loc["sgd"].warnings)
+
+
 def test_only_what_a_brief_search_has_varied_counts_as_tuned_again(held):
     def outcome(trial):
         return ended(trial, 1 + miss(trial, 0.01 if trial.problem_options["d"] == 4 else 0.03))
