@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import reduce
 from pathlib import Path
 
+from psgd_bench.common.names import unknown
 from psgd_bench.results.formatting import listed
 from psgd_bench.results.storage.records import Outcome, Outline, Result, ScriptFacts
 from psgd_bench.runners.provenance import names, stamps
@@ -100,8 +101,9 @@ class _Examination:
         candidates = [name for name in reported if not name.startswith(("train", "test"))]
         if wanted and reported and wanted not in reported:
             self._refuse(
-                f"it reports {listed(reported)}, but never the suite's `score`, {wanted}. Change `score`, or add "
-                f"{faults.report_line(wanted)} after each evaluation, on rank 0 at least"
+                f"it reports {listed(reported)}, but never the suite's `score`, {wanted}. Add "
+                f"{faults.report_line(wanted)} after each evaluation, on rank 0 at least, or change `score`: "
+                + unknown("metric", wanted, reported)
             )
         if not wanted and reported and len(candidates) != 1:
             self._refuse(f"which of {', '.join(reported)} ranks its trials? Give the problem a `score`")

@@ -344,11 +344,15 @@ def test_a_failed_trial_comes_with_a_command_that_repeats_it(tmp_path):
     assert "AssertionError: planted" in cli(*command, cwd=tmp_path, code=3).stderr
 
 
-def test_an_error_that_every_trial_would_meet_exits_2_before_any(tmp_path):
-    write(tmp_path / "o.py", header("""
+@pytest.mark.parametrize(
+    ("arguments", "when"),
+    [("self", "True"), ("self, closure=None", "self.param_groups[0]['params'][0].grad is not None")],
+)
+def test_an_error_that_every_trial_would_meet_exits_2_before_any(tmp_path, arguments, when):
+    write(tmp_path / "o.py", header(f"""
         class Opt(torch.optim.SGD):
-            def step(self, closure=None):
-                if self.param_groups[0]["params"][0].grad is not None:
+            def step({arguments}):
+                if {when}:
                     raise KeyError("planted")
     """))  # fmt: skip
     write(tmp_path / "suite.yaml", "problems: [rosenbrock]\noptimizers:\n  - sgd\n  - o.py:Opt")

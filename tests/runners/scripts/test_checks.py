@@ -57,7 +57,9 @@ def test_a_script_that_cant_be_trusted_is_refused(script, name):
 
 
 def test_a_misspelt_score_is_named(script):
-    with pytest.raises(SuiteError, match=r"it reports val_loss, but never the suite's `score`, val_los\."):
+    with pytest.raises(
+        SuiteError, match=r"it reports val_loss, but never the suite's `score`, val_los\..*Did you mean 'val_loss'"
+    ):
         script(more="score: val_los")
 
 
