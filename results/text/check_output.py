@@ -87,51 +87,49 @@ def print_findings(suite: str, findings: list[Finding]) -> None:
     print_prose(headline(findings))
 
 
+def _summary(suite: str, result: str, parts: list[str]) -> str:
+    return "\n\n".join(filter(None, [f"### psgd-bench check: {markdown(suite)}", f"**{result}**", *parts])) + "\n"
+
+
 def as_markdown(suite: str, findings: list[Finding]) -> str:
-    parts = [f"### psgd-bench check: {markdown(suite)}", f"**{headline(findings)}**"]
-    parts.append("\n".join(f"- {markdown(line)}" for line in details(findings)))
+    parts = ["\n".join(f"- {markdown(line)}" for line in details(findings))]
     if replays := commands(findings):  # An indented block is literal, whatever a label holds.
         parts += [REPLAY, textwrap.indent("\n".join(replays), "    ")]
     table = markdown_table(HEADER, map(row, sorted(findings, key=lambda finding: not finding.regressions)))
     parts += ["<details><summary>All results</summary>", table, CAPTION, "</details>"]
-    return "\n\n".join(filter(None, parts)) + "\n"
+    return _summary(suite, headline(findings), parts)
 
 
-def _xml(root: ElementTree.Element) -> str:
-    """XML can't hold control characters, and tracebacks can."""
+def _junit(suite: str, cases: list[ElementTree.Element]) -> str:
+    counts = {"tests": str(len(cases))}
+    counts |= {f"{tag}s": str(sum(case.find(tag) is not None for case in cases)) for tag in ("failure", "error")}
+    root = ElementTree.Element("testsuites", counts)
+    ElementTree.SubElement(root, "testsuite", counts, name=suite).extend(cases)
     ElementTree.indent(root)
     text = ElementTree.tostring(root, "unicode", xml_declaration=True)
+    # XML can't hold control characters, and tracebacks can.
     return re.sub(r"[\x00-\x08\x0b\x0c\x0e-\x1f]", "?", text) + "\n"
 
 
 def as_junit(suite: str, findings: list[Finding]) -> str:
-    counts = {"tests": str(len(findings)), "failures": str(sum(bool(f.regressions) for f in findings)), "errors": "0"}
-    root = ElementTree.Element("testsuites", counts)
-    cases = ElementTree.SubElement(root, "testsuite", counts, name=suite)
-    for finding in findings:
-        case = ElementTree.SubElement(
-            cases, "testcase", classname=finding.before.problem, name=finding.before.optimizer
-        )
+    cases = [ElementTree.Element("testcase", classname=f.before.problem, name=f.before.optimizer) for f in findings]
+    for finding, case in zip(findings, cases):
         if finding.regressions:
             failure = ElementTree.SubElement(case, "failure", message="; ".join(finding.regressions))
             failure.text = "\n".join(filter(None, [*details([finding]), finding.command, finding.error]))
         figures = ", ".join(map(": ".join, zip(HEADER[3:], row(finding)[3:])))
         ElementTree.SubElement(case, "system-out").text = "\n".join([figures, *finding.notes])
-    return _xml(root)
+    return _junit(suite, cases)
 
 
 def error_as_markdown(suite: str, cause: str) -> str:
-    parts = [f"### psgd-bench check: {markdown(suite)}", f"**{_UNFINISHED}**", textwrap.indent(cause, "    ")]
-    return "\n\n".join(parts) + "\n"
+    return _summary(suite, _UNFINISHED, [textwrap.indent(cause, "    ")])
 
 
 def error_as_junit(suite: str, cause: str) -> str:
-    counts = {"tests": "1", "failures": "0", "errors": "1"}
-    root = ElementTree.Element("testsuites", counts)
-    cases = ElementTree.SubElement(root, "testsuite", counts, name=suite)
-    case = ElementTree.SubElement(cases, "testcase", classname=suite, name="check")
+    case = ElementTree.Element("testcase", classname=suite, name="check")
     ElementTree.SubElement(case, "error", message=_UNFINISHED).text = cause
-    return _xml(root)
+    return _junit(suite, [case])
 
 
 def _medians(finding: Finding, seeds: list[Seed]) -> dict[str, Any]:

@@ -2,10 +2,12 @@
 
 import json
 import shlex
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from psgd_bench.results.analysis.study import Study
+from psgd_bench.results.storage.records import Manifest
 
 
 def _typed(path: Path) -> str:
@@ -36,23 +38,21 @@ def _around_options(suite: str, problem: str, label: str) -> tuple[str, str]:
     )
 
 
+def _suite(manifest: Manifest, typed: Callable[[Path], str]) -> str:
+    """A shipped one's name, or else its file. `typed` gets that as a path from the folder of the results."""
+    return Path(manifest.file).stem if manifest.is_shipped else typed(Path(manifest.folder or "", manifest.file))
+
+
 def around_trial_id(study: Study, problem: str, label: str) -> tuple[str, str]:
     """The text before and after a trial's id, in the command that replays it from the folder of the results."""
-    manifest = study.manifest
-    suite = (
-        Path(manifest.file).stem if manifest.is_shipped else path_argument(Path(manifest.folder or "", manifest.file))
-    )
-    before, after = _around_options(suite, problem, label)
+    before, after = _around_options(_suite(study.manifest, path_argument), problem, label)
     return f"{before}--out . --id ", after
 
 
 def trial_by_id(study: Study, problem: str, label: str, trial_id: str) -> str:
     """For the working directory."""
-    manifest, folder = study.manifest, study.store.folder
-    suite = (
-        Path(manifest.file).stem if manifest.is_shipped else _typed(folder / (manifest.folder or "") / manifest.file)
-    )
-    before, after = _around_options(suite, problem, label)
+    folder = study.store.folder
+    before, after = _around_options(_suite(study.manifest, lambda file: _typed(folder / file)), problem, label)
     return before + shlex.join(["--out", _typed(folder), "--id", trial_id]) + after
 
 

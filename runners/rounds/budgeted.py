@@ -250,6 +250,9 @@ class BudgetSearch(Search):
             return (value == axis.values[-1]) - (value == axis.values[0])
         return outermost if self._widenings[name, outermost] else self._side_of_range(name, value)
 
+    def _extent_of(self, name: str) -> str:
+        return self.extent if self.axes[name].scale else "listed values"
+
     def cautions(self) -> list[str]:
         settings, dimensions = (self._budget - self._kept_for_leaders) // self.seeds, len(self.axes)
         is_thin = not self._tries_everything and dimensions > 1 and settings < _THIN * dimensions

@@ -136,13 +136,13 @@ class Search:
         sides = {self._side(name, tie[name]) for tie in ([self.best()] if name == self._rate else self._ties())}
         return sides.pop() if len(sides) == 1 else 0
 
-    def edge_warnings(self) -> list[str]:
-        def extent(name: str) -> str:
-            return "listed values" if self.extent == "range" and not self.axes[name].scale else self.extent
+    def _extent_of(self, name: str) -> str:
+        return self.extent
 
+    def edge_warnings(self) -> list[str]:
         return [
             f"the best {'learning rate' if name == 'lr' else name} is on the {'upper' if side > 0 else 'lower'} edge "
-            f"of its {extent(name)}"
+            f"of its {self._extent_of(name)}"
             for name in self.axes
             if self.tried and (side := self.edge(name))
         ]
